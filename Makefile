@@ -1,0 +1,40 @@
+# Each target sets up what it needs in $(VENV). TORCH picks the torch to develop against.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test test-quick test-gpu lint warm-start
+
+demo: $(VENV)/.demo
+	@$(BIN)/python -m scripts.demo
+
+test: $(VENV)/.test
+	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+test-quick: $(VENV)/.test
+	$(PYTEST) -m "not compiles" $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.test
+	$(PYTEST) -m gpu --require gpu -n 4 $(PYTEST_ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+warm-start: $(VENV)/.demo
+	@$(BIN)/python -m scripts.warm_start
+
+$(VENV)/.torch:
+	@echo "Installing $(TORCH) into $(VENV). This takes a few minutes and several GB, once."
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(TORCH)
+	@touch $@
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,21 @@
+"""The entry point that torch calls at the end of `import torch`."""
+
+import os
+
+
+def on_torch_import() -> None:
+    # Unconfigured, this is all that runs.
+    if not any(
+        name.upper().startswith(("CACHEKIT_", "TORCHINDUCTOR_REDIS_"))
+        or (name.startswith("TORCHINDUCTOR_") and name.endswith("_REMOTE_CACHE"))
+        for name in os.environ
+    ):
+        return
+    try:
+        from cachekit import runtime
+
+        runtime.start_from_environment()
+    except Exception as error:  # noqa: BLE001 - torch would turn it into a failed import
+        from cachekit.messages import describe, warn_once
+
+        warn_once("off", f"could not start ({describe(error)}). The cache is off.")

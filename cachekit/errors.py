@@ -1,0 +1,32 @@
+"""The exceptions that cachekit raises, and those that plugins raise to it."""
+
+from cachekit.reasons import Miss
+
+
+class CachekitError(Exception):
+    """The base of every cachekit error. In strict mode, a fault of the cache."""
+
+
+class SettingsError(CachekitError, ValueError):
+    """A setting cannot be understood. The message names it and never holds a secret."""
+
+
+class EntryError(CachekitError, ValueError):
+    """Stored bytes cannot be used. `reason` is the name under which the miss is counted."""
+
+    def __init__(self, message: str, reason: Miss = Miss.DAMAGED) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Refused(CachekitError):
+    """An object cannot travel to another process, so its entry is not stored."""
+
+
+class StoreError(CachekitError):
+    """A store failed. With `writes_only`, it can still be read."""
+
+    def __init__(self, cause: str, remedy: str = "", *, writes_only: bool = False) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+        self.writes_only = writes_only

@@ -1,0 +1,147 @@
+"""Pickling in which hooks replace what cannot travel.
+
+Pickle does the walk, so a handle is found at any depth, and shared references and cycles survive.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from cachekit.errors import CachekitError, Refused
+from cachekit.messages import describe
+
+if TYPE_CHECKING:
+    from cachekit.plugins import Plugins
+
+_PROTOCOL = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Token:
+    """What is stored in place of a handle.
+
+    `cachekit_rehydrate` makes the new object from `rule` and `data`. For an object that owns
+    handles, `fields` are then set as its attributes, and last `finish(obj)` is called, which must
+    be importable. Both `data` and `fields` are stripped in turn, and may hold further tokens; only
+    `fields` may lead back to the object itself.
+    """
+
+    rule: str
+    data: Any = None
+    fields: dict[str, Any] | None = None
+    finish: Callable[[Any], None] | None = None
+
+
+def strip(obj: object, plugins: Plugins) -> tuple[bytes, dict[str, int]]:
+    """The pickle of `obj`, and how many handles each rule stripped. Raises `Refused`."""
+    stream = io.BytesIO()
+    pickler = _Stripper(stream, plugins)
+    try:
+        pickler.dump(obj)
+    except RecursionError:
+        raise Refused(f"{type(obj).__name__} is nested too deeply to be stored") from None
+    except Exception as error:
+        cause = str(error) if isinstance(error, Refused) else describe(error)
+        raise Refused(f"{_path_to(pickler.current, obj, plugins)}: {cause}") from error
+    return stream.getvalue(), dict(pickler.stripped)
+
+
+def rehydrate(state: bytes, plugins: Plugins) -> Any:
+    """Only for bytes whose seal has been checked."""
+    return _Rehydrator(state, plugins).load()
+
+
+# Stored pickles call the next two functions by name: they are part of the format.
+def _make(rule: str, data: object) -> object:
+    raise CachekitError("this pickle can be read only by cachekit.loads")
+
+
+def _fill(obj: object, state: tuple[dict[str, Any], Callable[[Any], None] | None]) -> None:
+    fields, finish = state
+    if fields:
+        vars(obj).update(fields)
+    if finish:
+        finish(obj)
+
+
+class _Stripper(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, plugins: Plugins) -> None:
+        super().__init__(stream, _PROTOCOL)
+        self._plugins = plugins
+        self.stripped: Counter[str] = Counter()
+        self.current: object = None  # Built-in containers never fail, so this is the culprit.
+
+    def reducer_override(self, obj: object) -> Any:
+        self.current = obj
+        token = obj if isinstance(obj, Token) else self._plugins.strip(obj)
+        if token is None:
+            return NotImplemented
+        self.stripped[token.rule] += 1
+        if token.fields is None and token.finish is None:
+            return _make, (token.rule, token.data)
+        return _make, (token.rule, token.data), (token.fields, token.finish), None, None, _fill
+
+
+class _Rehydrator(pickle.Unpickler):
+    def __init__(self, state: bytes, plugins: Plugins) -> None:
+        super().__init__(io.BytesIO(state))
+        self._plugins = plugins
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _make.__name__):
+            plugins = self._plugins
+            return lambda rule, data: plugins.rehydrate(Token(rule, data))
+        return super().find_class(module, name)
+
+
+def _path_to(culprit: object, root: object, plugins: Plugins) -> str:
+    """The shortest path from `root` to the object that would not pickle."""
+    queue = [(type(root).__name__, root)]
+    seen = {id(root)}
+    fallback = None
+    for path, obj in queue:  # The queue also keeps each object alive, and so its id unique.
+        if obj is culprit:
+            return path
+        # A `__getstate__` or a rule may hand out a new object each time it is asked.
+        if fallback is None and type(obj) is type(culprit):
+            fallback = path
+        if len(queue) > 1_000_000:
+            break
+        for step, child in _children(obj, plugins):
+            if id(child) not in seen:
+                seen.add(id(child))
+                queue.append((path + step, child))
+    return fallback or f"{queue[0][0]}.<a {type(culprit).__name__}>"
+
+
+def _children(obj: object, plugins: Plugins) -> Iterator[tuple[str, object]]:
+    if isinstance(obj, dict):
+        for key, value in list(obj.items()):
+            yield ".<a key>", key
+            yield f"[{key!r:.60}]", value
+    elif isinstance(obj, list | tuple | set | frozenset):
+        names = getattr(obj, "_fields", None)
+        for index, item in enumerate(list(obj)):
+            yield (f".{names[index]}" if names else f"[{index}]"), item
+    if type(obj).__module__ == "builtins" and not hasattr(obj, "__self__"):
+        return
+    try:
+        token = obj if isinstance(obj, Token) else plugins.strip(obj)
+        if token is None:
+            _, arguments, *rest = obj.__reduce_ex__(_PROTOCOL)
+            state: Any = rest[0] if rest else None
+        else:
+            arguments, state = (token.data,), token.fields
+    except Exception:  # noqa: BLE001 - what cannot be pickled has no stored fields
+        return
+    yield from (("", argument) for argument in arguments if not isinstance(argument, type))
+    for part in state if isinstance(state, tuple) else (state,):  # A tuple: with `__slots__`.
+        if isinstance(part, dict):
+            yield from ((f".{name}", value) for name, value in list(part.items()))
+        else:
+            yield "", part

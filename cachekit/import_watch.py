@@ -1,0 +1,98 @@
+"""Run a callback once a module has been imported, without importing it ourselves.
+
+torch's compiler modules import each other in circles. Callbacks therefore wait until the outermost
+watched import has finished, when no module is half made.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Callback = Callable[[ModuleType], None]
+
+COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch._aot_autograd", "triton")
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.waiting: dict[object, tuple[str, Callback]] = {}
+        self.prefixes: tuple[str, ...] = COMPILER_PACKAGES
+        self.thread = threading.local()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not self.waiting or not name.startswith(self.prefixes):
+            return None
+        if getattr(self.thread, "busy", False):
+            return None
+        self.thread.busy = True
+        try:
+            for finder in list(sys.meta_path):
+                find = getattr(finder, "find_spec", None)
+                spec: ModuleSpec | None = find(name, path, target) if find else None
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
+                    return spec
+        finally:
+            self.thread.busy = False
+        return None
+
+    def run_ready(self, just_finished: ModuleType | None = None) -> None:
+        outer = getattr(self.thread, "finished", None)
+        # Remembered for the callbacks that register further callbacks.
+        finished = self.thread.finished = just_finished or outer
+        try:
+            for ticket, (name, callback) in list(self.waiting.items()):
+                module = sys.modules.get(name)
+                half_made = getattr(getattr(module, "__spec__", None), "_initializing", False)
+                ready = module is not None and (module is finished or not half_made)
+                if module is not None and ready and self.waiting.pop(ticket, None):
+                    callback(module)
+        finally:
+            self.thread.finished = outer
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        _watcher.thread.busy = True
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _watcher.thread.busy = False
+        _watcher.run_ready(module)
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, callback: Callback) -> Callable[[], None]:
+    """Call `callback(module)`, at once if `name` is loaded. Returns a function that cancels it.
+
+    The callback runs inside somebody's `import` statement, so it must not raise.
+    """
+    ticket = object()
+    _watcher.waiting[ticket] = (name, callback)
+    if not name.startswith(_watcher.prefixes):
+        _watcher.prefixes += (name,)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    _watcher.run_ready()
+
+    def cancel() -> None:
+        _watcher.waiting.pop(ticket, None)
+
+    return cancel

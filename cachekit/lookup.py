@@ -1,0 +1,153 @@
+"""One search for an artifact: through the local and the configured store, to a hit or a miss."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from cachekit.entry import Entry
+from cachekit.errors import EntryError, StoreError
+from cachekit.events import Event
+from cachekit.key import Key, is_variant_suffix
+from cachekit.local import MAX_VARIANTS
+from cachekit.reasons import Miss
+
+if TYPE_CHECKING:
+    from cachekit.cache import Cache
+
+_enclosing: ContextVar[Lookup | None] = ContextVar("cachekit_lookup", default=None)
+
+
+class Lookup:
+    """A `with` block. An entry counts as a hit only if it is still held when the block ends.
+
+    Lookups nest: a graph's kernels are found while the graph loads. The graph's compile time
+    includes theirs, so an outer hit replaces the time saved by the inner ones.
+    """
+
+    def __init__(self, cache: Cache, kind: str) -> None:
+        self._cache = cache
+        self._kind = kind
+        self.key: Key | None = None
+        self.entry: Entry | None = None
+        self._reason: Miss | None = None
+        self._detail = ""
+        self._fetched: bytes | None = None  # Set when the entry came from the configured store.
+        self._started = 0.0
+        self._saved_inside = 0.0
+        # Raised when the block ends, since torch swallows errors in the code that calls us.
+        self._strict_error: Exception | None = None
+
+    def __enter__(self) -> Lookup:
+        self._parent = _enclosing.get()
+        self._reset = _enclosing.set(self)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        _enclosing.reset(self._reset)
+        saved = self._saved_inside
+        key, name = (str(self.key), self.key.name) if self.key else ("", "")
+        if self.entry and self.key and error_type is None:
+            saved = self._record_use(self.key, self.entry) - (time.monotonic() - self._started)
+            self._cache.emit(Event("hit", self._kind, key, name, size=self.entry.size))
+        elif self._reason:
+            reason = self._reason.value
+            self._cache.emit(Event("miss", self._kind, key, name, reason, self._detail))
+        if self._parent:
+            self._parent._saved_inside += saved
+            self._parent._strict_error = self._parent._strict_error or self._strict_error
+        else:
+            self._cache.counters.add_seconds_saved(saved)
+        if self._strict_error and error_type is None:
+            raise self._strict_error
+
+    def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
+        """The entry under `key`. Of a `mutable` one, the local copy may be stale."""
+        self._begin(key)
+        if mutable or not self._choose([key], self._cache.local().get([key]), remote=False):
+            self._search_remote(lambda: self._choose([key], self._fetch([key]), remote=True))
+        return self.entry
+
+    def find_variant(self, key: Key, accept: Callable[[Entry], bool]) -> Entry | None:
+        """The newest variant of `key` that `accept` takes."""
+
+        def variants(suffixes: Sequence[str]) -> list[Key]:
+            # The index is unsigned: it can name only variants of the key that we asked for.
+            return [key.with_suffix(suffix) for suffix in suffixes if is_variant_suffix(suffix)]
+
+        def search_remote() -> None:
+            keys = variants(
+                self._cache.remote.read(lambda store, _: store.members(key.index, MAX_VARIANTS))
+            )
+            if keys:
+                self._choose(keys, self._fetch(keys), accept, remote=True)
+
+        self._begin(key)
+        local = self._cache.local()
+        keys = variants(local.variants(key))
+        if not self._choose(keys, local.get(keys), accept, remote=False):
+            self._search_remote(search_remote)
+        return self.entry
+
+    def miss(self, reason: Miss, detail: str = "") -> None:
+        self.entry, self._reason, self._detail = None, reason, detail
+
+    def reject(self, reason: Miss, detail: str) -> None:
+        """A miss because of what was stored: a fault, not just an absence."""
+        self.miss(reason, detail)
+        self._strict_error = self._cache.report_bad_entry(self._kind, self.key, reason, detail)
+
+    def _begin(self, key: Key) -> None:
+        self.key, self._started = key, time.monotonic()
+        self.miss(Miss.ABSENT)
+
+    def _fetch(self, keys: list[Key]) -> list[bytes | None]:
+        names, limit = [str(key) for key in keys], self._cache.settings.max_entry_size
+        return self._cache.remote.read(lambda store, progress: store.get(names, limit, progress))
+
+    def _search_remote(self, search: Callable[[], object]) -> None:
+        try:
+            search()
+        except StoreError as fault:
+            self.miss(Miss.STORE_UNAVAILABLE, str(fault))
+            self._strict_error = self._cache.strict_error(fault)
+        if not self.entry:
+            self._saved_inside -= time.monotonic() - self._started
+
+    def _choose(
+        self,
+        keys: list[Key],
+        blobs: list[bytes | None],
+        accept: Callable[[Entry], bool] = lambda _: True,
+        *,
+        remote: bool,
+    ) -> bool:
+        asked_for, problem = self.key, None
+        for key, blob in zip(keys, blobs, strict=True):
+            if blob is None:
+                continue
+            try:
+                entry = self._cache.decode(key, blob)
+            except EntryError as error:
+                problem = problem or (key, error)
+                continue
+            if accept(entry):
+                self.key, self.entry, self._fetched = key, entry, blob if remote else None
+                return True
+            if self._reason is Miss.ABSENT:
+                self.miss(Miss.GUARD_FAILED)
+        if problem:
+            self.key, cause = problem
+            self.reject(cause.reason, str(cause))
+            self.key = asked_for
+        return False
+
+    def _record_use(self, key: Key, entry: Entry) -> float:
+        """Returns the compile seconds that the hit spared."""
+        if self._fetched is not None:
+            self._cache.keep_fetched(key, self._fetched)
+        elif self._cache.keep(key):
+            return time.monotonic() - self._started  # torch's own files would have served as well.
+        return float(entry.header["compile_seconds"])

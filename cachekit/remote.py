@@ -1,0 +1,164 @@
+"""The configured store, behind deadlines and breakers, so that its faults cost a bounded wait."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from cachekit.breaker import Breaker
+from cachekit.deadline import call_within
+from cachekit.errors import SettingsError, StoreError
+from cachekit.messages import describe
+from cachekit.settings import Settings
+from cachekit.store import Store
+
+T = TypeVar("T")
+Found = TypeVar("Found", bound=Sequence[object])
+Progress = Callable[[], None]
+
+# A link is healthy if it moves this much per timeout.
+HEALTHY_BYTES_PER_TIMEOUT = 256 * 1024
+# A lookup that finds nothing may take this long for free; the rest comes out of one shared budget.
+_FREE_SECONDS_PER_MISS = 0.05
+_WRITE_PAUSE_SECONDS = 60.0
+_CHECK_STORE = "Check the URL, the network and the server"
+
+
+class Remote:
+    """Every method raises only `StoreError`. `report` hears of each new fault once."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        open_store: Callable[[], Store],
+        report: Callable[[StoreError], None],
+    ) -> None:
+        self._timeout = settings.timeout
+        self._open_store = open_store
+        self._report = report
+        self._store: Store | None = None
+        self._lock = threading.Lock()
+        self._outage = Breaker()
+        self._slowness = Breaker()  # Stops lookups only: uploads make nobody wait.
+        self._patience = settings.timeout
+        self._refusal: tuple[StoreError, float] | None = None
+        self.write_due = float("inf")  # When the write in progress counts as stuck.
+
+    @property
+    def outage(self) -> StoreError | None:
+        return self._outage.fault
+
+    def open(self) -> None:
+        """Open the store on the calling thread: its imports must not count against a deadline."""
+        if not self.outage:
+            try:
+                self._opened()
+            except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+                self.fail(self._as_fault(error))
+
+    def read(self, call: Callable[[Store, Progress], Found]) -> Found:
+        def attempt(seconds: float) -> Found:
+            store = self._opened()
+            return call_within(seconds, lambda progress: call(store, progress))
+
+        def probe() -> None:
+            # The very call that failed: a server that drips may still answer a short one.
+            try:
+                attempt(self._timeout)
+            except Exception:
+                self._discard_store()
+                raise
+            self._patience = self._timeout
+
+        self.open()
+        if fault := self.outage or self._slowness.fault:
+            raise fault.with_traceback(None)
+        started = time.monotonic()
+        patience = self._patience
+        try:
+            found = attempt(patience + _FREE_SECONDS_PER_MISS)
+        except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+            if isinstance(error, TimeoutError) and patience < self._timeout / 2:
+                raise self._give_up_waiting(probe) from None
+            raise self.fail(self._as_fault(error), probe) from None
+        if any(found):
+            self._patience = self._timeout  # A hit saves far more than it costs.
+        else:
+            self._patience -= max(0.0, time.monotonic() - started - _FREE_SECONDS_PER_MISS)
+        return found
+
+    def write(self, call: Callable[[Store], T], size: int = 0) -> T:
+        """For the writer thread, which nobody waits for beyond `write_due`."""
+        if fault := self.outage:
+            raise fault.with_traceback(None)
+        if self._refusal and time.monotonic() < self._refusal[1]:
+            raise self._refusal[0].with_traceback(None)
+        self.write_due = time.monotonic() + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
+        try:
+            return call(self._opened())
+        except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+            fault = self._as_fault(error)
+            if not fault.writes_only:
+                raise self.fail(fault) from None
+            self._refusal = (fault, time.monotonic() + _WRITE_PAUSE_SECONDS)
+            self._report(fault)
+            raise fault from None
+        finally:
+            self.write_due = float("inf")
+
+    def fail(self, fault: StoreError, probe: Callable[[], object] | None = None) -> StoreError:
+        if self._outage.trip(fault, probe or self._probe):
+            self._discard_store()
+            self._report(fault)
+        return fault
+
+    def timed_out(self) -> StoreError:
+        return StoreError(
+            f"it did not answer within {self._timeout:g} s",
+            f"{_CHECK_STORE}, or raise CACHEKIT_TIMEOUT",
+        )
+
+    def close(self) -> None:
+        self._outage.stop()
+        self._slowness.stop()
+        self._discard_store()
+
+    def _give_up_waiting(self, probe: Callable[[], None]) -> StoreError:
+        fault = StoreError(
+            f"it answers so slowly that lookups have cost {self._timeout:g} s and found nothing",
+            f"{_CHECK_STORE}, or raise CACHEKIT_TIMEOUT",
+        )
+        if self._slowness.trip(fault, probe):
+            self._report(fault)
+        return fault
+
+    def _probe(self) -> None:
+        store = self._opened()
+        try:
+            call_within(self._timeout, lambda progress: store.get(["cachekit:probe"], 1, progress))
+        except Exception:
+            self._discard_store()
+            raise
+
+    def _opened(self) -> Store:
+        with self._lock:
+            if self._store is None:
+                self._store = self._open_store()
+            return self._store
+
+    def _discard_store(self) -> None:
+        with self._lock:
+            store, self._store = self._store, None
+        if store is not None:
+            with contextlib.suppress(Exception):
+                call_within(0.05, lambda _: store.close())
+
+    def _as_fault(self, error: Exception) -> StoreError:
+        if isinstance(error, StoreError):
+            return error
+        if isinstance(error, TimeoutError):
+            return self.timed_out()
+        if isinstance(error, SettingsError):
+            return StoreError(str(error), "Correct CACHEKIT_URL or TORCHINDUCTOR_REDIS_URL")
+        return StoreError(describe(error), _CHECK_STORE)

@@ -1,0 +1,227 @@
+"""The cache of this process: turning it on and off, forks, and the exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from cachekit import messages, op_registrations, settings, torch_switches
+from cachekit.errors import CachekitError, SettingsError, StoreError
+from cachekit.events import Counters
+from cachekit.import_watch import COMPILER_PACKAGES, when_imported
+from cachekit.settings import Settings
+
+if TYPE_CHECKING:
+    from cachekit.cache import Cache
+    from cachekit.layer import AttachedLayers
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.cache: Cache | None = None
+        self.layers: AttachedLayers | None = None
+        self.counters = Counters()
+        self.decided = False  # Set by `enable` and `disable`, which beat a later `import torch`.
+        self.forked = False
+        self.cancel_waiting: list[Callable[[], None]] = []
+        self.stop_recording: Callable[[], None] | None = None
+        self.replaced_variables: dict[str, str | None] = {}
+
+
+_process = _Process()
+
+
+def enable(
+    url: str | os.PathLike[str] | None = None,
+    *,
+    mode: str | None = None,
+    secret: str | bytes | None = None,
+    secret_file: str | os.PathLike[str] | None = None,
+    namespace: str | None = None,
+    labels: Mapping[str, str] | str | None = None,
+    ttl: float | str | timedelta | None = None,
+    summary: bool | None = None,
+    strict: bool | None = None,
+    timeout: float | str | timedelta | None = None,
+    flush_timeout: float | str | timedelta | None = None,
+    max_entry_size: int | str | None = None,
+    max_directory_size: int | str | None = None,
+) -> bool:
+    """Turn the cache on, before or after `import torch`, and return whether it is on.
+
+    Each argument overrides its `CACHEKIT_` variable, for child processes too. With no URL anywhere,
+    the store is a directory in the user's cache folder. Raises `SettingsError` for a bad argument.
+
+    Entries hold code. Without a secret, whoever can write to the store can run code here.
+    """
+    arguments = {name: value for name, value in locals().items() if value is not None}
+    from cachekit import plugins
+
+    environ = {**os.environ, **_process.replaced_variables}
+    environ = {name: value for name, value in environ.items() if value is not None}
+    if settings.is_disabled(environ) or settings.is_disabled(os.environ):
+        return False
+    try:
+        chosen = settings.load(environ, arguments)
+    except settings.UnsafeEnvironment as error:
+        disable()
+        _stay_off(str(error))
+        return False
+    if url is not None:
+        try:
+            plugins.installed().open_store(chosen.url, chosen).close()
+        except SettingsError as error:
+            raise SettingsError(f"url: {error}") from None
+
+    _process.decided = True
+    _restore_variables()
+    _start(chosen)
+    if _process.cache:
+        exported = {"url", *arguments, *(["secret"] if secret_file else [])}
+        _export(settings.as_variables(chosen, exported))
+    return _process.cache is not None
+
+
+def disable() -> None:
+    """Finish the uploads and detach from torch. Processes that are already running keep going."""
+    _process.decided = True
+    _stop()
+    _restore_variables()
+    if _process.stop_recording:
+        _process.stop_recording()
+        _process.stop_recording = None
+
+
+def flush(timeout: float | None = None) -> bool:
+    """Wait for the uploads. False if some are unfinished, or have failed since the last call."""
+    return _process.cache.flush(timeout) if _process.cache else True
+
+
+def stats() -> dict[str, Any]:
+    """The counters of this process, as plain data."""
+    return {
+        "enabled": _process.cache is not None or bool(_process.cancel_waiting),
+        **_process.counters.snapshot(),
+        "layers_off": dict(_process.layers.turned_off) if _process.layers else {},
+    }
+
+
+def start_from_environment() -> None:
+    """Read the settings now, but load nothing more until a compiler is imported."""
+    if sys.argv and sys.argv[0].endswith(os.path.join("compile_worker", "__main__.py")):
+        messages.mute()
+    if _process.decided or settings.is_disabled(os.environ):
+        return
+    asked = settings.asks_for_cache(os.environ)
+    try:
+        if not asked and not settings.has_torch_address(os.environ):
+            settings.check_names(os.environ)
+            return
+        chosen = settings.load(os.environ)
+    except settings.UnsafeEnvironment as error:
+        _stay_off(str(error))
+        return
+
+    def start(_: object = None) -> None:
+        if _process.cache is None:
+            _start(chosen)
+
+    _record_op_registrations()
+    if not asked:
+        _process.cancel_waiting.append(torch_switches.on_torch_switch(start))
+    elif any(name in sys.modules for name in COMPILER_PACKAGES):
+        start()
+    else:
+        _process.cancel_waiting += [when_imported(name, start) for name in COMPILER_PACKAGES]
+
+
+def serve_parent(chosen: Settings, outage: StoreError | None) -> None:
+    """In a compile worker, before each job: work as the parent process does now."""
+    messages.mute()
+    _start(chosen)
+    if _process.cache:
+        _process.cache.synchronous = True  # Inductor kills its workers.
+        _process.cache.inherit_outage(outage)
+
+
+def _start(chosen: Settings) -> None:
+    if _process.cache and _process.cache.settings == chosen:
+        return
+    _stop()
+    try:
+        from cachekit import plugins
+        from cachekit.cache import Cache
+        from cachekit.layer import AttachedLayers
+
+        found = plugins.installed()
+        found.require_all_loaded()
+        found.fingerprint("host", None)
+        cache = Cache(chosen, found, _process.counters)
+        layers = AttachedLayers(cache, found.layers())
+    except Exception as error:  # noqa: BLE001 - this may run inside the user's import
+        _stay_off(str(error) if isinstance(error, CachekitError) else messages.describe(error))
+        return
+    cache.synchronous |= _process.forked
+    _process.cache, _process.layers = cache, layers
+    _record_op_registrations()
+    layers.attach()
+
+
+def _stop() -> None:
+    while _process.cancel_waiting:
+        _process.cancel_waiting.pop()()
+    cache, layers = _process.cache, _process.layers
+    _process.cache = _process.layers = None
+    if cache and layers:
+        layers.detach()
+        cache.close()
+
+
+def _stay_off(cause: str) -> None:
+    messages.warn_once("off", f"{cause}. The cache is off.")
+    if settings.has_torch_switch(os.environ) or settings.has_torch_address(os.environ):
+        torch_switches.block_torch_redis_for_good()
+
+
+def _record_op_registrations() -> None:
+    _process.stop_recording = _process.stop_recording or op_registrations.start_recording()
+
+
+def _export(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        _process.replaced_variables[name] = os.environ.get(name)
+        os.environ[name] = value
+
+
+def _restore_variables() -> None:
+    while _process.replaced_variables:
+        name, value = _process.replaced_variables.popitem()
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _after_fork() -> None:
+    _process.forked = True
+    _process.counters = Counters()
+    if _process.cache:
+        _process.cache.after_fork(_process.counters)
+
+
+@atexit.register
+def _at_exit() -> None:
+    if cache := _process.cache:
+        with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait, and that is all.
+            cache.close()
+        if cache.settings.summary and (line := _process.counters.summary()):
+            messages.say(line)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

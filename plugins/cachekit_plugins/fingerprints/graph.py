@@ -1,0 +1,67 @@
+"""What shapes a compiled graph but is missing from torch's key on some supported version."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cachekit_plugins.fingerprints import ambient, extensions, gpu, host, toolchain
+
+
+class GraphSubject(NamedTuple):
+    """The `subject` of `cachekit_fingerprint` for the kinds "aot" and "fx"."""
+
+    graph_module: Any
+    example_inputs: Sequence[Any]
+
+
+def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
+    import torch
+    from torch._inductor import config
+
+    nodes = list(_nodes(subject.graph_module))
+    values = _values(subject.example_inputs, nodes)
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    devices = {tensor.device.type for tensor in tensors}
+    facts = {
+        **toolchain.torch_facts(),
+        **ambient.facts(before_autograd=kind == "aot"),
+        **extensions.facts(nodes, tensors),
+    }
+    # A graph with no C++ in it is shared between hosts with different CPUs.
+    if not devices or "cpu" in devices or config.cpp_wrapper:
+        facts.update(host.platform_facts())
+        facts.update(host.cpu_facts())
+        if config.cpp.threads < 1 and not config.cpp.dynamic_threads:
+            facts["threads"] = str(torch.get_num_threads())
+    if devices - {"cpu", "meta"}:
+        facts.update(_gpu_facts())
+    return facts
+
+
+def _gpu_facts() -> dict[str, str]:
+    """The entry carries built Triton kernels, so it depends on all that they do."""
+    from torch.utils._triton import has_triton, triton_hash_with_backend
+
+    facts = gpu.model_facts()
+    if "triton" in sys.modules and has_triton():
+        facts.update(toolchain.triton_facts())
+        facts.update(toolchain.libdevice_facts())
+        facts["triton_backend"] = triton_hash_with_backend()[:40]  # Covers the version of ptxas.
+    return facts
+
+
+def _nodes(graph_module: Any) -> Iterator[Any]:
+    import torch
+
+    for module in graph_module.modules() if graph_module is not None else ():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def _values(example_inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
+    values = [*example_inputs]
+    values += [node.meta.get(name) for node in nodes for name in ("val", "example_value")]
+    for value in values:
+        if isinstance(value, list | tuple):
+            values.extend(value)
+    return values

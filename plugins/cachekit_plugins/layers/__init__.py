@@ -1,0 +1,41 @@
+"""The built-in layers. Each helps when the one above it misses."""
+
+from cachekit import Layer, hookimpl
+from cachekit_plugins.layers import (
+    best_configs,
+    bundles,
+    cpp,
+    graph_keys,
+    graphs,
+    isa_probes,
+    kernels,
+    privacy,
+    shape_profiles,
+    timings,
+    triton_autotune,
+    triton_files,
+    triton_modules,
+    workers,
+)
+
+
+@hookimpl
+def cachekit_layers() -> list[Layer]:
+    return [
+        privacy.TORCH_REDIS,
+        privacy.LAYER,
+        workers.LAYER,
+        graph_keys.LAYER,
+        bundles.LAYER,
+        cpp.LAYER,
+        isa_probes.LAYER,
+        graphs.LAYER,
+        triton_files.LAYER,
+        triton_modules.LAYER,
+        kernels.LAYER,
+        best_configs.LAYER,
+        timings.GEMM,
+        timings.MULTI_KERNEL,
+        triton_autotune.LAYER,
+        shape_profiles.LAYER,
+    ]

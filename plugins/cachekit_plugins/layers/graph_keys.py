@@ -1,0 +1,126 @@
+"""Puts our facts into torch's own graph keys, so that torch's local files obey them too."""
+
+import pickle
+import sys
+import uuid
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Event, Layer
+from cachekit.key import Key, digest_facts
+from cachekit.reasons import Miss
+from cachekit.seams import SeamMismatch, Seams
+from cachekit_plugins.fingerprints.graph import GraphSubject
+from cachekit_plugins.layers.graph_checks import guards_are_skipped
+
+_OLDEST_TORCH = (2, 11)
+_REMEMBERED_KEYS = 10_000
+
+# None stands for facts that could not be had.
+_just_gathered: ContextVar[dict[str, str] | None] = ContextVar("cachekit_facts", default=None)
+# A training graph is saved at its first backward, long after its key was made, on another thread.
+_facts_by_key: dict[str, dict[str, str] | None] = {}
+
+
+def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
+    """None for a graph whose facts could not be had.
+
+    An FX key that an AOTAutograd entry names was not made here; the latter's key vouches for it.
+    """
+    facts = _facts_by_key.get(torch_key, {})
+    return None if facts is None else cache.make_key(kind, torch_key, [torch_key], facts)
+
+
+def was_made_here(torch_key: str) -> bool:
+    """False for a graph whose compile began before the cache was turned on."""
+    return torch_key in _facts_by_key
+
+
+def _remember(torch_key: str) -> None:
+    if len(_facts_by_key) >= _REMEMBERED_KEYS:
+        _facts_by_key.pop(next(iter(_facts_by_key)), None)
+    _facts_by_key[torch_key] = _just_gathered.get()
+
+
+def _gather(cache: Cache, kind: str, subject: GraphSubject) -> dict[str, str] | None:
+    try:
+        facts = cache.plugins.fingerprint(kind, subject)
+    except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
+        cache.report_missing_facts(kind, error)
+        return None
+    if cache.signer:  # What an unsigned job compiled may hold kernels that it fetched.
+        facts["signer"] = cache.signer
+    if guards_are_skipped():
+        facts["guards"] = "skipped"
+    return facts
+
+
+def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+    version = sys.modules["torch"].__version__
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TORCH:
+        raise SeamMismatch(f"torch {version} is older than 2.11")
+
+    def init_details(
+        original: Any, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, gm, example_inputs, *args, **kwargs)
+        kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
+        facts = _gather(cache, kind, GraphSubject(gm, example_inputs))
+        _just_gathered.set(facts)
+        # With no facts, a key that never comes again: torch can still save and load the graph.
+        self.cachekit_facts = uuid.uuid4().hex if facts is None else digest_facts(facts)
+        _drop_what_only_locates(self)
+
+    def prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+        key_info, cache_info = original(*args, **kwargs)
+        if key_info is None:
+            _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
+        else:
+            _remember(key_info[0])
+        return key_info, cache_info
+
+    seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
+    seams.wrap(codecache.FxGraphCache, "prepare_key", prepare_key)
+
+
+def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+    if not issubclass(autograd_cache.AOTAutogradCacheDetails, autograd_cache.FxGraphHashDetails):
+        raise SeamMismatch("AOTAutograd's key no longer builds on the FX key")
+
+    def autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+        _just_gathered.set(None)
+        try:
+            result = original(*args, **kwargs)
+        except Exception as error:
+            _count_uncacheable(cache, "aot", str(error))
+            raise
+        _remember(result[0])
+        return result
+
+    seams.wrap(autograd_cache, "autograd_cache_key", autograd_cache_key)
+
+
+def _drop_what_only_locates(details: Any) -> None:
+    """Where the compiler is and how the cache was turned on say nothing about the graph."""
+    config = getattr(details, "inductor_config", None)
+    if isinstance(config, dict):
+        details.inductor_config = {name: v for name, v in config.items() if name != "cpp.cxx"}
+    pickled = getattr(details, "autograd_config", None)
+    if isinstance(pickled, bytes):
+        settings = pickle.loads(pickled)  # torch pickled it a moment ago, in this process.
+        settings.pop("enable_remote_autograd_cache", None)
+        details.autograd_config = settings
+
+
+def _count_uncacheable(cache: Cache, kind: str, why: str) -> None:
+    cache.emit(Event("miss", kind, reason=Miss.UNCACHEABLE.value, detail=why[:500]))
+
+
+LAYER = Layer(
+    "graph_keys",
+    {
+        "torch._inductor.codecache": _attach_fx,
+        "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
+    },
+)

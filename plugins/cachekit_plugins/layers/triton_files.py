@@ -1,0 +1,82 @@
+"""Triton's own cache folders, one entry for all stages of a compile: any kernel, any backend."""
+
+import copy
+import functools
+import os
+import sys
+import time
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Layer
+from cachekit.key import Key
+from cachekit.seams import Seams
+from cachekit_plugins import folders, switches
+from cachekit_plugins.fingerprints.toolchain import file_digest
+
+
+def serves(manager: Any) -> bool:
+    """False for Triton's dump and override folders, and when the user has taken charge."""
+    cache_root = sys.modules["triton.knobs"].cache.dir
+    ordinary = manager.cache_dir == os.path.join(cache_root, manager.key)
+    return ordinary and not switches.triton_redirected() and not switches.caches_disabled()
+
+
+def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
+    seams.set(folders, "signer", cache.signer)
+    switches.triton_redirected()  # Fails here, once, if a setting that it reads is gone.
+
+    def key_for(manager: Any, filename: str) -> Key | None:
+        name = filename.removesuffix(".json")
+        return cache.key("triton", name, lambda: (manager.key, filename), manager.key)
+
+    def init(original: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> None:
+        original(self, key, *args, **kwargs)
+        folders.distrust(self.cache_dir)
+
+    def get_group(original: Any, self: Any, filename: str) -> Any:
+        group = original(self, filename)
+        key = key_for(self, filename) if serves(self) else None
+        if key is None:
+            return group
+        if group and filename in group:
+            cache.keep(key)
+            return group
+        fetched = cache.load(key, functools.partial(folders.write_kernel_group, self.cache_dir))
+        self.cachekit_miss = None if fetched else (key, time.monotonic())
+        return fetched or group
+
+    def put_group(original: Any, self: Any, filename: str, group: dict[str, str]) -> Any:
+        result = original(self, filename, group)
+        if miss := vars(self).pop("cachekit_miss", None):
+            key, started = miss
+            cache.save(key, lambda: folders.read_files(group), time.monotonic() - started)
+        return result
+
+    seams.wrap(triton_cache.FileCacheManager, "__init__", init)
+    seams.wrap(triton_cache.FileCacheManager, "get_group", get_group)
+    seams.wrap(triton_cache.FileCacheManager, "put_group", put_group)
+
+
+def _attach_amd(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
+    if hasattr(compiler, "file_hash"):  # From Triton 3.9 on, it hashes the contents itself.
+        return
+
+    def options_hash(original: Any, self: Any) -> Any:
+        # Triton hashes the libraries' paths, which differ between virtual environments.
+        by_content = copy.copy(self)
+        libraries = tuple(
+            (name, file_digest(path) if os.path.isfile(path) else path)
+            for name, path in self.extern_libs
+        )
+        object.__setattr__(by_content, "extern_libs", libraries)
+        return original(by_content)
+
+    seams.wrap(compiler.HIPOptions, "hash", options_hash)
+
+
+LAYER = Layer(
+    "triton_files",
+    {"triton.runtime.cache": _attach, "triton.backends.amd.compiler": _attach_amd},
+    needs=("workers",),
+)

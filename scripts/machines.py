@@ -1,0 +1,143 @@
+"""Stand-ins for separate machines: new processes whose every folder starts empty."""
+
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PROJECT = Path(__file__).resolve().parent.parent
+COMPILERS = ("g++", "gcc", "c++", "cc", "clang", "clang++")
+# These spare a cold CPU compile its ISA probes and its precompiled header.
+QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+_NOT_INHERITED = ("CACHEKIT_", "TORCH", "TRITON_", "XDG_", "ATEN_", "PYTEST_", "CXX", "CC")
+
+
+@dataclass(frozen=True)
+class Run:
+    returncode: int
+    stderr: str
+    seconds: float
+    compiler_runs: list[str]
+    report: dict[str, Any]
+
+    @property
+    def messages(self) -> list[str]:
+        return [line for line in self.stderr.splitlines() if line.startswith("cachekit")]
+
+    @property
+    def warnings(self) -> list[str]:
+        """cachekit's messages, without the summary."""
+        return [line for line in self.messages if not line.endswith((" s saved", " s lost"))]
+
+    def count(self, kind: str, counter: str) -> Any:
+        """One of `cachekit.stats()`'s counters, for one kind of artifact."""
+        default = {} if counter.endswith("reasons") else 0
+        return self.report["cachekit"]["kinds"].get(kind, {}).get(counter, default)
+
+
+class Machine:
+    """Compilers are counted by shims on PATH and TRITON_PTXAS_PATH, which see workers too."""
+
+    def __init__(
+        self, root: Path, env: Mapping[str, str] | None = None, python: str = sys.executable
+    ) -> None:
+        self.root = root
+        self.python = python
+        self._log = root / "compilers.log"
+        self._report = root / "report.json"
+        for folder in ("home", "tmp", "work", "shims"):
+            (root / folder).mkdir(parents=True)
+        for name in COMPILERS:
+            if real := shutil.which(name):
+                self._shim(name, real)
+        self.env = {
+            **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
+            "HOME": str(root / "home"),
+            "TMPDIR": str(root / "tmp"),
+            "USER": root.name,
+            "LOGNAME": root.name,
+            "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"),
+            "TRITON_CACHE_DIR": str(root / "triton"),
+            "PATH": os.pathsep.join([str(root / "shims"), os.environ["PATH"]]),
+            "MACHINE_REPORT": str(self._report),
+            **self._shim_ptxas(),
+            **(env or {}),
+        }
+        # Beside the programs and not on PYTHONPATH, so that the checkout stays out of sight.
+        shutil.copy(PROJECT / "scripts" / "probe.py", root / "work")
+
+    def copy_in(self, program: Path) -> str:
+        shutil.copy(program, self.root / "work")
+        return program.name
+
+    def start(self, arguments: Sequence[str], **env: str) -> "subprocess.Popen[bytes]":
+        self._log.write_text("")
+        self._report.unlink(missing_ok=True)
+        self._started = time.monotonic()
+        with open(self.root / "stderr.log", "wb") as stderr:
+            return subprocess.Popen(
+                [self.python, *arguments],
+                cwd=self.root / "work",
+                env={**self.env, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+            )
+
+    def finish(
+        self,
+        process: "subprocess.Popen[bytes]",
+        *,
+        check: bool = True,
+        tick: Callable[[float, int], None] | None = None,
+        timeout: float = 1200,
+    ) -> Run:
+        """Wait for `process`, calling `tick(seconds, compiler runs)` every second."""
+        try:
+            while process.poll() is None:
+                elapsed = time.monotonic() - self._started
+                if elapsed > timeout:
+                    raise TimeoutError(f"{process.args!r} ran for over {timeout} s")
+                if tick:
+                    tick(elapsed, len(self._compiler_runs()))
+                try:
+                    process.wait(1)
+                except subprocess.TimeoutExpired:
+                    continue
+        finally:
+            process.kill()
+        seconds = time.monotonic() - self._started
+        stderr = (self.root / "stderr.log").read_text(errors="replace")
+        if check and process.returncode:
+            raise RuntimeError(f"{self.root.name} exited with {process.returncode}:\n{stderr}")
+        report = json.loads(self._report.read_text()) if self._report.exists() else {}
+        return Run(process.returncode, stderr, seconds, self._compiler_runs(), report)
+
+    def run(self, arguments: Sequence[str], *, check: bool = True, **env: str) -> Run:
+        return self.finish(self.start(arguments, **env), check=check)
+
+    def _compiler_runs(self) -> list[str]:
+        # Triton's key holds the version of ptxas, so asking for that is no build.
+        return [line for line in self._log.read_text().splitlines() if line != "ptxas --version"]
+
+    def _shim(self, name: str, real: str) -> Path:
+        path = self.root / "shims" / name
+        log, target = shlex.quote(str(self._log)), shlex.quote(real)
+        path.write_text(f'#!/bin/sh\necho "{name} $*" >> {log}\nexec {target} "$@"\n')
+        path.chmod(0o755)
+        return path
+
+    def _shim_ptxas(self) -> dict[str, str]:
+        triton = importlib.util.find_spec("triton")
+        if triton is None or triton.origin is None:
+            return {}
+        real = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
+        return {"TRITON_PTXAS_PATH": str(self._shim("ptxas", str(real)))}
