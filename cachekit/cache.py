@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cachekit import entry, local, seal
+from cachekit import entry, seal
 from cachekit.entry import Entry, Files
 from cachekit.errors import CachekitError, EntryError, Refused, StoreError
 from cachekit.events import Counters, Event
 from cachekit.header import make_header
 from cachekit.key import Key, digest, digest_facts
+from cachekit.local import Local, local_folder
 from cachekit.lookup import Lookup
 from cachekit.messages import describe, redact_url, warn_once
 from cachekit.plugins import Plugins
@@ -49,7 +50,7 @@ class Cache:
         self.signer = seal.signer_id(settings.secret)
         # A process that may end without running `atexit` has to finish each upload at once.
         self.synchronous = settings.strict
-        self._local: local.Local | None = None
+        self._local: Local | None = None
         self._connect()
 
     def key(
@@ -124,11 +125,11 @@ class Cache:
     def decode(self, key: Key, blob: bytes) -> Entry:
         return entry.decode(blob, str(key), self.settings.secret, self.settings.max_entry_size)
 
-    def local(self) -> local.Local:
-        path, tier = local.folder(), self._local
+    def local(self) -> Local:
+        path, tier = local_folder(), self._local
         if tier is None or tier.path != path:
             open_store = functools.partial(self.plugins.open_store, settings=self.settings)
-            tier = self._local = local.Local(path, open_store, self.settings)
+            tier = self._local = Local(path, open_store, self.settings)
         return tier
 
     def flush(self, seconds: float | None = None) -> bool:
@@ -222,7 +223,7 @@ class Cache:
         settings = self.settings
         return entry.encode(header, snapshot.files, settings.secret, settings.max_entry_size)
 
-    def _own_copy(self, tier: local.Local, key: Key) -> bytes | None:
+    def _own_copy(self, tier: Local, key: Key) -> bytes | None:
         try:
             blob = tier.built_here(key)
             return (

@@ -133,7 +133,8 @@ def _children(obj: object, plugins: Plugins) -> Iterator[tuple[str, object]]:
     try:
         token = obj if isinstance(obj, Token) else plugins.strip(obj)
         if token is None:
-            _, arguments, *rest = obj.__reduce_ex__(_PROTOCOL)
+            reduced: Any = obj.__reduce_ex__(_PROTOCOL)
+            _, arguments, *rest = reduced
             state: Any = rest[0] if rest else None
         else:
             arguments, state = (token.data,), token.fields

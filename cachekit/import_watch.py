@@ -50,8 +50,9 @@ class _Watcher:
             for ticket, (name, callback) in list(self.waiting.items()):
                 module = sys.modules.get(name)
                 half_made = getattr(getattr(module, "__spec__", None), "_initializing", False)
-                ready = module is not None and (module is finished or not half_made)
-                if module is not None and ready and self.waiting.pop(ticket, None):
+                if module is None or (half_made and module is not finished):
+                    continue
+                if self.waiting.pop(ticket, None) is not None:  # Else another thread has run it.
                     callback(module)
         finally:
             self.thread.finished = outer

@@ -19,7 +19,7 @@ from cachekit.store import Store
 MAX_VARIANTS = 32
 
 
-def folder() -> str:
+def local_folder() -> str:
     """Asked anew for every operation, since `fresh_cache()` and others move it while we run."""
     inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if inductor is None:  # Only Triton has run so far. This is where Inductor will go.

@@ -5,6 +5,7 @@ training framework may have silenced.
 """
 
 import contextlib
+import re
 import sys
 
 _said: dict[str, object] = {}
@@ -51,7 +52,10 @@ def redact_url(url: str) -> str:
         before, _, after = rest.rpartition("@")
         # After a "?", the "@" may be inside an option, and what follows it part of a password.
         return f"{scheme}{separator}***" + ("" if "?" in before else f"@{after.partition('?')[0]}")
-    return f"{scheme}{separator}{rest.partition('?')[0]}"
+    location = rest.partition("?")[0]
+    # `user:password` with the host forgotten looks like a port that is not a number.
+    location = re.sub(r"^([^/\[:]*):(?![0-9]{1,5}(/|$)).*", r"\1:***", location, flags=re.DOTALL)
+    return f"{scheme}{separator}{location}"
 
 
 def format_size(size: float) -> str:

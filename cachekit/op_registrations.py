@@ -1,4 +1,4 @@
-"""Remembers the Python kernels given to `torch.library`, since the dispatcher cannot hand them back.
+"""Remembers the Python kernels given to `torch.library`, which the dispatcher cannot hand back.
 
 This is in the core because it has to start with `import torch`, before any plugin is loaded.
 """

@@ -62,9 +62,10 @@ def enable(
     arguments = {name: value for name, value in locals().items() if value is not None}
     from cachekit import plugins
 
-    environ = {**os.environ, **_process.replaced_variables}
-    environ = {name: value for name, value in environ.items() if value is not None}
-    if settings.is_disabled(environ) or settings.is_disabled(os.environ):
+    # As it was before an earlier call exported its arguments.
+    original = {**os.environ, **_process.replaced_variables}
+    environ = {name: value for name, value in original.items() if value is not None}
+    if settings.is_disabled(environ):
         return False
     try:
         chosen = settings.load(environ, arguments)

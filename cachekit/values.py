@@ -61,6 +61,8 @@ def seconds(value: object) -> float:
     elif isinstance(value, int | float) and not isinstance(value, bool):
         total = value
     else:
+        if re.search(r"[0-9]\s*M\b", text(value)):
+            raise ValueError(f"{value!r} could mean minutes (m) or months (count them in d)")
         total = _seconds_in(text(value).lower())
     if not 0 < total <= _MAX_SECONDS:
         raise ValueError(f"{value!r} must be more than 0 and at most 100 years")
@@ -118,7 +120,8 @@ def secret(value: object) -> bytes:
             f"a secret needs at least {MIN_SECRET_BYTES} bytes; make one with "
             "`openssl rand -hex 32`"
         )
-    return key
+    # Random bytes may hold a NUL, which no variable of a child process can.
+    return key.hex().encode() if b"\0" in key else key
 
 
 def secret_in_file(value: object) -> bytes:

@@ -39,7 +39,7 @@ class Run:
 
     def count(self, kind: str, counter: str) -> Any:
         """One of `cachekit.stats()`'s counters, for one kind of artifact."""
-        default = {} if counter.endswith("reasons") else 0
+        default: object = {} if counter.endswith("reasons") else 0
         return self.report["cachekit"]["kinds"].get(kind, {}).get(counter, default)
 
 

@@ -1,4 +1,4 @@
-"""The facts that each kind of artifact depends on, beyond what torch and Triton put in their keys."""
+"""The facts that each kind of artifact depends on, beyond those in upstream's keys."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

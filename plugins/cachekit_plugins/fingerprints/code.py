@@ -25,8 +25,10 @@ from cachekit_plugins.handles.tensors import storage_bytes
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
 _LIBRARIES = ("torch", "triton", "functorch", "numpy", "sympy", "typing_extensions", "cachekit")
 _MAX_OBJECTS = 200_000
-_CLASS_BOOKKEEPING = ("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__")
-_CLASS_BOOKKEEPING += ("_abc_impl", "__slotnames__", "__annotations__")  # type: ignore[assignment]
+_CLASS_BOOKKEEPING = (
+    *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__"),
+    *("_abc_impl", "__slotnames__", "__annotations__"),
+)
 _TRITON_FIELDS = (
     *("fn", "do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug"),
     *("configs", "keys", "reset_to_zero", "restore_value", "values", "early_config_prune"),
@@ -66,7 +68,7 @@ def is_library(module_name: str) -> bool:
 def _parts(obj: Any) -> Iterator[Any]:
     kind = type(obj)
     yield kind.__qualname__ if is_library(kind.__module__) else kind
-    if isinstance(obj, _ATOMS) or isinstance(obj, enum.Enum):
+    if isinstance(obj, (*_ATOMS, enum.Enum)):
         yield repr(obj)
     elif isinstance(obj, list | tuple):
         yield from obj
@@ -110,7 +112,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
 
     codes = list(_nested_code(function.__code__))
     names = sorted({name for code in codes for name in code.co_names})
-    reached += _attributes(function.__globals__, names, only=_global_names(codes))
+    reached += _attributes(function.__globals__, _global_names(codes))
     reached += _imported_modules(codes, function.__globals__)
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function))
     seen = set()
@@ -135,20 +137,13 @@ def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested_code(const)
 
 
-def _global_names(codes: list[types.CodeType]) -> set[str]:
-    return {
-        step.argval
-        for code in codes
-        for step in dis.get_instructions(code)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    }
+def _global_names(codes: list[types.CodeType]) -> list[str]:
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
 
 
-def _attributes(
-    scope: Mapping[str, Any], names: list[str], only: set[str] | None = None
-) -> list[Any]:
-    wanted = [name for name in names if not name.startswith("__") and name in (only or names)]
-    return [scope[name] for name in wanted if name in scope] if only != set() else []
+def _attributes(scope: Mapping[str, Any], names: list[str]) -> list[Any]:
+    return [scope[name] for name in names if name in scope and not name.startswith("__")]
 
 
 def _imported_modules(codes: list[types.CodeType], scope: dict[str, Any]) -> list[Any]:

@@ -15,15 +15,17 @@ _FEATURE_LINES = ("flags", "features", "isa", "cpu")  # x86; Arm and s390x; RISC
 # Flags of timers, power, virtualisation and mitigations. They vary with the kernel and the
 # hypervisor, and no compiler emits code for them. A flag that is not listed counts.
 _NOT_INSTRUCTIONS = re.compile(
-    r"""(.*tsc(?!p).* | (ib|sti|ssb|l1d|md_|amd_|virt_|spec_|arch_|flush_|intel_|hwp|cqm|cat_|cdp_
-    |ept|avic|vgif|v_|bhi_|srso|rdt_|perfctr|pause|pfthr|svm|vm|sev|sme$|x2a|user_shstk|split_lock
-    |bus_lock).* | fpu | de | pse(36)? | msr | pae | mc[ae] | apic | sep | mtrr | pge | pat | ht | nx
-    | dts | acpi | ss | tm2? | pbe | pebs | bts | art | rep_good | nopl | xtopology | cpuid.* | extd_apicid
-    | aperfmperf | rapl | dtes64 | ds_cpl | smx | est | sdbg | xtpr | pdcm | pcid | dca | hypervisor
-    | cmp_legacy | cr8_legacy | extapic | osvw | topoext | skinit | wdt | tce | bpext | cpb | epb | hw_pstate
-    | pti | invpcid.* | tpr_shadow | vnmi | flexpriority | vpid | smep | smap | umip | ospke | mba | ida
-    | arat | pln | pts | dtherm | npt | lbrv | nrip_save | flushbyasid | decodeassists | irperf | pdpe1gb
-    | la57 | tme | overflow_recov | succor | smca | perfmon_v2 | evtstrm)""",
+    r"""
+    .*tsc(?!p).*
+    | (ib|stibp|ssb|l1d|md_|amd_|virt_|spec_|arch_|flush_|intel_|hwp|cqm|cat_|cdp_|ept|avic|vgif).*
+    | (v_|bhi_|srso|rdt_|perfctr|pause|pfthr|svm|vm|sev|x2a|split_lock|bus_lock|cpuid_|invpcid).*
+    | fpu|de|pse|pse36|msr|pae|mce|mca|apic|sep|mtrr|pge|pat|ht|nx|dts|acpi|ss|tm|tm2|pbe|pebs|bts
+    | art|rep_good|nopl|xtopology|extd_apicid|aperfmperf|rapl|dtes64|ds_cpl|smx|est|sdbg|xtpr|pdcm
+    | pcid|dca|hypervisor|cmp_legacy|cr8_legacy|extapic|osvw|topoext|skinit|wdt|tce|bpext|cpb|epb
+    | hw_pstate|pti|tpr_shadow|vnmi|flexpriority|vpid|smep|smap|umip|ospke|mba|ida|arat|pln|pts
+    | dtherm|npt|lbrv|nrip_save|flushbyasid|decodeassists|irperf|pdpe1gb|la57|tme|overflow_recov
+    | succor|smca|perfmon_v2|user_shstk|evtstrm|cpuid
+    """,
     re.VERBOSE,
 )
 _ISA_VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")

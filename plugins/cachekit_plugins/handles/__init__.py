@@ -36,7 +36,8 @@ _REHYDRATE: dict[str, Callable[[Any], object]] = {
 
 @hookimpl
 def cachekit_strip(obj: object) -> Token | None:
-    for name in lineage(type(obj)):
+    cls: type = type(obj)
+    for name in lineage(cls):
         if name in _BY_CLASS:
             return _BY_CLASS[name](obj)
     return records.strip(obj)

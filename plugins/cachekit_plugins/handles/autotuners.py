@@ -99,7 +99,7 @@ def repair_bundled(kernel: Any) -> None:
 
 @functools.cache
 def _jit_function_locks() -> dict[str, Any]:
-    """torch stores None for these. A new JIT function shows which fields are locks, and which kind."""
+    """torch stores None for these. A new JIT function shows which fields are locks."""
     jit = importlib.import_module("triton.runtime.jit")
     sample = jit.JITCallable(_sample)
     return {

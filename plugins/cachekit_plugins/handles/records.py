@@ -25,7 +25,7 @@ def strip(obj: object) -> Token | None:
     return None
 
 
-def _pickles_itself(cls: type) -> bool:
+def _pickles_itself(cls: Any) -> bool:
     return (
         hasattr(cls, "__setstate__")
         or cls.__reduce__ is not object.__reduce__

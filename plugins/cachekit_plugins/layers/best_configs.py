@@ -1,4 +1,4 @@
-"""The winning launch configuration of each Inductor kernel, from autotuning or coordinate descent."""
+"""The best launch configuration of an Inductor kernel, from autotuning or coordinate descent."""
 
 import json
 import os

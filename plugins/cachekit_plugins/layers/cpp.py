@@ -35,7 +35,7 @@ def _load_binary(loader: Any, key: Key, files: Files) -> Any:
 
 def _read_binary(library: Any) -> Files:
     path = library.__file__ if isinstance(library, ModuleType) else library._name
-    return folders.read_files({_BINARY: path})
+    return folders.read_files({_BINARY: str(path)})
 
 
 def _build(

@@ -1,4 +1,4 @@
-"""Whole compiled Triton kernels, so that a model which changed a little compiles only what is new."""
+"""Whole compiled Triton kernels, so that a slightly changed model compiles only what is new."""
 
 import functools
 import sys
@@ -70,7 +70,7 @@ def _save(cache: Cache, key: Key, kernel: Any, seconds: float) -> None:
 
 
 def _save_when_ready(cache: Cache, key: Key, future: Any) -> None:
-    """torch keeps this very future for whoever asks for the kernel next, so it is changed in place."""
+    """torch keeps this very future for the next to ask for the kernel, so we change it in place."""
     finish = future.result_fn
 
     @functools.cache

@@ -1,0 +1,147 @@
+import importlib.util
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import cachekit
+from cachekit import messages, plugins
+from cachekit import settings as cache_settings
+from scripts import redis_server
+from scripts.machines import QUICK, Machine
+
+PROGRAMS = Path(__file__).parent / "programs"
+REQUIREMENTS = ("redis-server", "triton", "gpu")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=REQUIREMENTS,
+        help="fail, not skip, the tests that need this when it is missing",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"machine", "module_machine"} & set(item.fixturenames):
+            item.add_marker("compiles")
+
+
+@pytest.fixture(scope="session")
+def need(request):
+    def skip_without(requirement, present):
+        if present:
+            return
+        if requirement in request.config.getoption("--require"):
+            pytest.fail(f"{requirement} is required, and missing")
+        pytest.skip(f"needs {requirement}")
+
+    return skip_without
+
+
+@pytest.fixture(scope="session")
+def triton(need):
+    need("triton", importlib.util.find_spec("triton"))
+
+
+@pytest.fixture(autouse=True)
+def clean_process(monkeypatch, tmp_path):
+    """No test sees the developer's settings or caches, nor what another test was warned of."""
+    for name in list(os.environ):
+        if name.startswith(("CACHEKIT_", "TORCHINDUCTOR_", "TRITON_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    monkeypatch.setattr(messages, "_said", {})
+    yield
+    cachekit.disable()
+
+
+@pytest.fixture
+def said(capsys):
+    """Call it for the lines that cachekit has written to stderr since the last call."""
+    return lambda: [ln for ln in capsys.readouterr().err.splitlines() if ln.startswith("cachekit")]
+
+
+@pytest.fixture
+def start_redis(need, tmp_path):
+    need("redis-server", redis_server.is_installed())
+    servers = []
+
+    def start(*options):
+        servers.append(redis_server.RedisServer(tmp_path / f"redis{len(servers)}", *options))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def server(start_redis):
+    return start_redis()
+
+
+@pytest.fixture
+def new_cache(tmp_path, monkeypatch):
+    """Makes a `Cache` on a new, empty local disk, without attaching it to torch."""
+    caches = []
+
+    def make(url=None, *, extra_plugins=(), same_disk=False, **arguments):
+        if not same_disk:
+            monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"disk{len(caches)}"))
+        chosen = cache_settings.load({}, {"url": url or tmp_path / "store", **arguments})
+        from cachekit_plugins import handles, stores
+
+        caches.append(cachekit.Cache(chosen, plugins.Plugins([stores, handles, *extra_plugins])))
+        return caches[-1]
+
+    yield make
+    for cache in caches:
+        cache.close()
+
+
+class ProgramMachine(Machine):
+    def play(self, program, *arguments, **env):
+        """Run one of `tests/programs`."""
+        return self.run([f"{program}.py", *map(str, arguments)], **env)
+
+
+def _machines(root):
+    numbers = itertools.count()
+
+    def make(*, quick=True, python=None, **env):
+        defaults = {"CACHEKIT_URL": str(root / "store"), **(QUICK if quick else {})}
+        chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
+        new = ProgramMachine(root / f"machine{next(numbers)}", chosen, *filter(None, [python]))
+        shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
+        return new
+
+    return make
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`."""
+    return _machines(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_machine(tmp_path_factory):
+    return _machines(tmp_path_factory.mktemp("machines"))

@@ -1,0 +1,164 @@
+"""Machine A compiles; machine B, with empty folders, starts warm."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from scripts.machines import PROJECT
+from tests.helpers import assert_warm, graph_counts
+
+
+def run_model(machine, *arguments):
+    return machine.run(
+        [machine.copy_in(PROJECT / "scripts" / "workload.py"), *arguments, "--small"]
+    )
+
+
+def test_inference_with_torchs_own_defaults(machine, server):
+    first = run_model(machine(quick=False, CACHEKIT_URL=server.url), "gpt2", "inference")
+    second = run_model(machine(quick=False, CACHEKIT_URL=server.url), "gpt2", "inference")
+
+    assert any("c++-header" in run for run in first.compiler_runs)
+    assert_warm(second)
+    assert second.report["agrees_with_eager"]
+    assert second.report["cachekit"]["layers_off"] == {}
+    (summary,) = second.messages
+    assert " hits, 0 misses, " in summary and summary.endswith(" s saved")
+
+    # A miss on an identical host builds its kernel, and no probe.
+    no_header = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+    third = machine(quick=False, CACHEKIT_URL=server.url, **no_header).play("pointwise")
+    assert third.count("isa_probe", "hits") == first.count("isa_probe", "uploads") > 0
+    assert len([run for run in third.compiler_runs if " -o " in run]) == 1
+
+
+def test_a_training_step(machine):
+    first = run_model(machine(), "llama", "training")
+    second = run_model(machine(CACHEKIT_SUMMARY="0"), "llama", "training")
+    assert first.compiler_runs
+    assert_warm(second)
+    assert graph_counts(second) == (1, 2, 0)
+    assert second.report["agrees_with_eager"] and second.report["tensors_compared"] > 10
+    assert second.messages == []
+
+
+def test_an_entry_never_crosses_cpu_capabilities(machine):
+    """Each is written while the other is in the store; the last has it on its own disk too."""
+    vectorised, scalar = machine(), machine(ATEN_CPU_CAPABILITY="default")
+    assert vectorised.play("pointwise").report["cachekit"]["uploads"] == 3
+    run = scalar.play("pointwise")
+    assert run.report["cachekit"]["hits"] == 0 and run.compiler_runs
+
+    run = scalar.play("pointwise", ATEN_CPU_CAPABILITY="avx2")
+    assert graph_counts(run) == (0, 0, 2) and run.report["cachekit"]["hits"] == 0
+    assert any(" -o " in command for command in run.compiler_runs)
+
+
+def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
+    """With equal CPUs, an older compiler can still fail a probe that the producer's passed."""
+    no_header = {"quick": False, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+    machine(**no_header).play("pointwise")
+    for entry in (tmp_path / "store").glob("*/*"):
+        if "+cpp+" in entry.name or "+isa_probe+" in entry.name:
+            entry.unlink()
+    fails_probes = (
+        "from torch._inductor.cpu_vec_isa import VecISA\n"
+        "VecISA.check_build = lambda self, code: False\n"
+        "import pointwise"
+    )
+    run = machine(**no_header).run(["-c", fails_probes])
+    assert run.count("fx", "miss_reasons")["unloadable"] == 1
+    assert run.count("fx", "hits") == 0
+
+
+def test_every_guard_variant_survives(machine):
+    runs = [machine().play("sizes", size) for size in (1000, 10_000)]
+    assert [graph_counts(run) for run in runs] == [(0, 0, 2), (0, 0, 2)]
+    both = machine().play("sizes", 1001, 10_001)
+    assert_warm(both)
+    assert graph_counts(both) == (2, 2, 0)
+
+
+def test_torchs_cache_features_keep_working(machine, tmp_path):
+    archive = tmp_path / "archive"
+    found = machine().play("torch_features", archive).report
+    cold = {"graph_hit": False, "hits": 0, "misses": 3, "uploads": 3}
+    warm = {"graph_hit": True, "hits": 3, "misses": 0, "uploads": 0}
+    assert found["first"] == found["tag"] == cold
+    assert found["fresh_cache"] == found["moved folder"] == warm
+    assert ".so" in found["files"] and not {"fxgraph", "aotautograd"} & set(found["folders"])
+    assert found["disabled"] == {"graph_hit": False, "hits": 0, "misses": 0, "uploads": 0}
+    assert found["switched off"] == {"graph_hit": False, "hits": 1, "misses": 2, "uploads": 0}
+    assert found["fx reasons"]["switched_off"] == 1
+
+    # The graphs come from the archive alone, and what was only loaded is not uploaded.
+    run = machine(CACHEKIT_URL=tmp_path / "empty store").play("torch_features", archive)
+    assert run.report["from the archive"] == {
+        "graph_hit": True,
+        "hits": 0,
+        "misses": 1,
+        "uploads": 1,
+    }
+
+
+def new_environment(root, requirement):
+    """A virtual environment at a new path, with links to our dependencies and its own cachekit."""
+    venv.create(root)
+    python = str(root / "bin" / "python")
+    (packages,) = root.glob("lib/python*/site-packages")
+    for item in Path(sysconfig.get_path("purelib")).iterdir():
+        if "cachekit" not in item.name and item.name != "__pycache__":
+            (packages / item.name).symlink_to(item)
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", requirement]
+    subprocess.run([python, "-m", "pip", *install], check=True, cwd=root)
+    return python
+
+
+@pytest.fixture
+def installed_pythons(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in ("cachekit", "plugins"):
+        shutil.copytree(PROJECT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(PROJECT / name, source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
+        subprocess.run([*git, *command], cwd=source, check=True)
+    build = ["wheel", "--quiet", "--no-deps", "--no-build-isolation", "-w", tmp_path, source]
+    subprocess.run([sys.executable, "-m", "pip", *build], check=True)
+    (wheel,) = tmp_path.glob("inductor_cachekit-*.whl")
+    return (
+        new_environment(tmp_path / "from-wheel", wheel),
+        new_environment(tmp_path / "some" / "other" / "from-git", f"git+file://{source}"),
+    )
+
+
+def test_installed_from_a_wheel_and_from_git_in_environments_at_other_paths(
+    machine, installed_pythons
+):
+    program = (
+        "import importlib.util, cachekit, torch, pointwise, probe\n"
+        "kernels = {}\n"
+        "if importlib.util.find_spec('triton'):\n"
+        "    import hand_written\n"
+        "    kernels = {target: hand_written.build(target) for target in ('90', 'gfx942')}\n"
+        "probe.report(files=[cachekit.__file__, torch.__file__], kernels=kernels)"
+    )
+    from_wheel, from_git = installed_pythons
+    first = machine(python=from_wheel).run(["-c", program])
+    reader = machine(python=from_git, CXX="/no/such/compiler")
+    second = reader.run(["-c", program])
+
+    for run, python in ((first, from_wheel), (second, from_git)):
+        environment = str(Path(python).parents[1]) + os.sep
+        assert all(file.startswith(environment) for file in run.report["files"])
+    assert first.compiler_runs
+    assert_warm(second)
+    assert not any(kernel["compiled"] for kernel in second.report["kernels"].values())

@@ -1,0 +1,33 @@
+import pytest
+
+from tests.helpers import assert_warm, graph_counts
+
+
+def test_standalone_artifacts_can_be_saved_and_loaded_after_a_hit(machine):
+    machine().play("serving", "standalone")
+    run = machine().play("serving", "standalone")
+    assert run.compiler_runs == [] and run.warnings == []
+    assert [run.report[form] for form in ("binary", "unpacked", "aot")] == [[2, 0], [2, 0], [1, 0]]
+
+
+def test_skipped_guards_neither_read_nor_write_and_a_repeated_block_hits_at_every_size(machine):
+    first, second = (machine().play("serving", "guards").report for _ in range(2))
+    assert first["faked"] == first["skipped"] == second["faked"] == second["skipped"] == [0, 0]
+    assert (first["ordinary"], second["ordinary"]) == ([0, 2], [2, 0])
+    assert second["reasons"] == {"guards_skipped": 4}
+    assert (first["block misses"], second["block misses"], second["block"]) == (3, 0, [6, 0])
+
+
+@pytest.mark.parametrize("graph", ["jagged", "cpp_wrapper"])
+def test_special_graphs_hit_on_an_empty_machine(machine, graph):
+    assert machine().play("special_graphs", graph).compiler_runs
+    assert_warm(machine().play("special_graphs", graph))
+
+
+def test_threads_with_different_state_each_get_their_own_entry(machine):
+    first = machine().play("thread_state", "at-once")
+    assert first.count("aot", "uploads") == 4 and first.count("aot", "hits") == 0
+    for order in ("in-turn", "at-once"):
+        run = machine().play("thread_state", order)
+        assert_warm(run)
+        assert graph_counts(run)[0] == 4 and run.report["served"] == 100

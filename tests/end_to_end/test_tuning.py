@@ -1,0 +1,12 @@
+def test_a_second_machine_benchmarks_nothing(machine):
+    first, second = (machine().play("tuning") for _ in range(2))
+    assert first.report["gemm_benchmarks"] == first.report.get("triton_benchmarks", 1) == 1
+    assert second.report["gemm_benchmarks"] == second.report.get("triton_benchmarks", 0) == 0
+    assert (first.report["padding"], second.report["padding"]) == (None, False)
+    assert second.count("timing", "hits") == 1 and second.warnings == []
+
+
+def test_shape_profiles_are_shared_only_where_the_user_turned_them_on(machine):
+    runs = [machine().play("shape_profile", switch) for switch in ("on", "on", "off")]
+    assert [run.report["graphs"] for run in runs] == [2, 1, 2]
+    assert "pgo" not in runs[2].report["cachekit"]["kinds"]

@@ -1,0 +1,45 @@
+"""Shorthand for tests that use a `Cache` directly."""
+
+FILES = {"kernel.bin": b"\x7fELF" + bytes(range(256)) * 4}
+
+
+def key_of(cache, name="example"):
+    return cache.key("test", name, lambda: [name])
+
+
+def save(cache, name="example", files=FILES, seconds=1.0):
+    cache.save(key_of(cache, name), lambda: files, seconds)
+    return cache.flush()
+
+
+def load(cache, name="example"):
+    return cache.load(key_of(cache, name), dict)
+
+
+def save_variant(cache, guards):
+    cache.save(key_of(cache).for_guards(guards), lambda: {"guards": guards.encode()}, 1.0)
+    return cache.flush()
+
+
+def load_variant(cache, guards):
+    with cache.lookup("test") as lookup:
+        found = lookup.find_variant(key_of(cache), lambda e: e.files["guards"] == guards.encode())
+    return found and found.files["guards"].decode()
+
+
+def counters(cache):
+    return cache.counters.snapshot()
+
+
+def graph_counts(run):
+    """torch's own (AOTAutograd hits, FX hits, misses of either)."""
+    counts = run.report["torch"]
+    misses = counts.get("autograd_cache_miss", 0) + counts.get("fxgraph_cache_miss", 0)
+    return counts.get("autograd_cache_hit", 0), counts.get("fxgraph_cache_hit", 0), misses
+
+
+def assert_warm(run):
+    aot_hits, fx_hits, misses = graph_counts(run)
+    assert run.compiler_runs == []
+    assert aot_hits > 0 and fx_hits > 0 and misses == 0, run.report
+    assert run.warnings == []
