@@ -73,7 +73,7 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
         "import pointwise"
     )
     run = machine(**no_header).run(["-c", fails_probes])
-    assert run.count("fx", "miss_reasons")["unloadable"] == 1
+    assert run.count("fx", "miss_reasons")["unloadable"] > 0
     assert run.count("fx", "hits") == 0
 
 

@@ -19,8 +19,25 @@ def _strip_tensor(tensor: Any) -> Token | None:
     is_symmetric = getattr(symmetric, "is_symm_mem_tensor", None)
     if is_symmetric and type(tensor) is torch.Tensor and tensor.is_cuda and is_symmetric(tensor):
         raise Refused("a tensor in symmetric memory means nothing in another process")
-    if tensor.layout is not torch.jagged:
-        return None
+    if tensor.layout is torch.jagged:
+        return _strip_jagged(tensor)
+    # torch pickles float8 and other new dtypes in a way that only `torch.load` can read.
+    if type(tensor) is torch.Tensor and tensor.dtype in torch.storage._new_dtypes():
+        geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        data = (tensor.untyped_storage(), tensor.dtype, geometry, tensor.requires_grad)
+        return Token("tensor", data)
+    return None
+
+
+def _make_tensor(data: Any) -> Any:
+    import torch
+
+    storage, dtype, geometry, requires_grad = data
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _strip_jagged(tensor: Any) -> Token:
     # torch's way clears caches on the live tensor, and keeps a size symbol of this process.
     lengths = {
         "min_seqlen": tensor._maybe_min_seqlen,
@@ -74,6 +91,7 @@ STRIP = {
     "torch:UntypedStorage": _strip_storage,
 }
 REHYDRATE = {
+    "tensor": _make_tensor,
     "jagged_tensor": _make_jagged,
     "typed_storage": _make_typed_storage,
     "storage": _make_storage,

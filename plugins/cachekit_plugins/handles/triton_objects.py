@@ -91,7 +91,12 @@ def _portable_path(path: str) -> Token | str:
     return Token("triton_path", os.path.relpath(path, _triton_root())) if inside else path
 
 
-STRIP = {"triton:JITCallable": _strip_jit_function, "triton:CompiledKernel": _strip_compiled_kernel}
+STRIP = {
+    "triton:JITCallable": _strip_jit_function,
+    "triton:CompiledKernel": _strip_compiled_kernel,
+    # Its own `__setstate__` drops what Inductor has added, such as how the config was found.
+    "triton:Config": lambda config: Token("instance", type(config), dict(vars(config))),
+}
 REHYDRATE = {
     "jit_function": lambda cls: cls.__new__(cls),
     "compiled_kernel": lambda cls: cls.__new__(cls),

@@ -1,0 +1,34 @@
+from tests.helpers import assert_warm
+
+
+def test_an_edited_backward_is_not_served_stale_and_an_unchanged_one_hits(machine):
+    assert machine().play("edited_op", 5).report["gradient"] == 5
+    assert machine().play("edited_op", 2).report["gradient"] == 2
+    unchanged = machine().play("edited_op", 2)
+    assert unchanged.report["gradient"] == 2
+    assert_warm(unchanged)
+
+
+def test_each_change_misses_and_each_version_hits_on_the_next_machine(machine):
+    first, second = machine().play("key_facts", "in order"), machine().play("key_facts", "reversed")
+    assert len(first.report["hits"]) >= 23
+    assert [name for name, hits in first.report["hits"].items() if any(hits)] == []
+    assert [name for name, hits in second.report["hits"].items() if not all(hits)] == []
+    assert first.warnings == second.warnings == []
+
+
+def test_an_op_whose_kernel_was_registered_unseen_is_never_cached(machine):
+    program = (
+        "import cachekit, probe, torch\n"
+        "library = torch.library.Library('demo', 'DEF')\n"
+        "library.define('square(Tensor x) -> Tensor')\n"
+        "library.impl('square', lambda x: x @ x)\n"
+        "cachekit.enable()\n"
+        "torch.compile(lambda x: torch.ops.demo.square(x))(torch.eye(2))\n"
+        "probe.report()"
+    )
+    run = machine(CACHEKIT_URL="").run(["-c", program])
+    (warning,) = run.warnings
+    assert "demo::square was registered before cachekit" in warning
+    assert run.count("aot", "miss_reasons") == {"no_key_facts": 1}
+    assert run.count("aot", "uploads") == 0

@@ -1,0 +1,85 @@
+import sys
+import types
+
+import pytest
+import torch
+
+from cachekit_plugins.fingerprints.code import fingerprint
+
+
+def digest_of(source, filename="model.py"):
+    module = sys.modules["user_model"] = types.ModuleType("user_model")
+    helpers = sys.modules["user_helpers"] = types.ModuleType("user_helpers")
+    vars(module).update(torch=torch, helpers=helpers)
+    try:
+        exec(compile(source, filename, "exec"), vars(module))
+        return fingerprint(module.f)
+    finally:
+        del sys.modules["user_model"], sys.modules["user_helpers"]
+
+
+EDITS = {
+    "constant": "def f(x): return x * EDIT",
+    "default": "def f(x, n=EDIT): return x * n",
+    "keyword default": "def f(x, *, n=EDIT): return x * n",
+    "nested function": "def f(x): return (lambda: x * EDIT)()",
+    "closure": "f = (lambda n: lambda x: x * n)(EDIT)",
+    "global": "N = EDIT\ndef f(x): return x * N",
+    "global set": "N = {'a', 'b', EDIT}\ndef f(x): return x in N",
+    "recursive callee": "def g(x): return f(x) * EDIT\ndef f(x): return g(x)",
+    "other module": "helpers.n = EDIT\ndef f(x): return x * helpers.n",
+    "local import": "helpers.n = EDIT\ndef f(x):\n from user_helpers import n\n return x * n",
+    "method": "class C:\n def m(self): return EDIT\nc = C()\ndef f(x): return c.m()",
+    "base class": "class B: n = EDIT\nclass f(B): pass",
+    "instance field": "class C: pass\nc = C()\nc.n = EDIT\ndef f(x): return x * c.n",
+    "slot": "class C: __slots__ = ('n',)\nc = C()\nc.n = EDIT\ndef f(x): return x * c.n",
+    "enum value": "import enum\nclass E(enum.Enum): A = EDIT\ndef f(x): return x * E.A.value",
+    "partial": "import functools\nf = functools.partial(torch.mul, other=EDIT)",
+    "memoised": "import functools\n@functools.cache\ndef f(): return EDIT",
+    "torch's decorator": "@torch.no_grad()\ndef f(x): return x * EDIT",
+    "tensor": "T = torch.full((2, 3), EDIT).t()\ndef f(x): return x * T",
+    "array": "import numpy\nA = numpy.full(2, EDIT)\ndef f(x): return x * A",
+    "module's weights": "m = torch.nn.PReLU(init=EDIT)\ndef f(x): return m(x)",
+    "dtype": "D = [0, 0, torch.half, torch.float][EDIT]\ndef f(x): return x.to(D)",
+    "torch function": "g = [0, 0, torch.sin, torch.cos][EDIT]\ndef f(x): return g(x)",
+    "variable": "import os\nos.environ['TRITON_N'] = 'EDIT'\ndef f(x): return os.getenv('TRITON_N')",
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_changes_it_and_a_comment_or_another_folder_does_not(name, monkeypatch):
+    monkeypatch.setenv("TRITON_N", "")
+    before, after = (EDITS[name].replace("EDIT", number) for number in "23")
+    assert digest_of(before) != digest_of(after)
+    assert digest_of(before) == digest_of(f"# A comment.\n\n{before}", "/elsewhere/model.py")
+
+
+def test_what_the_code_does_not_name_does_not_count():
+    source = "import logging\nlog = logging.getLogger('a')\n{}\ndef f(x): log.info(helpers.n)"
+    assert digest_of(source.format("helpers.n = 1")) == digest_of(
+        source.format("helpers.n = 1; helpers.other = 2; unused = 3; logging.getLogger('b')")
+    )
+
+
+def test_a_triton_kernels_options_count(triton):
+    import triton
+
+    def kernel(pointer, size):
+        pass
+
+    def tuned(warps, **options):
+        return triton.autotune([triton.Config({}, warps)], key=[], **options)(triton.jit(kernel))
+
+    def variants():
+        return [
+            triton.jit(kernel),
+            triton.jit(kernel, do_not_specialize=["size"]),
+            tuned(4),
+            tuned(8),
+            tuned(4, reset_to_zero=["pointer"]),
+            tuned(4, restore_value=["pointer"]),
+        ]
+
+    digests = [fingerprint(variant) for variant in variants()]
+    assert len(set(digests)) == len(digests)
+    assert digests == [fingerprint(variant) for variant in variants()]

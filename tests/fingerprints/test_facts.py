@@ -1,0 +1,111 @@
+import types
+
+import pytest
+import torch
+import torch._inductor.compile_fx
+from torch._dynamo import device_interface
+from torch._subclasses import FakeTensorMode
+
+from cachekit import Refused, plugins
+from cachekit_plugins.fingerprints import custom_ops, host
+from cachekit_plugins.fingerprints.graph import GraphSubject
+from cachekit_plugins.layers.graph_checks import refuse_local_paths
+
+
+def facts(kind, subject=None):
+    return plugins.installed().fingerprint(kind, subject)
+
+
+def graph_on(*tensors):
+    return GraphSubject(torch.fx.symbolic_trace(lambda x: x + 1), tensors)
+
+
+def test_instruction_sets_count_and_mitigations_do_not(tmp_path, monkeypatch):
+    def flags(text):
+        path = tmp_path / text.replace("\n", "")
+        path.write_text(f"processor : 0\n{text}\n")
+        monkeypatch.setattr(host, "CPU_INFO", str(path))
+        return host.cpu_flags()
+
+    base = flags("flags : sse2 avx2")
+    assert base == flags("flags : avx2 ibrs_enhanced md_clear sse2 tsc_known_freq hypervisor")
+    for other in (
+        "avx512f",
+        "amx_tile",
+        "avx_vnni",
+        "fma",
+        "ssse3",
+        "sse4_2",
+        "invented_next_year",
+    ):
+        assert base != flags(f"flags : sse2 avx2 {other}")
+    assert flags("Features : asimd") != flags("Features : asimd sve2 svebf16")
+
+
+def test_a_gpu_graph_is_shared_between_cpus_unless_it_has_cpu_work():
+    with FakeTensorMode():
+        on_gpu, on_cpu = torch.empty(2, device="cuda"), torch.empty(2)
+    assert "cpu_flags" not in facts("fx", graph_on(on_gpu)) and "gpu" in facts(
+        "fx", graph_on(on_gpu)
+    )
+    assert "cpu_flags" in facts("fx", graph_on(on_gpu, on_cpu))
+    assert "gpu" not in facts("fx", graph_on(on_cpu))
+    with torch._inductor.config.patch(cpp_wrapper=True):
+        assert "cpu_flags" in facts("aot", graph_on(on_gpu))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["kernel", "best_config", "timing", "decision", "multi_kernel", "triton_autotune", "pgo"],
+)
+def test_tuning_is_keyed_by_gpu_model_and_not_by_their_number(kind, monkeypatch, request):
+    if kind in ("kernel", "triton_autotune"):
+        request.getfixturevalue("triton")
+
+    def with_gpus(*models):
+        cards = [types.SimpleNamespace(name=name, multi_processor_count=n) for name, n in models]
+        monkeypatch.setitem(device_interface.caching_worker_device_properties, "cuda", cards)
+        return facts(kind)
+
+    assert with_gpus(("H100", 132)) == with_gpus(("H100", 132), ("H100", 132))
+    assert with_gpus(("H100", 132)) != with_gpus(("H200", 132))
+    assert with_gpus(("H100", 132)) != with_gpus(("H100", 16))
+
+
+@pytest.mark.parametrize("variable", ["TRITON_DEBUG", "TRITON_DISABLE_LINE_INFO"])
+def test_tritons_variables_are_in_a_kernels_key(variable, triton, monkeypatch):
+    before = facts("kernel")
+    monkeypatch.setenv(variable, "1")
+    assert facts("kernel") != before
+
+
+def test_build_settings_are_in_the_cpp_key_and_the_compiler_is_not():
+    before = facts("cpp")
+    with torch._inductor.config.patch({"cpp.cxx": ("clang++",)}):
+        assert facts("cpp") == before
+    with torch._inductor.config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
+        assert facts("cpp") != before
+
+
+def test_a_tensor_subclass_counts_by_its_code():
+    def with_rule(scale):
+        class Scaled(torch.Tensor):
+            def rule(self):
+                return scale
+
+        return facts("aot", graph_on(torch.ones(2).as_subclass(Scaled)))
+
+    assert with_rule(1) == with_rule(1) != with_rule(2)
+
+
+def test_a_native_op_counts_by_its_library():
+    torchvision = pytest.importorskip("torchvision")
+    parts = custom_ops._native_parts("torchvision::roi_align", [])
+    assert torchvision.__version__ in parts and len(parts[-1]) == 40
+
+
+def test_code_that_names_a_file_of_this_machine_is_refused(tmp_path):
+    cubin = tmp_path / "triton" / "ABC" / "kernel.cubin"
+    refuse_local_paths(f"# kernel path: {cubin}\n  // {cubin}\nrun()")
+    with pytest.raises(Refused, match="names a file of this machine"):
+        refuse_local_paths(f'kernel = loadKernel("{cubin}", "kernel", 0, cubin_dir_);')
