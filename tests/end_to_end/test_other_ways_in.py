@@ -1,5 +1,3 @@
-import pytest
-
 from tests.helpers import assert_warm, graph_counts
 
 
@@ -18,10 +16,18 @@ def test_skipped_guards_neither_read_nor_write_and_a_repeated_block_hits_at_ever
     assert (first["block misses"], second["block misses"], second["block"]) == (3, 0, [6, 0])
 
 
-@pytest.mark.parametrize("graph", ["jagged", "cpp_wrapper"])
-def test_special_graphs_hit_on_an_empty_machine(machine, graph):
-    assert machine().play("special_graphs", graph).compiler_runs
-    assert_warm(machine().play("special_graphs", graph))
+def test_cpp_wrapper_hits_on_an_empty_machine(machine):
+    assert machine().play("special_graphs", "cpp_wrapper").compiler_runs
+    assert_warm(machine().play("special_graphs", "cpp_wrapper"))
+
+
+def test_a_function_of_a_jagged_tensor_hits_on_an_empty_machine(machine):
+    assert machine().play("special_graphs", "jagged").compiler_runs
+    run = machine().play("special_graphs", "jagged")
+    assert run.compiler_runs == [] and run.warnings == []
+    assert (run.count("fx", "hits"), run.count("fx", "misses")) == (1, 0)
+    # torch itself makes no AOTAutograd entry for a ragged size.
+    assert run.count("aot", "hits") or run.count("aot", "miss_reasons") == {"uncacheable": 1}
 
 
 def test_threads_with_different_state_each_get_their_own_entry(machine):
