@@ -13,8 +13,10 @@ from cachekit import entry, seal
 from cachekit.entry import Entry, Files
 from cachekit.errors import CachekitError, EntryError, Refused, StoreError
 from cachekit.events import Counters, Event
+from cachekit.fleet import FleetReport
 from cachekit.header import make_header
 from cachekit.key import Key, digest, digest_facts
+from cachekit.lease import Leases
 from cachekit.local import Local, local_folder
 from cachekit.lookup import Lookup
 from cachekit.messages import describe, redact_url, warn_once
@@ -22,7 +24,7 @@ from cachekit.plugins import Plugins
 from cachekit.reasons import Miss, Skip
 from cachekit.remote import Remote
 from cachekit.settings import Settings
-from cachekit.writer import Refresh, Upload, Writer
+from cachekit.writer import Job, Refresh, Upload, Writer
 
 T = TypeVar("T")
 
@@ -93,7 +95,7 @@ class Cache:
         if self.settings.read_only:
             self._skip(key, Skip.READ_ONLY)
         else:
-            self._submit(Upload(key, blob))
+            self.submit(Upload(key, blob))
 
     def make_key(
         self, kind: str, name: str, parts: Iterable[str | bytes], facts: Mapping[str, str]
@@ -114,13 +116,23 @@ class Cache:
         built_here = tier.touch(key)
         if not self.settings.read_only:
             own_copy = functools.partial(self._own_copy, tier, key) if built_here else None
-            self._submit(Refresh(key, own_copy))
+            self.submit(Refresh(key, own_copy))
         return built_here
 
     def keep_fetched(self, key: Key, blob: bytes) -> None:
         self.local().put(key, blob, built_here=False)
         if not self.settings.read_only:
-            self._submit(Refresh(key))
+            self.submit(Refresh(key))
+
+    def submit(self, job: Job) -> None:
+        self.remote.open()
+        with self.contained("", "start an upload"):
+            self._writer.submit(job)
+        must_wait = isinstance(job, Upload) and (self.synchronous or _is_multiprocessing_child())
+        if must_wait and not self.flush():
+            fault = self._writer.last_fault
+            if fault and (error := self.strict_error(fault)):
+                raise error
 
     def decode(self, key: Key, blob: bytes) -> Entry:
         return entry.decode(blob, str(key), self.settings.secret, self.settings.max_entry_size)
@@ -206,6 +218,8 @@ class Cache:
         self._inherited_outage = None
         self._remote = Remote(self.settings, open_store, self._report_store_fault)
         self._writer = Writer(self._remote, self.settings, self.emit)
+        self.leases = Leases(self)
+        self.fleet = FleetReport(self)
 
     def _encode(self, key: Key, made: Files | Snapshot, seconds: float) -> bytes | None:
         snapshot = made if isinstance(made, Snapshot) else Snapshot(made)
@@ -214,6 +228,7 @@ class Cache:
             key.kind,
             key.name,
             compile_seconds=seconds,
+            family=key.family,
             facts=key.facts,
             labels=self.settings.labels,
             stripped=snapshot.stripped,
@@ -231,16 +246,6 @@ class Cache:
             )
         except Exception:  # noqa: BLE001 - damaged or vetoed; the writer thread must live on
             return None
-
-    def _submit(self, job: Upload | Refresh) -> None:
-        self.remote.open()
-        with self.contained(job.key.kind, "start an upload"):
-            self._writer.submit(job)
-        if isinstance(job, Upload) and (self.synchronous or _is_multiprocessing_child()):
-            self.flush()
-            fault, self._writer.last_fault = self._writer.last_fault, None
-            if fault and (error := self.strict_error(fault)):
-                raise error
 
     def _skip(self, key: Key, reason: Skip, detail: str = "") -> None:
         self.emit(Event("skip", key.kind, str(key), key.name, reason.value, detail))
@@ -271,6 +276,7 @@ class Cache:
     def _report_store_fault(self, fault: StoreError) -> None:
         self.emit(Event("fault", reason=Miss.STORE_UNAVAILABLE.value, detail=str(fault)))
         effect = "It is still read." if fault.writes_only else "The job goes on without it."
+        effect = "The rest of it is still used." if fault.some_keys else effect
         topic = f"store {redact_url(self.settings.url)} {fault.writes_only}"
         warn_once(topic, self._explain(fault) + ("" if self.settings.strict else f" {effect}"))
 

@@ -8,9 +8,10 @@
 Nothing is decompressed before the seal has been checked, and nothing here unpickles.
 """
 
+import contextlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,7 @@ def frame(header: bytes, payload: bytes, secret: bytes | None) -> bytes:
 
 def decode(blob: bytes, key: str, secret: bytes | None, max_size: int) -> Entry:
     """The entry in `blob`, if it is whole, trusted and was stored for `key`; else EntryError."""
-    try:
+    with _as_entry_error():
         _check_size("size", len(blob), max_size)
         header_bytes, stored_seal, payload = _split(blob, max_size)
         seal.check(stored_seal, header_bytes, payload, secret)
@@ -84,35 +85,54 @@ def decode(blob: bytes, key: str, secret: bytes | None, max_size: int) -> Entry:
         unpacked_size = header["unpacked_bytes"]
         _check_size("unpacked size", unpacked_size, max_size * UNPACKED_PER_STORED_BYTE)
         return Entry(header, _unpack_files(_decompress(payload, unpacked_size)), len(blob))
+
+
+def read_header(prefix: bytes) -> dict[str, Any]:
+    """The header at the start of an entry, for a listing. Its seal is not checked."""
+    with _as_entry_error():
+        header: dict[str, Any] = msgpack.unpackb(_read_to_seal(prefix)[1])
+        _check_header(header)
+        return header
+
+
+@contextlib.contextmanager
+def _as_entry_error() -> Iterator[None]:
+    try:
+        yield
     except EntryError:
         raise
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException, zstd.ZstdError) as error:
         raise EntryError(f"it is not a cachekit entry ({type(error).__name__})") from None
 
 
-def _split(blob: bytes, max_size: int) -> tuple[bytes, object, bytes]:
+def _expect(reader: Any, field: str) -> None:
+    if reader.unpack() != field:
+        raise EntryError(f"its {field} is missing")
+
+
+def _read_to_seal(blob: bytes) -> tuple[Any, bytes]:
     # Only a bounded prefix meets the parser, and no array is built from it.
-    reader = msgpack.Unpacker(max_array_len=0, max_map_len=8)
-    reader.feed(blob[: MAX_HEADER_BYTES + 256])
-
-    def expect(field: str) -> None:
-        if reader.unpack() != field:
-            raise EntryError(f"its {field} is missing")
-
+    prefix = blob[: MAX_HEADER_BYTES + 256]
+    reader = msgpack.Unpacker(max_array_len=0, max_map_len=8, read_size=len(prefix) + 1)
+    reader.feed(prefix)
     field_count = reader.read_map_header()
-    expect("format")
+    _expect(reader, "format")
     version = reader.unpack()
     if type(version) is int and version > FORMAT:
         raise EntryError(f"it has format {version}, from a newer cachekit", Miss.NEWER_FORMAT)
     if type(version) is not int or version != FORMAT or field_count != 4:
         raise EntryError("it is not a cachekit entry")
-    expect("header")
+    _expect(reader, "header")
     header_start = reader.tell()
     reader.skip()
-    header_bytes = blob[header_start : reader.tell()]
-    expect("seal")
+    return reader, blob[header_start : reader.tell()]
+
+
+def _split(blob: bytes, max_size: int) -> tuple[bytes, object, bytes]:
+    reader, header_bytes = _read_to_seal(blob)
+    _expect(reader, "seal")
     stored_seal = reader.unpack()
-    expect("payload")
+    _expect(reader, "payload")
 
     marker = reader.tell()
     width = _BYTES_LENGTH_WIDTH.get(blob[marker]) if marker < len(blob) else None

@@ -24,9 +24,12 @@ class Refused(CachekitError):
 
 
 class StoreError(CachekitError):
-    """A store failed. With `writes_only`, it can still be read."""
+    """A store failed. With `writes_only` it can still be read; with `some_keys`, others work."""
 
-    def __init__(self, cause: str, remedy: str = "", *, writes_only: bool = False) -> None:
+    def __init__(
+        self, cause: str, remedy: str = "", *, writes_only: bool = False, some_keys: bool = False
+    ) -> None:
         super().__init__(cause)
         self.remedy = remedy
         self.writes_only = writes_only
+        self.some_keys = some_keys

@@ -1,6 +1,7 @@
 """What an entry says about itself."""
 
 import platform
+import socket
 import sys
 import time
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ def make_header(
     name: str,
     *,
     compile_seconds: float = 0.0,
+    family: str = "",
     facts: Mapping[str, str] | None = None,
     labels: Mapping[str, str] | None = None,
     stripped: Mapping[str, int] | None = None,
@@ -27,6 +29,8 @@ def make_header(
         "key": key,
         "kind": kind,
         "name": name[:200],
+        "family": family,
+        "producer": socket.gethostname(),
         "created": time.time(),
         "compile_seconds": max(0.0, float(compile_seconds)),
         "versions": versions,

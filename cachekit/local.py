@@ -11,12 +11,11 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
+from cachekit.hints import MAX_MEMBERS
 from cachekit.key import Key
 from cachekit.messages import describe, warn_once
 from cachekit.settings import Settings
 from cachekit.store import Store
-
-MAX_VARIANTS = 32
 
 
 def local_folder() -> str:
@@ -46,7 +45,7 @@ class Local:
 
     def variants(self, key: Key) -> list[str]:
         with self._forgiving():
-            return self._store.members(key.index, MAX_VARIANTS)
+            return list(self._store.members([key.index], MAX_MEMBERS)[0])
         return []
 
     def put(self, key: Key, blob: bytes, *, built_here: bool) -> None:
@@ -57,7 +56,7 @@ class Local:
             if built_here:
                 self._store.put(key.hint("built"), b"1", ttl)
             if key.variant:
-                self._store.add_member(key.index, key.variant, MAX_VARIANTS, ttl)
+                self._store.add_members({key.index: [key.variant]}, MAX_MEMBERS, ttl)
 
     def touch(self, key: Key) -> bool:
         """Record a use, and tell whether this machine built the entry."""

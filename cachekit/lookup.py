@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from cachekit.entry import Entry
 from cachekit.errors import EntryError, StoreError
 from cachekit.events import Event
+from cachekit.explanation import MissRecord
+from cachekit.hints import MAX_MEMBERS
 from cachekit.key import Key, is_variant_suffix
-from cachekit.local import MAX_VARIANTS
 from cachekit.reasons import Miss
 
 if TYPE_CHECKING:
     from cachekit.cache import Cache
+
+AnyLookup = TypeVar("AnyLookup", bound="Lookup")
 
 _enclosing: ContextVar[Lookup | None] = ContextVar("cachekit_lookup", default=None)
 
@@ -32,16 +35,20 @@ class Lookup:
         self._kind = kind
         self.key: Key | None = None
         self.entry: Entry | None = None
-        self._reason: Miss | None = None
-        self._detail = ""
+        self.reason: Miss | None = None
+        self.detail = ""
+        # Set by a layer that wants this miss recorded for `explain`: what went into its key.
+        self.inputs: Callable[[], Mapping[str, str]] | None = None
+        self._rejected = False
+        self._explained_inside = False
         self._fetched: bytes | None = None  # Set when the entry came from the configured store.
         self._started = 0.0
         self._saved_inside = 0.0
         # Raised when the block ends, since torch swallows errors in the code that calls us.
         self._strict_error: Exception | None = None
 
-    def __enter__(self) -> Lookup:
-        self._parent = _enclosing.get()
+    def __enter__(self: AnyLookup) -> AnyLookup:
+        self.parent = _enclosing.get()
         self._reset = _enclosing.set(self)
         return self
 
@@ -52,14 +59,17 @@ class Lookup:
         if self.entry and self.key and error_type is None:
             saved = self._record_use(self.key, self.entry) - (time.monotonic() - self._started)
             self._cache.emit(Event("hit", self._kind, key, name, size=self.entry.size))
-        elif self._reason:
-            reason = self._reason.value
-            self._cache.emit(Event("miss", self._kind, key, name, reason, self._detail))
-        if self._parent:
-            self._parent._saved_inside += saved
-            self._parent._strict_error = self._parent._strict_error or self._strict_error
+        elif self.reason:
+            saved -= time.monotonic() - self._started if self._started else 0
+            self._cache.emit(Event("miss", self._kind, key, name, self.reason.value, self.detail))
+            self._record_miss(self.reason)
+        if self.parent:
+            self.parent._saved_inside += max(saved, 0)
+            self.parent._strict_error = self.parent._strict_error or self._strict_error
         else:
             self._cache.counters.add_seconds_saved(saved)
+            if self.key:
+                self._cache.fleet.send_counters()
         if self._strict_error and error_type is None:
             raise self._strict_error
 
@@ -71,17 +81,15 @@ class Lookup:
         return self.entry
 
     def find_variant(self, key: Key, accept: Callable[[Entry], bool]) -> Entry | None:
-        """The newest variant of `key` that `accept` takes."""
+        """The most recently used variant of `key` that `accept` takes. It may be called again."""
 
-        def variants(suffixes: Sequence[str]) -> list[Key]:
+        def variants(suffixes: Iterable[str]) -> list[Key]:
             # The index is unsigned: it can name only variants of the key that we asked for.
             return [key.with_suffix(suffix) for suffix in suffixes if is_variant_suffix(suffix)]
 
         def search_remote() -> None:
-            keys = variants(
-                self._cache.remote.read(lambda store, _: store.members(key.index, MAX_VARIANTS))
-            )
-            if keys:
+            read = self._cache.remote.read
+            if keys := variants(read(lambda store, _: store.members([key.index], MAX_MEMBERS))[0]):
                 self._choose(keys, self._fetch(keys), accept, remote=True)
 
         self._begin(key)
@@ -92,15 +100,17 @@ class Lookup:
         return self.entry
 
     def miss(self, reason: Miss, detail: str = "") -> None:
-        self.entry, self._reason, self._detail = None, reason, detail
+        self.entry, self.reason, self.detail = None, reason, detail
 
     def reject(self, reason: Miss, detail: str) -> None:
         """A miss because of what was stored: a fault, not just an absence."""
         self.miss(reason, detail)
-        self._strict_error = self._cache.report_bad_entry(self._kind, self.key, reason, detail)
+        if not self._rejected:
+            self._rejected = True
+            self._strict_error = self._cache.report_bad_entry(self._kind, self.key, reason, detail)
 
     def _begin(self, key: Key) -> None:
-        self.key, self._started = key, time.monotonic()
+        self.key, self._started = key, self._started or time.monotonic()
         self.miss(Miss.ABSENT)
 
     def _fetch(self, keys: list[Key]) -> list[bytes | None]:
@@ -113,8 +123,6 @@ class Lookup:
         except StoreError as fault:
             self.miss(Miss.STORE_UNAVAILABLE, str(fault))
             self._strict_error = self._cache.strict_error(fault)
-        if not self.entry:
-            self._saved_inside -= time.monotonic() - self._started
 
     def _choose(
         self,
@@ -136,7 +144,7 @@ class Lookup:
             if accept(entry):
                 self.key, self.entry, self._fetched = key, entry, blob if remote else None
                 return True
-            if self._reason is Miss.ABSENT:
+            if self.reason is Miss.ABSENT:
                 self.miss(Miss.GUARD_FAILED)
         if problem:
             self.key, cause = problem
@@ -151,3 +159,15 @@ class Lookup:
         elif self._cache.keep(key):
             return time.monotonic() - self._started  # torch's own files would have served as well.
         return float(entry.header["compile_seconds"])
+
+    def _record_miss(self, reason: Miss) -> None:
+        """Of nested misses, the innermost has the cause."""
+        key = self.key
+        if key and (self.inputs or self._rejected) and not self._explained_inside:
+            with self._cache.contained(self._kind, "record a miss"):
+                inputs = {**key.facts, **(self.inputs() if self.inputs else {})}
+                self._cache.fleet.record_miss(
+                    MissRecord(str(key), key.name, key.family, reason.value, self.detail, inputs)
+                )
+            if self.parent:
+                self.parent._explained_inside = True

@@ -7,18 +7,24 @@ training framework may have silenced.
 import contextlib
 import re
 import sys
+from collections.abc import Iterator
 
 _said: dict[str, object] = {}
 _muted = False
+_collected: list[str] | None = None
 
 
 def as_text(text: str) -> str:
     """Spell out control characters, so that stored or typed text cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(text: str) -> None:
-    if _muted:
+    if _collected is not None:
+        _collected.append(text)
+    if _muted or _collected is not None:
         return
     # A daemon may have closed stderr or set it to None.
     with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -37,6 +43,18 @@ def mute() -> None:
     """Say nothing more: for compile workers, whose parent meets the same faults."""
     global _muted
     _muted = True
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[str]]:
+    """Gather what would be said, for a report of its own."""
+    global _collected
+    gathered: list[str] = []
+    _collected = gathered
+    try:
+        yield gathered
+    finally:
+        _collected = None
 
 
 def describe(error: BaseException) -> str:
@@ -64,3 +82,11 @@ def format_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} GB"
+
+
+def format_duration(seconds: float, roughly: bool = False) -> str:
+    """In the largest unit that fits: exactly, or `roughly` if there are two or more of it."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length if roughly else seconds and seconds % length == 0:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s" if roughly else f"{seconds:g}s"

@@ -51,6 +51,9 @@ class Plugins:
             self._manager.unregister(plugin)
             raise
 
+    def names(self) -> list[str]:
+        return [name for name, plugin in self._manager.list_name_plugin() if plugin is not None]
+
     def require_all_loaded(self) -> None:
         """A plugin that did not load may have had key facts or refusals, which we cannot guess."""
         if self._broken:

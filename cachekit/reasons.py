@@ -16,6 +16,7 @@ class Miss(str, Enum):
     UNLOADABLE = "unloadable"
     SWITCHED_OFF = "switched_off"
     GUARDS_SKIPPED = "guards_skipped"
+    RANKS_COMMUNICATE = "ranks_communicate"
     UNCACHEABLE = "uncacheable"
     NO_KEY_FACTS = "no_key_facts"
 
@@ -28,3 +29,22 @@ class Skip(str, Enum):
     QUEUE_FULL = "queue_full"
     STORE_UNAVAILABLE = "store_unavailable"
     EXIT_TIMEOUT = "exit_timeout"
+
+
+MEANING: dict[str, str] = {
+    Miss.ABSENT: "nothing like it was stored",
+    Miss.GUARD_FAILED: "it is stored for other input sizes",
+    Miss.INCOMPLETE: "a graph that it needs is missing",
+    Miss.STORE_UNAVAILABLE: "the store could not be reached",
+    Miss.DAMAGED: "the entry is damaged",
+    Miss.NEWER_FORMAT: "the entry is from a newer cachekit",
+    Miss.WRONG_KEY: "another entry stands in its place",
+    Miss.BAD_SIGNATURE: "the entry has a bad signature",
+    Miss.TOO_LARGE: "the entry is over a size limit",
+    Miss.UNLOADABLE: "the entry would not load",
+    Miss.SWITCHED_OFF: "torch's own remote cache switch is off",
+    Miss.GUARDS_SKIPPED: "the caller skips shape guards",
+    Miss.RANKS_COMMUNICATE: "ranks talk to each other while they compile it",
+    Miss.UNCACHEABLE: "torch makes no key for this graph",
+    Miss.NO_KEY_FACTS: "what it depends on could not be found out",
+}

@@ -1,6 +1,7 @@
 """The configured store, behind deadlines and breakers, so that its faults cost a bounded wait."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,8 +26,12 @@ _WRITE_PAUSE_SECONDS = 60.0
 _CHECK_STORE = "Check the URL, the network and the server"
 
 
+def _any_read(store: Store, progress: Progress) -> object:
+    return store.get(["cachekit:probe"], 1, progress)
+
+
 class Remote:
-    """Every method raises only `StoreError`. `report` hears of each new fault once."""
+    """Every method raises only `StoreError`. `report` hears of each fault."""
 
     def __init__(
         self,
@@ -58,57 +63,45 @@ class Remote:
                 self.fail(self._as_fault(error))
 
     def read(self, call: Callable[[Store, Progress], Found]) -> Found:
-        def attempt(seconds: float) -> Found:
-            store = self._opened()
-            return call_within(seconds, lambda progress: call(store, progress))
-
-        def probe() -> None:
-            # The very call that failed: a server that drips may still answer a short one.
-            try:
-                attempt(self._timeout)
-            except Exception:
-                self._discard_store()
-                raise
-            self._patience = self._timeout
-
         self.open()
-        if fault := self.outage or self._slowness.fault:
-            raise fault.with_traceback(None)
         started = time.monotonic()
-        patience = self._patience
-        try:
-            found = attempt(patience + _FREE_SECONDS_PER_MISS)
-        except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-            if isinstance(error, TimeoutError) and patience < self._timeout / 2:
-                raise self._give_up_waiting(probe) from None
-            raise self.fail(self._as_fault(error), probe) from None
+        found = self._wait_for(call, repeatable=True)
         if any(found):
             self._patience = self._timeout  # A hit saves far more than it costs.
         else:
-            self._patience -= max(0.0, time.monotonic() - started - _FREE_SECONDS_PER_MISS)
+            self._charge(started)
         return found
 
-    def write(self, call: Callable[[Store], T], size: int = 0) -> T:
+    def ask(self, call: Callable[[Store], T], *, charged: bool) -> T:
+        """A small write whose answer the caller waits for."""
+        self._raise_if_refused()
+        self.open()
+        started = time.monotonic()
+        answer = self._wait_for(lambda store, _: call(store), repeatable=False)
+        if charged:
+            self._charge(started)
+        return answer
+
+    def write(self, call: Callable[[Store], T], size: int = 0, despite_refusal: bool = False) -> T:
         """For the writer thread, which nobody waits for beyond `write_due`."""
         if fault := self.outage:
             raise fault.with_traceback(None)
-        if self._refusal and time.monotonic() < self._refusal[1]:
-            raise self._refusal[0].with_traceback(None)
+        if not despite_refusal:
+            self._raise_if_refused()
         self.write_due = time.monotonic() + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
         try:
             return call(self._opened())
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-            fault = self._as_fault(error)
-            if not fault.writes_only:
-                raise self.fail(fault) from None
-            self._refusal = (fault, time.monotonic() + _WRITE_PAUSE_SECONDS)
-            self._report(fault)
-            raise fault from None
+            raise self.fail(self._as_fault(error)) from None
         finally:
             self.write_due = float("inf")
 
     def fail(self, fault: StoreError, probe: Callable[[], object] | None = None) -> StoreError:
-        if self._outage.trip(fault, probe or self._probe):
+        if fault.writes_only or fault.some_keys:
+            if not fault.some_keys:
+                self._refusal = (fault, time.monotonic() + _WRITE_PAUSE_SECONDS)
+            self._report(fault)
+        elif self._outage.trip(fault, probe or self._probe):
             self._discard_store()
             self._report(fault)
         return fault
@@ -124,6 +117,32 @@ class Remote:
         self._slowness.stop()
         self._discard_store()
 
+    def _wait_for(self, call: Callable[[Store, Progress], T], *, repeatable: bool) -> T:
+        if fault := self.outage or self._slowness.fault:
+            raise fault.with_traceback(None)
+        # If it can, the probe repeats this very call: a server that drips may answer a short one.
+        probe = functools.partial(self._probe, call) if repeatable else self._probe
+        started, patience = time.monotonic(), self._patience
+        try:
+            return self._attempt(call, patience + _FREE_SECONDS_PER_MISS)
+        except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+            self._charge(started)
+            if isinstance(error, TimeoutError) and patience < self._timeout / 2:
+                raise self._give_up_waiting(probe) from None
+            raise self.fail(self._as_fault(error), probe) from None
+
+    def _attempt(self, call: Callable[[Store, Progress], T], seconds: float) -> T:
+        store = self._opened()
+        return call_within(seconds, lambda progress: call(store, progress))
+
+    def _charge(self, started: float) -> None:
+        cost = max(0.0, time.monotonic() - started - _FREE_SECONDS_PER_MISS)
+        self._patience = max(0.0, self._patience - cost)
+
+    def _raise_if_refused(self) -> None:
+        if self._refusal and time.monotonic() < self._refusal[1]:
+            raise self._refusal[0].with_traceback(None)
+
     def _give_up_waiting(self, probe: Callable[[], None]) -> StoreError:
         fault = StoreError(
             f"it answers so slowly that lookups have cost {self._timeout:g} s and found nothing",
@@ -133,13 +152,14 @@ class Remote:
             self._report(fault)
         return fault
 
-    def _probe(self) -> None:
-        store = self._opened()
+    def _probe(self, call: Callable[[Store, Progress], object] = _any_read) -> None:
         try:
-            call_within(self._timeout, lambda progress: store.get(["cachekit:probe"], 1, progress))
+            self._attempt(call, self._timeout)
         except Exception:
-            self._discard_store()
+            if self.outage:  # Otherwise the writer is using this connection.
+                self._discard_store()
             raise
+        self._patience = self._timeout
 
     def _opened(self) -> Store:
         with self._lock:

@@ -47,6 +47,8 @@ def enable(
     ttl: float | str | timedelta | None = None,
     summary: bool | None = None,
     strict: bool | None = None,
+    explain: bool | None = None,
+    wait: float | str | timedelta | None = None,
     timeout: float | str | timedelta | None = None,
     flush_timeout: float | str | timedelta | None = None,
     max_entry_size: int | str | None = None,
@@ -110,6 +112,11 @@ def stats() -> dict[str, Any]:
         **_process.counters.snapshot(),
         "layers_off": dict(_process.layers.turned_off) if _process.layers else {},
     }
+
+
+def reset_counters() -> None:
+    """While the cache is off."""
+    _process.counters = Counters()
 
 
 def start_from_environment() -> None:
@@ -210,7 +217,7 @@ def _restore_variables() -> None:
 
 def _after_fork() -> None:
     _process.forked = True
-    _process.counters = Counters()
+    reset_counters()
     if _process.cache:
         _process.cache.after_fork(_process.counters)
 

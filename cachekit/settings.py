@@ -29,6 +29,8 @@ class Settings:
     ttl: int | None = 14 * 86400
     summary: bool = True
     strict: bool = False
+    explain: bool = False
+    wait: float = 480.0  # Below the ten minutes after which NCCL gives up on a rank.
     # With the time to notice and report a fault, this keeps its whole cost under 2 s.
     timeout: float = 1.5
     flush_timeout: float = 30.0
@@ -67,6 +69,8 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "ttl": values.lifetime,
     "summary": values.boolean,
     "strict": values.boolean,
+    "explain": values.boolean,
+    "wait": values.seconds_or_off,
     "timeout": values.seconds,
     "flush_timeout": values.seconds,
     "max_entry_size": values.size,
@@ -187,6 +191,7 @@ def as_variables(settings: Settings, names: Container[str]) -> dict[str, str]:
         "secret_file": "",
         "labels": ",".join(f"{name}={text}" for name, text in labels.items()),
         "ttl": settings.ttl or "never",
+        "wait": f"{settings.wait:f}",
         "timeout": f"{settings.timeout:f}",
         "flush_timeout": f"{settings.flush_timeout:f}",
     }

@@ -1,43 +1,120 @@
 """What a store must do. It only moves bytes: seals, modes and deadlines live above it."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import abc
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+_RECORD_BYTES = 1 << 20
 
 
-class Store(Protocol):
-    """Named values, and small ordered sets of names.
+class Store(abc.ABC):
+    """Named values, and the small records that serve as hints: sets, counts and leases.
+
+    Only `get`, `put`, `delete` and `scan` have to be written. The rest is built on them here, in a
+    way that can lose a hint when machines race; a store that can do better overrides it.
 
     Keys and members are ASCII letters, digits and `%._:-`. Methods are called from several threads
     at once. Any key may vanish at any moment. `ttl` is the seconds for which a key is wanted after
     its last use, or None for ever. A failure raises `StoreError`.
     """
 
+    @abc.abstractmethod
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]
     ) -> list[bytes | None]:
         """The value of each key, or None. This must write nothing.
 
-        Of a value over `limit` bytes, return only a prefix; of one that is not bytes, `b""`. Call
-        `progress` after each 256 kB or more of a long transfer, which renews its deadline.
+        Of a value over `limit` bytes, a prefix is enough; of one that is not bytes, return `b""`.
+        Call `progress` after each 256 kB or more of a long transfer, which renews its deadline.
         """
 
+    @abc.abstractmethod
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
         """Replace whatever is under `key`, so that no reader sees a part of `value`."""
 
+    @abc.abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove whatever exists among `keys`."""
+
+    @abc.abstractmethod
+    def scan(self, prefix: str) -> Iterator[str]:
+        """Each key that starts with `prefix`, at least once. Jobs never call this."""
+
+    def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
+        """The first `length` bytes and the size of each value, or None."""
+        values = self.get(keys, 1 << 32, lambda: None)
+        return [None if value is None else (value[:length], len(value)) for value in values]
+
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         """Record a use of each key, never shortening its life, and tell which exist."""
+        return [value is not None for value in self.get(keys, 1, lambda: None)]
 
-    def delete(self, keys: Sequence[str]) -> None:
-        """Remove the values and sets that exist among `keys`."""
+    def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
+        """Of each set, up to `limit` members with the time when each was added, newest first."""
+        return [_newest(record, limit) for record in self._records(keys)]
 
-    def add_member(self, key: str, member: str, limit: int, ttl: int | None) -> None:
-        """Make `member` the newest of a set, and drop the oldest beyond `limit`.
+    def add_members(
+        self, additions: Mapping[str, Sequence[str]], limit: int, ttl: int | None
+    ) -> None:
+        """Add members to each set, or make them new again. Drop the oldest beyond `limit`."""
+        for (key, names), record in zip(
+            additions.items(), self._records(list(additions)), strict=True
+        ):
+            self._put_record(key, _newest(record | dict.fromkeys(names, time.time()), limit), ttl)
 
-        Members that several machines add at once all survive.
+    def remove_members(self, removals: Mapping[str, Sequence[str]]) -> None:
+        """A set with no members left is gone."""
+        for (key, names), record in zip(
+            removals.items(), self._records(list(removals)), strict=True
+        ):
+            if rest := {name: added for name, added in record.items() if name not in names}:
+                self._put_record(key, rest, None)
+            else:
+                self.delete([key])
+
+    def counts(self, key: str) -> dict[str, float]:
+        return self._records([key])[0]
+
+    def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
+        before = self.counts(key)
+        self._put_record(
+            key, before | {n: before.get(n, 0) + more for n, more in amounts.items()}, ttl
+        )
+
+    def lease(self, key: str, holder: str, seconds: float) -> str:
+        """Take the lease if it is free, or renew it if it is `holder`'s. Return whose it is.
+
+        A store without leases grants each, and then every machine that misses compiles.
         """
+        return holder
 
-    def members(self, key: str, limit: int) -> list[str]:
-        """Up to `limit` members of a set, newest first; none if `key` is not a set."""
+    def release(self, key: str, holder: str) -> None:  # noqa: B027 - optional
+        """End the lease, if it is `holder`'s."""
 
-    def close(self) -> None:
+    def describe(self) -> dict[str, str]:
+        """Facts for `cachekit doctor`."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 - optional
         """Release connections, and so end the calls that are stuck on them."""
+
+    def _records(self, keys: Sequence[str]) -> list[dict[str, float]]:
+        return [_parse_record(value) for value in self.get(keys, _RECORD_BYTES, lambda: None)]
+
+    def _put_record(self, key: str, record: Mapping[str, float], ttl: int | None) -> None:
+        self.put(key, json.dumps(record).encode(), ttl)
+
+
+def _parse_record(value: bytes | None) -> dict[str, float]:
+    """Names and numbers. A hint may be anything at all, and is then taken as empty."""
+    try:
+        record: Any = json.loads(value or b"{}")
+        return {name: float(number) for name, number in record.items()}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        return {}
+
+
+def _newest(record: Mapping[str, float], limit: int) -> dict[str, float]:
+    return dict(sorted(record.items(), key=lambda item: item[1], reverse=True)[:limit])

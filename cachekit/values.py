@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
+from cachekit.key import escape
+
 MIN_SECRET_BYTES = 16
 _MAX_SECONDS = 100 * 365 * 86400  # Far below what Redis and thread timeouts accept.
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -80,6 +82,11 @@ def _seconds_in(written: str) -> float:
     if not parts or not understood:
         raise ValueError(f"{written!r} is not a duration such as 3600, 90s, 30m, 12h or 7d")
     return sum(number * _SECONDS[unit] for number, unit in parts)
+
+
+def seconds_or_off(value: object) -> float:
+    off = re.fullmatch(r"[0.:]+\s*[a-z]*|false|no|off|never", clean(str(value)).lower())
+    return 0.0 if off else seconds(value)
 
 
 def lifetime(value: object) -> int | None:
@@ -153,6 +160,9 @@ def labels(value: object) -> dict[str, str]:
         raise ValueError("a label has no name")
     if len(dict(pairs)) != len(set(pairs)):
         raise ValueError("one label has two values")
-    if sum(len(f"{name}{label}".encode()) for name, label in pairs) > 4096:
-        raise ValueError("the labels are over 4 kB")
+    if len(pairs) > 32 or any(len(escape(name + label)) > 200 for name, label in pairs):
+        raise ValueError(
+            "there may be 32 labels of 200 characters, where each byte that is not a letter, "
+            "digit, '.', '_' or '-' counts as three"
+        )
     return dict(pairs)

@@ -1,17 +1,19 @@
 """A private Redis server on the loopback interface, for tests and measurements."""
 
+import contextlib
 import shutil
 import socket
 import subprocess
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import redis
 
 
-def is_installed() -> bool:
-    return shutil.which("redis-server") is not None
+def is_installed(program: str = "redis-server") -> bool:
+    return shutil.which(program) is not None
 
 
 def free_port() -> int:
@@ -21,12 +23,16 @@ def free_port() -> int:
 
 
 class RedisServer:
-    def __init__(self, folder: Path, *options: str) -> None:
+    def __init__(self, folder: Path, *options: str, program: str = "redis-server") -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
+        # A sentinel must be given a file, in which it keeps its state.
+        (folder / "server.conf").touch()
         self._command = [
-            *("redis-server", "--bind", "127.0.0.1", "--port", str(self.port)),
-            *("--dir", str(folder), "--save", "", *options),
+            *(program, str(folder / "server.conf"), "--bind", "127.0.0.1"),
+            *("--port", str(self.port), "--dir", str(folder)),
+            *(() if "--sentinel" in options else ("--save", "")),
+            *options,
         ]
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -64,3 +70,30 @@ class RedisServer:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > give_up:
+            raise TimeoutError(f"it did not happen within {seconds} s")
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def cluster(folder: Path, *options: str) -> Iterator[list[RedisServer]]:
+    """Three primaries, each with a third of the slots."""
+    with contextlib.ExitStack() as stack:
+        nodes: list[RedisServer] = []
+        bus_ports = []
+        for number, (first, last) in enumerate([(0, 5460), (5461, 10922), (10923, 16383)]):
+            bus_ports.append(free_port())
+            settings = ("--cluster-enabled", "yes", "--cluster-port", str(bus_ports[-1]))
+            node = stack.enter_context(RedisServer(folder / f"node{number}", *settings, *options))
+            node.client().execute_command("CLUSTER ADDSLOTSRANGE", first, last)
+            node.client().execute_command("CLUSTER SET-CONFIG-EPOCH", number + 1)
+            for other, bus_port in zip(nodes, bus_ports, strict=False):
+                node.client().execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)
+            nodes.append(node)
+        wait_until(lambda: all(n.client().cluster("INFO")["cluster_state"] == "ok" for n in nodes))
+        yield nodes

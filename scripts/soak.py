@@ -1,4 +1,4 @@
-"""Many readers and writers against a local server that is killed, frozen, flushed, filled and damaged.
+"""Readers and writers against a local server that is killed, frozen, flushed, filled and damaged.
 
 Every artifact's content follows from its name, so a reader knows a wrong result when it sees one.
 """

@@ -10,11 +10,12 @@ from hypothesis import HealthCheck, settings
 import cachekit
 from cachekit import messages, plugins
 from cachekit import settings as cache_settings
+from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
 from scripts import redis_server
 from scripts.machines import QUICK, Machine
 
 PROGRAMS = Path(__file__).parent / "programs"
-REQUIREMENTS = ("redis-server", "triton", "gpu")
+REQUIREMENTS = ("redis-server", "valkey-server", "triton", "gpu")
 
 settings.register_profile(
     "seeded",
@@ -84,8 +85,10 @@ def start_redis(need, tmp_path):
     need("redis-server", redis_server.is_installed())
     servers = []
 
-    def start(*options):
-        servers.append(redis_server.RedisServer(tmp_path / f"redis{len(servers)}", *options))
+    def start(*options, program="redis-server"):
+        need(program, redis_server.is_installed(program))
+        folder = tmp_path / f"redis{len(servers)}"
+        servers.append(redis_server.RedisServer(folder, *map(str, options), program=program))
         return servers[-1].start()
 
     yield start
@@ -96,6 +99,13 @@ def start_redis(need, tmp_path):
 @pytest.fixture
 def server(start_redis):
     return start_redis()
+
+
+@pytest.fixture
+def cluster(need, tmp_path):
+    need("redis-server", redis_server.is_installed())
+    with redis_server.cluster(tmp_path, "--cluster-require-full-coverage", "no") as nodes:
+        yield nodes
 
 
 @pytest.fixture

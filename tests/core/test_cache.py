@@ -5,8 +5,8 @@ import time
 import pytest
 
 import cachekit
+from cachekit.hints import MAX_MEMBERS
 from cachekit.key import digest
-from cachekit.local import MAX_VARIANTS
 from cachekit_plugins.stores.directory import DirectoryStore
 from tests.helpers import FILES, counters, key_of, load, load_variant, save, save_variant
 
@@ -52,10 +52,10 @@ def test_namespaces_are_apart(new_cache, namespace):
 
 
 def test_every_guard_variant_is_kept_up_to_the_cap(new_cache):
-    for number in range(MAX_VARIANTS + 1):
+    for number in range(MAX_MEMBERS + 1):
         save_variant(new_cache(), f"size == {number}")
     reader = new_cache()
-    assert load_variant(reader, "size == 1") and load_variant(reader, f"size == {MAX_VARIANTS}")
+    assert load_variant(reader, "size == 1") and load_variant(reader, f"size == {MAX_MEMBERS}")
     assert load_variant(reader, "size == 0") is None
     assert counters(reader)["miss_reasons"] == {"guard_failed": 1}
 

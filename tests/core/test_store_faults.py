@@ -3,7 +3,6 @@
 import errno
 import os
 import random
-import time
 
 import pytest
 
@@ -11,6 +10,7 @@ import cachekit
 from cachekit import breaker, remote
 from scripts import store_faults
 from scripts.faulty_link import FaultyLink
+from scripts.redis_server import wait_until
 from tests.helpers import FILES, counters, key_of, load, save
 
 CAUSE_AND_REMEDY = {
@@ -32,13 +32,6 @@ def assert_one_helpful_warning(lines, fault):
     (warning,) = lines
     assert all(part in warning for part in CAUSE_AND_REMEDY[fault]), warning
     assert store_faults.PASSWORD not in warning
-
-
-def eventually(condition):
-    give_up = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("fault", store_faults.UNUSABLE)
@@ -121,7 +114,7 @@ def test_after_a_restart_the_store_is_used_again(server, new_cache, said, monkey
     server.kill()
     assert load(cache) is None and not save(cache, "meanwhile")
     server.start()
-    eventually(lambda: not cache.remote.outage)
+    wait_until(lambda: not cache.remote.outage)
     assert save(cache, "after") and load(new_cache(server.url), "after")
     assert len(said()) == 1
 
@@ -132,7 +125,7 @@ def test_writes_are_tried_again_once_there_is_room(server, new_cache, monkeypatc
     server.client().config_set("maxmemory", 1)
     assert not save(cache)
     server.client().config_set("maxmemory", 0)
-    eventually(lambda: save(cache))
+    wait_until(lambda: save(cache))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def test_an_installed_plugin_adds_a_rule_for_its_own_handle(machine, tmp_path):
     read = (
         "import cachekit, probe, sys\n"
         "got = cachekit.loads(open(sys.argv[1], 'rb').read())\n"
-        "probe.report(size=got['b'].size, open=got['b'].file.writable(), one=got['a'][0] is got['b'])"
+        "scratch = got['b']\n"
+        "probe.report(found=[scratch.size, scratch.file.writable(), got['a'][0] is scratch])"
     )
 
     merely_importable = machine(PYTHONPATH=PROJECT / "tests" / "example_plugin")
@@ -32,4 +33,4 @@ def test_an_installed_plugin_adds_a_rule_for_its_own_handle(machine, tmp_path):
     machine(PYTHONPATH=tmp_path / "site").run(["-c", write, blob])
     assert msgpack.unpackb(blob.read_bytes())["header"]["stripped"] == {"example.scratch": 1}
     run = machine(PYTHONPATH=tmp_path / "site").run(["-c", read, blob])
-    assert run.report == {"size": 64, "open": True, "one": True}
+    assert run.report["found"] == [64, True, True]

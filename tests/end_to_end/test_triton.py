@@ -5,10 +5,8 @@ import json
 import re
 import shutil
 import subprocess
-import threading
 from pathlib import Path
 
-import fakeredis
 import pytest
 
 pytestmark = pytest.mark.usefixtures("triton")
@@ -64,13 +62,8 @@ def test_the_driver_and_launcher_modules_are_built_once(machine, tmp_path):
 @pytest.fixture(params=["fakeredis", "redis-server"])
 def redis_url(request):
     if request.param == "redis-server":
-        yield request.getfixturevalue("server").url
-        return
-    with fakeredis.TcpFakeServer(("127.0.0.1", 0)) as fake:
-        fake.daemon_threads = True
-        threading.Thread(target=fake.serve_forever, daemon=True).start()
-        yield f"redis://127.0.0.1:{fake.server_address[1]}"
-        fake.shutdown()
+        return request.getfixturevalue("server").url
+    return request.getfixturevalue("cachekit_fakeredis")
 
 
 def assert_same_kernel(original, copy, reader):

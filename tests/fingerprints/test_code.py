@@ -42,13 +42,13 @@ EDITS = {
     "module's weights": "m = torch.nn.PReLU(init=EDIT)\ndef f(x): return m(x)",
     "dtype": "D = [0, 0, torch.half, torch.float][EDIT]\ndef f(x): return x.to(D)",
     "torch function": "g = [0, 0, torch.sin, torch.cos][EDIT]\ndef f(x): return g(x)",
-    "variable": "import os\nos.environ['TRITON_N'] = 'EDIT'\ndef f(x): return os.getenv('TRITON_N')",
+    "variable": "import os\nos.environ['POWER'] = 'EDIT'\ndef f(x): return os.getenv('POWER')",
 }
 
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_changes_it_and_a_comment_or_another_folder_does_not(name, monkeypatch):
-    monkeypatch.setenv("TRITON_N", "")
+    monkeypatch.setenv("POWER", "")
     before, after = (EDITS[name].replace("EDIT", number) for number in "23")
     assert digest_of(before) != digest_of(after)
     assert digest_of(before) == digest_of(f"# A comment.\n\n{before}", "/elsewhere/model.py")

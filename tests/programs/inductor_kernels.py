@@ -23,9 +23,11 @@ triton_helpers.set_driver_to_gpu = lambda: None
     size_hints={{'x': 1048576}},
     filename=__file__,
     triton_meta={{
-        'signature': {{'in_ptr0': '*fp32', 'out_ptr0': '*fp32', 'xnumel': 'i32', 'XBLOCK': 'constexpr'}},
+        'signature': {{'in_ptr0': '*fp32', 'out_ptr0': '*fp32', 'xnumel': 'i32',
+            'XBLOCK': 'constexpr'}},
         'device': DeviceProperties(type='cuda', index={device}, multi_processor_count=132, cc=90,
-            major=9, regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, warp_size=32),
+            major=9, regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048,
+            warp_size=32),
         'constants': {{}},
         'configs': [{{(0,): [['tt.divisibility', 16]], (1,): [['tt.divisibility', 16]]}}],
     }},
@@ -55,7 +57,7 @@ def compiled(**options):
 
 def binary(result):
     kernel = result.kernel
-    return kernel.asm["cubin"] if hasattr(kernel, "asm") else open(kernel.cubin_path, "rb").read()  # noqa: SIM115
+    return kernel.asm["cubin"] if hasattr(kernel, "asm") else open(kernel.cubin_path, "rb").read()
 
 
 def works(lock):

@@ -133,8 +133,11 @@ op_case(
 )
 op_case(
     "autograd_function",
-    BY_LIBRARY + "class Function(torch.autograd.Function):\n"
-    "    forward = staticmethod(lambda _, x: x @ x)\n"
+    BY_LIBRARY + WITH_KERNELS + "class Function(torch.autograd.Function):\n"
+    "    @staticmethod\n"
+    "    def forward(_, x):\n"
+    "        with torch._C._AutoDispatchBelowAutograd():\n"
+    "            return torch.ops.demo.NAME(x)\n"
     "    backward = staticmethod(lambda _, g: EDIT)\n"
     "library.impl('NAME', Function.apply, 'Autograd')",
     SQUARE,
@@ -174,9 +177,7 @@ for name, change in {
 
 @case
 def custom_pass(changed):
-    module = user_module(
-        f"def edit(graph, inputs):\n    {'graph.recompile()' if changed else 'pass'}\n    return graph"
-    )
+    module = user_module(f"def edit(graph, inputs): return [graph, graph][{int(changed)}]")
     with torch._functorch.config.patch(joint_custom_pass=module.edit):
         yield product
 

@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 from probe import report
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import CompiledArtifact, standalone_compile
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.utils import fresh_cache
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
 import cachekit
 

@@ -9,7 +9,7 @@ from torch._inductor.codecache import LocalCache
 
 findings = {}
 
-# GEMM templates, as `max-autotune` times them on a CPU. With the graph caches off, as after an edit.
+# GEMM templates, as `max-autotune` times them on a CPU. No graph cache, as after an edit.
 torch.manual_seed(0)
 linear, x = torch.nn.Linear(32, 32).eval(), torch.randn(8, 32)
 options = {"max_autotune": True, "fx_graph_cache": False, "freezing": True}

@@ -26,13 +26,13 @@ def modes(root):
 def test_it_is_private_unless_told_otherwise(tmp_path, option, expected):
     store = DirectoryStore(*parse_url(f"file://{tmp_path}/store{option}"), max_size=10**6)
     store.put(KEY, b"1", None)
-    store.add_member(KEY + "s", "m", 5, None)
+    store.add_members({KEY + "s": ["m"]}, 5, None)
     assert modes(tmp_path / "store") == expected
 
 
 def test_reading_creates_nothing(tmp_path):
     store = DirectoryStore(str(tmp_path / "store"), max_size=10**6)
-    assert get(store) is None and store.members(KEY, 5) == []
+    assert get(store) is None and store.members([KEY], 5) == [{}]
     assert not (tmp_path / "store").exists()
 
 

@@ -41,6 +41,12 @@ def address(host, port=6379, **options):
             address("cache", username="me", password="x", client_name="a@b"),
         ),
         ("redis://cache?decode_responses=false&socket_timeout=5", address("cache")),
+        (
+            "redis+sentinel://:pw@a,b:7/main/2",
+            RedisAddress(
+                "a", 26379, None, {"password": "pw", "db": 2}, (("a", 26379), ("b", 7)), "main"
+            ),
+        ),
         ("unix:///run/r.sock?db=1", RedisAddress(socket_path="/run/r.sock", options={"db": 1})),
         (
             "unix://:p@w@/run/r.sock",
@@ -67,6 +73,8 @@ def test_urls_as_typed(url, expected, said):
         ("rediss://:hunter2@cache?ssl_ca_cert=/ca.pem", "did you mean ssl_ca_certs"),
         ("rediss://:hunter2@cache?ssl=false", "forbids"),
         ("redis://cache?password=a&hunter2", "%26"),
+        ("redis+sentinel://:hunter2@a,b", "name the service"),
+        ("redis://:hunter2@a:1,b:2", "name one node"),
         ("unix://:hunter2@r.sock", "absolute path"),
     ],
 )

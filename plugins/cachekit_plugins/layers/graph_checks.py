@@ -7,6 +7,7 @@ from typing import Any
 from cachekit import Refused
 from cachekit.reasons import Miss
 from cachekit_plugins import switches
+from cachekit_plugins.layers import ranks
 
 _GUARD_METHODS = ("evaluate_guards_expression", "produce_guards_expression", "get_pruned_guards")
 
@@ -42,7 +43,9 @@ def reason_to_stand_aside(kind: str) -> Miss | None:
     )
     if guards_are_skipped():
         return Miss.GUARDS_SKIPPED
-    return Miss.SWITCHED_OFF if switched_off or switches.caches_disabled() else None
+    if switched_off or switches.caches_disabled():
+        return Miss.SWITCHED_OFF
+    return Miss.RANKS_COMMUNICATE if ranks.hit_could_hang(kind) else None
 
 
 def compiled_graphs(artifact: Any) -> list[Any]:

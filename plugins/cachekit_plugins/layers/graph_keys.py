@@ -4,6 +4,7 @@ import pickle
 import sys
 import uuid
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -12,15 +13,27 @@ from cachekit.key import Key, digest_facts
 from cachekit.reasons import Miss
 from cachekit.seams import SeamMismatch, Seams
 from cachekit_plugins.fingerprints.graph import GraphSubject
+from cachekit_plugins.layers import graph_inputs
 from cachekit_plugins.layers.graph_checks import guards_are_skipped
 
 _OLDEST_TORCH = (2, 11)
-_REMEMBERED_KEYS = 10_000
+_REMEMBERED_KEYS = 2000
 
-# None stands for facts that could not be had.
-_just_gathered: ContextVar[dict[str, str] | None] = ContextVar("cachekit_facts", default=None)
+
+@dataclass
+class _Made:
+    """What is known of a graph whose key was made in this process."""
+
+    facts: dict[str, str] | None  # None if they could not be had.
+    name: str = ""
+    family: str = ""
+    details: Any = None  # torch's, with the graph in it: dropped once the lookup is over.
+    inputs: dict[str, str] = field(default_factory=dict)
+
+
+_just_made: ContextVar[_Made | None] = ContextVar("cachekit_graph", default=None)
 # A training graph is saved at its first backward, long after its key was made, on another thread.
-_facts_by_key: dict[str, dict[str, str] | None] = {}
+_made: dict[str, _Made] = {}
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -28,19 +41,35 @@ def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
 
     An FX key that an AOTAutograd entry names was not made here; the latter's key vouches for it.
     """
-    facts = _facts_by_key.get(torch_key, {})
-    return None if facts is None else cache.make_key(kind, torch_key, [torch_key], facts)
+    made = _made.get(torch_key) or _Made({}, torch_key)
+    if made.facts is None:
+        return None
+    return replace(cache.make_key(kind, made.name, [torch_key], made.facts), family=made.family)
 
 
 def was_made_here(torch_key: str) -> bool:
     """False for a graph whose compile began before the cache was turned on."""
-    return torch_key in _facts_by_key
+    return torch_key in _made
+
+
+def inputs_of(torch_key: str) -> dict[str, str]:
+    return _made[torch_key].inputs if torch_key in _made else {}
+
+
+def finish_lookup(torch_key: str, *, missed: bool) -> None:
+    """Only a miss pays for describing the key's inputs, which explain it and are stored."""
+    made = _made.get(torch_key)
+    if made and made.details is not None:
+        details, made.details = made.details, None
+        if missed:
+            made.inputs = graph_inputs.describe(details)
 
 
 def _remember(torch_key: str) -> None:
-    if len(_facts_by_key) >= _REMEMBERED_KEYS:
-        _facts_by_key.pop(next(iter(_facts_by_key)), None)
-    _facts_by_key[torch_key] = _just_gathered.get()
+    if len(_made) >= _REMEMBERED_KEYS:
+        _made.pop(next(iter(_made)), None)
+    _made[torch_key] = _just_made.get() or _Made(None)
+    _just_made.set(None)
 
 
 def _gather(cache: Cache, kind: str, subject: GraphSubject) -> dict[str, str] | None:
@@ -67,10 +96,13 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         original(self, gm, example_inputs, *args, **kwargs)
         kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
         facts = _gather(cache, kind, GraphSubject(gm, example_inputs))
-        _just_gathered.set(facts)
         # With no facts, a key that never comes again: torch can still save and load the graph.
         self.cachekit_facts = uuid.uuid4().hex if facts is None else digest_facts(facts)
         _drop_what_only_locates(self)
+        made = _Made(facts, details=self)
+        _just_made.set(made)
+        with cache.contained(kind, "describe a graph"):
+            made.name, made.family = graph_inputs.name_of(self), graph_inputs.family_of(gm)
 
     def prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
         key_info, cache_info = original(*args, **kwargs)
@@ -89,7 +121,7 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
         raise SeamMismatch("AOTAutograd's key no longer builds on the FX key")
 
     def autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-        _just_gathered.set(None)
+        _just_made.set(None)
         try:
             result = original(*args, **kwargs)
         except Exception as error:

@@ -15,17 +15,25 @@ from typing import Any
 from cachekit import Cache, Layer
 from cachekit.cache import Snapshot
 from cachekit.entry import Entry
+from cachekit.explanation import INPUTS_FILE
 from cachekit.key import Key
 from cachekit.lookup import Lookup
 from cachekit.messages import describe
 from cachekit.reasons import Miss
 from cachekit.seams import Seams
-from cachekit_plugins.layers import graph_checks, graph_keys, privacy, vector_isa
+from cachekit_plugins.layers import (
+    graph_checks,
+    graph_inputs,
+    graph_keys,
+    leases,
+    privacy,
+    vector_isa,
+)
 
 _GRAPH = "graph.pickle"
 _CONDITIONS = "conditions.json"
 
-_loading: ContextVar[Lookup | None] = ContextVar("cachekit_graph_lookup", default=None)
+_loading: ContextVar["_GraphLookup | None"] = ContextVar("cachekit_graph_lookup", default=None)
 
 
 class _Sink:
@@ -67,6 +75,7 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
         files = {
             _GRAPH: base64.b64decode(value["data"]),
             _CONDITIONS: json.dumps(_conditions(artifact)).encode(),
+            INPUTS_FILE: json.dumps(graph_keys.inputs_of(torch_key)).encode(),
         }
         return Snapshot(files, {privacy.BLANKED_FIELD: len(graphs)} if graphs else {})
 
@@ -75,20 +84,31 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
 
 
 def _find(
-    lookup: Lookup, key: Key, guards_hold: Callable[[str], object]
+    cache: Cache, lookup: Lookup, key: Key, evaluate_guards: Any, hints: Any
 ) -> tuple[Any, bytes] | None:
+    failed_guards = []
+
     def accept(entry: Entry) -> bool:
         try:
             conditions = json.loads(entry.files[_CONDITIONS])
             guards = conditions["guards"]
-            return vector_isa.fits_host(conditions["cpu"]) and bool(
-                not guards or guards_hold(guards)
-            )
+            if guards and not evaluate_guards(guards, hints):
+                failed_guards.append(guards)
+                return False
+            return vector_isa.fits_host(conditions["cpu"])
         except Exception:  # noqa: BLE001 - a guard that cannot be evaluated does not hold
             return False
 
-    entry = lookup.find_variant(key, accept)
+    def look() -> Entry | None:
+        return lookup.find_variant(key, accept)
+
+    # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
+    if look() is None and lookup.parent is None and lookup.reason is not Miss.STORE_UNAVAILABLE:
+        leases.share(cache, key, look)
+    entry = lookup.entry
     if entry is None:
+        if lookup.reason is Miss.GUARD_FAILED and failed_guards:
+            lookup.detail = graph_inputs.failed_guard(failed_guards[0], hints, evaluate_guards)
         return None
     try:
         from torch._inductor.codecache import get_hash
@@ -114,48 +134,66 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         evaluate_guards: Any,
         hints: Any,
     ) -> Any:
-        artifact, content, info = original(cls, key, local, None, evaluate_guards, hints)
         kind = "fx" if cls is codecache.FxGraphCache else "aot"
+        own = original(cls, key, local, None, evaluate_guards, hints)
         lookup = _loading.get()
         if lookup is None:  # `CompiledArtifact.load`: the user has chosen this very graph.
-            return artifact, content, info
+            return own
+        lookup.torch_key = key
         reason = graph_checks.reason_to_stand_aside(kind)
         our_key = graph_keys.key_for(cache, kind, key)
-        if artifact is not None:
-            if reason is Miss.GUARDS_SKIPPED or vector_isa.fits_host(_conditions(artifact)["cpu"]):
+        if own[0] is not None:
+            if reason is Miss.GUARDS_SKIPPED or vector_isa.fits_host(_conditions(own[0])["cpu"]):
                 if our_key and not reason:
-                    cache.keep(_variant(our_key, artifact))
-                return artifact, content, info
-            info = {"cache_status_detailed": "guard_miss"}
+                    cache.keep(_variant(our_key, own[0]))
+                return own
+            own = (None, None, {"cache_status_detailed": "guard_miss"})
         if reason or our_key is None:
+            lookup.key = our_key
             lookup.miss(reason or Miss.NO_KEY_FACTS)
-        elif found := _find(lookup, our_key, lambda guards: evaluate_guards(guards, hints)):
+        elif found := _find(cache, lookup, our_key, evaluate_guards, hints):
             return *found, {"cache_status_detailed": "hit"}
-        return None, None, info
+        return own
 
     seams.wrap(codecache.GuardedCache, "find_guarded_entry", find_guarded_entry)
 
 
-def _within(lookup: Lookup, load: Callable[[], Any]) -> Any:
-    reset = _loading.set(lookup)
-    try:
-        return load()
-    finally:
-        _loading.reset(reset)
+class _GraphLookup(Lookup):
+    """Lasts for as long as torch takes to find a graph and to load it."""
+
+    torch_key = ""
+    # When AOTAutograd misses, its FX graphs miss for the same cause, which is then said only once.
+    cause_is_recorded = False
+
+    def run(self, load: Callable[[], Any]) -> Any:
+        reset = _loading.set(self)
+        try:
+            return load()
+        finally:
+            _loading.reset(reset)
+
+    def conclude(self, *, loaded: bool) -> None:
+        with self._cache.contained(self._kind, "describe a graph"):
+            graph_keys.finish_lookup(self.torch_key, missed=not loaded)
+        if self.reason and not loaded and (self.parent or not _GraphLookup.cause_is_recorded):
+            self.inputs = lambda: graph_keys.inputs_of(self.torch_key)
+        if self._kind == "aot":
+            _GraphLookup.cause_is_recorded = bool(self.inputs and self.key)
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     def lookup_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with cache.lookup("fx") as lookup:
+        with _GraphLookup(cache, "fx") as lookup:
             try:
-                graph, info = _within(lookup, lambda: original(*args, **kwargs))
+                graph, info = lookup.run(lambda: original(*args, **kwargs))
             except Exception as error:
                 if lookup.entry is None:
                     raise
                 lookup.reject(Miss.UNLOADABLE, describe(error))
-                return None, {"cache_status_detailed": "full_miss"}
+                graph, info = None, {"cache_status_detailed": "full_miss"}
             if graph is None and lookup.entry:
                 lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
+            lookup.conclude(loaded=graph is not None)
             return graph, info
 
     def save_graph(
@@ -179,11 +217,13 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
 def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def try_load(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with cache.lookup("aot") as lookup:
-            result = _within(lookup, lambda: original(*args, **kwargs))
+        _GraphLookup.cause_is_recorded = False
+        with _GraphLookup(cache, "aot") as lookup:
+            result = lookup.run(lambda: original(*args, **kwargs))
             compiled = result[0] if isinstance(result, tuple) else result
             if compiled is None and lookup.entry:
                 lookup.miss(Miss.INCOMPLETE, "a graph that it needs is missing or did not load")
+            lookup.conclude(loaded=compiled is not None)
             return result
 
     def save(original: Any, key: str, entry: Any, remote: bool) -> None:

@@ -3,13 +3,12 @@
 from cachekit import Store, hookimpl
 from cachekit.settings import Settings
 from cachekit_plugins.stores import directory, redis_url
+from cachekit_plugins.stores.redis_store import RedisStore
 
 
 @hookimpl
 def cachekit_open_store(url: str, settings: Settings) -> Store | None:
     if address := redis_url.parse(url):
-        from cachekit_plugins.stores.redis_store import RedisStore
-
         return RedisStore(address)
     if location := directory.parse_url(url):
         return directory.DirectoryStore(*location, max_size=settings.max_directory_size)

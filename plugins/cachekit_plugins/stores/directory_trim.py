@@ -65,17 +65,21 @@ class Trimmer:
         return total
 
     def _scan(self) -> Iterator[tuple[str, float, int]]:
-        """Only what a store made: the user may have named a folder that holds other things."""
-        for shard in os.listdir(self._root):
-            if not re.fullmatch(r"[0-9a-f]{2}", shard):
-                continue
-            with contextlib.suppress(OSError), os.scandir(os.path.join(self._root, shard)) as items:
-                for item in items:
-                    if item.name.startswith(("cachekit+", TEMPORARY_PREFIX)):
-                        with contextlib.suppress(FileNotFoundError):
-                            status = item.stat(follow_symlinks=False)
-                            size = 0 if item.is_dir() else status.st_size
-                            yield item.path, status.st_mtime, size
+        for item in stored_items(self._root):
+            with contextlib.suppress(FileNotFoundError):
+                status = item.stat(follow_symlinks=False)
+                yield item.path, status.st_mtime, 0 if item.is_dir() else status.st_size
+
+
+def stored_items(root: str) -> Iterator["os.DirEntry[str]"]:
+    """Only what a store made: the user may have named a folder that holds other things."""
+    for shard in sorted(os.listdir(root)) if os.path.exists(root) else ():
+        if re.fullmatch(r"[0-9a-f]{2}", shard):
+            with (
+                contextlib.suppress(FileNotFoundError, NotADirectoryError),
+                os.scandir(os.path.join(root, shard)) as items,
+            ):
+                yield from [i for i in items if i.name.startswith(("cachekit+", TEMPORARY_PREFIX))]
 
 
 def _evict(path: str) -> None:

@@ -15,9 +15,12 @@ def is_wrong_type(error: Exception) -> bool:
 
 def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreError:
     from redis import exceptions
+    from redis.sentinel import MasterNotFoundError
 
+    if isinstance(error, StoreError):
+        return error
     text = str(error)
-    for name in ("password", "ssl_password"):
+    for name in ("password", "ssl_password", "sentinel_password"):
         if secret := address.options.get(name):
             text = text.replace(secret, "***")  # A server may repeat the arguments of a command.
     text = text[:200].rstrip(".")
@@ -39,6 +42,12 @@ def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreE
         if writing:
             remedy = f"Grant the user write access, {_OR_READ_ONLY}"
         return StoreError(f"permission denied ({text})", remedy, writes_only=writing)
+    if isinstance(error, MasterNotFoundError):
+        cause = f"no sentinel names a working primary for {address.service!r}"
+        return StoreError(cause, "Check the service name, the sentinels and sentinel_password")
+    if isinstance(error, exceptions.ClusterDownError):
+        remedy = "Give each primary a replica, or set cluster-require-full-coverage to no"
+        return StoreError("the cluster is down", remedy, some_keys="not served" in text)
     if isinstance(error, exceptions.BusyLoadingError):
         return StoreError("the server is still loading its data", "It is tried again later")
     if isinstance(error, exceptions.ResponseError):
@@ -47,7 +56,7 @@ def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreE
         )
     if isinstance(underlying, socket.gaierror | UnicodeError) or isinstance(error, UnicodeError):
         return StoreError("the host name does not resolve", "Check the URL and DNS")
-    if isinstance(underlying, ssl.SSLError):
+    if isinstance(underlying, ssl.SSLError) or isinstance(error, ssl.SSLError):
         remedy = "Check the URL options ssl_ca_certs, ssl_certfile and ssl_keyfile"
         return StoreError(f"TLS failed ({text})", remedy)
     if isinstance(error, exceptions.InvalidResponse):

@@ -1,13 +1,14 @@
 """Redis and Valkey. Every command touches one key, and none is linear in the size of the store."""
 
 import contextlib
-import inspect
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachekit import StoreError
+from cachekit import Store
 from cachekit_plugins.stores.redis_faults import explain, is_wrong_type
+from cachekit_plugins.stores.redis_servers import Command, Servers
 from cachekit_plugins.stores.redis_url import RedisAddress
 
 # Values are read in rounds of a bounded size. That tells a slow link from a dripping server, and
@@ -15,45 +16,15 @@ from cachekit_plugins.stores.redis_url import RedisAddress
 _FIRST_ROUND_BYTES = 256 * 1024
 _LARGEST_ROUND_BYTES = 32 * 1024 * 1024
 _QUICK_ROUND_SECONDS = 0.2
-# Deadlines are the core's job. This only frees the writer thread, and caps the send of one value.
-_SOCKET_TIMEOUT_SECONDS = 300
-_CONNECT_TIMEOUT_SECONDS = 10
 _REFRESH_AT_MOST_EVERY_SECONDS = 3600
+_NO_KEY, _NO_EXPIRY = -2, -1  # What TTL answers.
+_FROM_INFO = ("redis_mode", "server_mode", "role", "maxmemory", "maxmemory_policy", "used_memory")
 
 
-def connect(address: RedisAddress) -> Any:
-    """A client that has not connected yet. redis-py's defaults move, so all of them are set."""
-    import redis
-    from redis.backoff import NoBackoff
-    from redis.retry import Retry
-
-    # No HELLO and no CLIENT SETINFO: the first command is the first round trip.
-    has_driver_info = "driver_info" in inspect.signature(redis.Redis.__init__).parameters
-    quiet = ("driver_info",) if has_driver_info else ("lib_name", "lib_version")
-    options: dict[str, Any] = {
-        "protocol": 2,
-        **dict.fromkeys(quiet),
-        "retry": Retry(NoBackoff(), 0),
-        "socket_timeout": _SOCKET_TIMEOUT_SECONDS,
-        "max_connections": 2**20,
-        "ssl_check_hostname": address.options.get("ssl_cert_reqs") != "none",
-        **address.options,
-    }
-    if address.socket_path:
-        return redis.Redis(unix_socket_path=address.socket_path, **options)
-    return redis.Redis(
-        address.host,
-        address.port,
-        socket_connect_timeout=_CONNECT_TIMEOUT_SECONDS,
-        socket_keepalive=True,
-        **options,
-    )
-
-
-class RedisStore:
+class RedisStore(Store):
     def __init__(self, address: RedisAddress, client: Any = None) -> None:
         self._address = address
-        self._client = client or connect(address)
+        self._servers = Servers(address, client)
 
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]
@@ -62,21 +33,13 @@ class RedisStore:
             return []
         share = min(_share(_FIRST_ROUND_BYTES, len(keys)), limit + 1)
         started = time.monotonic()
-        replies = self._read(
-            [
-                command
-                for key in keys
-                for command in (("EXISTS", key), ("STRLEN", key), ("GETRANGE", key, 0, share - 1))
-            ]
-        )
         chunks: dict[str, list[bytes]] = {}
         unfinished: dict[str, tuple[int, int]] = {}  # The key's next offset, and its length.
-        for index, key in enumerate(keys):
-            exists, length, start = replies[3 * index : 3 * index + 3]
-            if exists:
-                chunks[key] = [start or b""]
-                if share < (length or 0) <= limit:
-                    unfinished[key] = (share, length)
+        for key, found in zip(keys, self.peek(keys, share), strict=True):
+            if found is not None:
+                chunks[key] = [found[0]]
+                if share < found[1] <= limit:
+                    unfinished[key] = (share, found[1])
 
         budget = _FIRST_ROUND_BYTES
         while unfinished:
@@ -99,56 +62,119 @@ class RedisStore:
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
         self._write([("SET", key, value, *(("EX", ttl) if ttl else ()))])
 
-    def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
-        remaining = self._read([("TTL", key) for key in keys])  # -2: no key; -1: no expiry.
-        # A fleet that starts together then sends one write per key, not one per machine.
-        enough = ttl - min(_REFRESH_AT_MOST_EVERY_SECONDS, ttl // 10) if ttl else float("inf")
-        self._write(
-            [
-                ("EXPIRE", key, ttl) if ttl else ("PERSIST", key)
-                for key, seconds in zip(keys, remaining, strict=True)
-                if 0 <= seconds < enough
-            ]
-        )
-        return [seconds != -2 for seconds in remaining]
-
     def delete(self, keys: Sequence[str]) -> None:
         self._write([("UNLINK", key) for key in keys])
 
-    def add_member(self, key: str, member: str, limit: int, ttl: int | None) -> None:
-        (before,) = self._read([("TTL", key)])
-        commands: list[tuple[Any, ...]] = [
-            ("ZADD", key, time.time(), member),
-            ("ZREMRANGEBYRANK", key, 0, -limit - 1),
-        ]
-        if not ttl:
-            commands.append(("PERSIST", key))
-        elif before != -1 and before < ttl:
-            commands.append(("EXPIRE", key, ttl))
-        if None in self._write(commands):  # Something else is under the index's name.
-            self._write([("UNLINK", key), *commands, *([("EXPIRE", key, ttl)] if ttl else [])])
+    def scan(self, prefix: str) -> Iterator[str]:
+        pattern = re.sub(r"[\\*?\[\]^]", r"\\\g<0>", prefix) + "*"
+        with self._explained(writing=False):
+            for server in self._servers.primaries():
+                for key in server.scan_iter(match=pattern, count=2000):
+                    if key.isascii():
+                        yield key.decode()
 
-    def members(self, key: str, limit: int) -> list[str]:
-        (found,) = self._read([("ZREVRANGE", key, 0, limit - 1)])
-        return [member.decode("ascii", "replace") for member in found or ()]
+    def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
+        asked = [
+            [("EXISTS", key), ("STRLEN", key), ("GETRANGE", key, 0, length - 1)] for key in keys
+        ]
+        replies = self._read([command for commands in asked for command in commands])
+        return [
+            (start or b"", size or 0) if exists else None
+            for exists, size, start in zip(replies[::3], replies[1::3], replies[2::3], strict=True)
+        ]
+
+    def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
+        remaining = self._read([("TTL", key) for key in keys])
+        self._write(
+            [
+                command
+                for key, seconds in zip(keys, remaining, strict=True)
+                if seconds != _NO_KEY
+                for command in _prolong(key, seconds, ttl)
+            ]
+        )
+        return [seconds != _NO_KEY for seconds in remaining]
+
+    def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
+        replies = self._read([("ZREVRANGE", key, 0, limit - 1, "WITHSCORES") for key in keys])
+        return [_numbers_by_name(reply) for reply in replies]
+
+    def add_members(
+        self, additions: Mapping[str, Sequence[str]], limit: int, ttl: int | None
+    ) -> None:
+        now = time.time()
+        self._update(
+            {
+                key: [
+                    ("ZADD", key, *(part for member in members for part in (now, member))),
+                    ("ZREMRANGEBYRANK", key, 0, -limit - 1),
+                ]
+                for key, members in additions.items()
+            },
+            ttl,
+        )
+
+    def remove_members(self, removals: Mapping[str, Sequence[str]]) -> None:
+        self._write([("ZREM", key, *members) for key, members in removals.items() if members])
+
+    def counts(self, key: str) -> dict[str, float]:
+        return _numbers_by_name(self._read([("HGETALL", key)])[0])
+
+    def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
+        self._update({key: [("HINCRBYFLOAT", key, *pair) for pair in amounts.items()]}, ttl)
+
+    def lease(self, key: str, holder: str, seconds: float) -> str:
+        # Not a script, which would take more rights. A race costs a second compile, and no more.
+        milliseconds = int(seconds * 1000)
+        take: Command = ("SET", key, holder, "PX", milliseconds)
+        taken, current, left = self._write(
+            [(*take, "NX"), ("GETRANGE", key, 0, 255), ("PTTL", key)]
+        )
+        if taken:
+            return holder
+        current = (current or b"").decode("ascii", "replace")
+        if current == holder or left == _NO_EXPIRY or left > 10 * milliseconds:  # Or no lease.
+            self._write([take])
+            return holder
+        return str(current)
+
+    def release(self, key: str, holder: str) -> None:
+        if self._read([("GETRANGE", key, 0, 255)]) == [holder.encode()]:
+            self.delete([key])
+
+    def describe(self) -> dict[str, str]:
+        with self._explained(writing=False):
+            info = self._servers.primaries()[0].info()
+        server = info.get("server_name", "redis")
+        facts = {name: str(info[name]) for name in _FROM_INFO if name in info}
+        return {"type": f"{server} {info.get(f'{server}_version')}", **facts}
 
     def close(self) -> None:
-        self._client.close()
+        self._servers.close()
 
-    def _read(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _update(self, commands: Mapping[str, list[Command]], ttl: int | None) -> None:
+        """Run each key's commands, prolong its life, and replace what is of another type."""
+        remaining = self._read([("TTL", key) for key in commands])
+        batch = [
+            command
+            for (key, of_key), seconds in zip(commands.items(), remaining, strict=True)
+            for command in (*of_key, *_prolong(key, seconds, ttl))
+        ]
+        replies = self._write(batch)
+        for key in {command[1] for command, r in zip(batch, replies, strict=True) if r is None}:
+            self._write([("UNLINK", key), *commands[key], *_prolong(key, _NO_KEY, ttl)])
+
+    def _read(self, commands: Sequence[Command]) -> list[Any]:
         with self._explained(writing=False):
             return self._run(commands)
 
-    def _write(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _write(self, commands: Sequence[Command]) -> list[Any]:
         with self._explained(writing=True):
             return self._run(commands)
 
-    def _run(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _run(self, commands: Sequence[Command]) -> list[Any]:
         """One round trip. A key of the wrong type answers None."""
-        pipeline = self._client.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
-        replies = pipeline.execute(raise_on_error=False)
+        replies = self._servers.run(commands) if commands else []
         for reply in replies:
             if isinstance(reply, Exception) and not is_wrong_type(reply):
                 raise reply
@@ -159,9 +185,30 @@ class RedisStore:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - redis-py has no single base class
-            fault: StoreError = explain(error, self._address, writing=writing)
-            raise fault from None
+            raise explain(error, self._address, writing=writing) from None
 
 
 def _share(budget: int, keys: int) -> int:
     return max(budget // keys, 1024)
+
+
+def _prolong(key: str, remaining: int, ttl: int | None) -> list[Command]:
+    """Never shortens a life. A fleet that starts together sends one write, not one a machine."""
+    if remaining == _NO_EXPIRY:
+        return []
+    if ttl is None:
+        return [] if remaining == _NO_KEY else [("PERSIST", key)]
+    is_fresh = remaining >= ttl - min(_REFRESH_AT_MOST_EVERY_SECONDS, ttl // 10)
+    return [] if is_fresh else [("EXPIRE", key, ttl)]
+
+
+def _numbers_by_name(reply: Any) -> dict[str, float]:
+    """From a map, a list of pairs or a flat list: it depends on the command and on redis-py."""
+    items = list(reply.items()) if isinstance(reply, dict) else list(reply or ())
+    if items and isinstance(items[0], bytes):
+        items = list(zip(items[::2], items[1::2], strict=True))
+    numbers = {}
+    for name, number in items:
+        with contextlib.suppress(ValueError):
+            numbers[name.decode("ascii")] = float(number)
+    return numbers

@@ -16,10 +16,10 @@ from cachekit import SettingsError, values
 from cachekit.messages import warn_once
 
 _TLS_BY_SCHEME = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
+_SENTINEL = "+sentinel"
 _UNIX_SCHEMES = ("unix", "redis+unix", "valkey+unix")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
-_HOST_AND_PORT = r"(?P<host>\[[^\]]*\]|[\w.-]*)(?::(?P<port>[^/?]*))?"
-_SERVER = re.compile(_HOST_AND_PORT + r"(?:/(?P<db>[^?]*))?(?:\?(?P<query>.*))?")
+_HOST_AND_PORT = re.compile(r"(?P<host>\[[^\]]*\]|[\w.-]*)(?::(?P<port>.*))?")
 # With no scheme, only a port number tells a server from a relative path.
 _WITHOUT_SCHEME = re.compile(
     r"(?:(?![/~.]).*@)?(?:\[[^\]]*\]|\w[\w.-]*):[0-9]+(?:/[0-9]*)?(?:\?.*)?"
@@ -52,6 +52,8 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "username": str,
     "password": str,
     "client_name": str,
+    "sentinel_username": str,
+    "sentinel_password": str,
     "ssl": _boolean,
     "ssl_ca_certs": os.path.expanduser,
     "ssl_ca_path": os.path.expanduser,
@@ -80,6 +82,8 @@ class RedisAddress:
     port: int = 6379
     socket_path: str | None = None
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # redis-py's own names.
+    sentinels: tuple[tuple[str, int], ...] = ()
+    service: str = ""  # The name by which the sentinels know the primary.
 
 
 def parse(url: str) -> RedisAddress | None:
@@ -92,7 +96,10 @@ def parse(url: str) -> RedisAddress | None:
         return None
     if scheme in _UNIX_SCHEMES:
         return _parse_socket(rest)
-    return _parse_server(rest, _TLS_BY_SCHEME[scheme]) if scheme in _TLS_BY_SCHEME else None
+    tls = _TLS_BY_SCHEME.get(scheme.removesuffix(_SENTINEL))
+    if tls is None:
+        return None
+    return _parse_sentinels(rest, tls) if scheme.endswith(_SENTINEL) else _parse_server(rest, tls)
 
 
 def _parse_socket(rest: str) -> RedisAddress:
@@ -109,9 +116,33 @@ def _parse_socket(rest: str) -> RedisAddress:
 
 def _parse_server(rest: str, tls: bool) -> RedisAddress:
     options, rest = _split_credentials(rest)
-    if _is_ipv6(rest.partition("/")[0]):
+    location, _, query = rest.partition("?")
+    server, _, database = location.partition("/")
+    if "," in server:
+        raise SettingsError("name one node of a cluster; a list needs the scheme redis+sentinel://")
+    host, port = _parse_host(server, 6379)
+    options = _gather_options(options, database, query, tls)
+    if any(name.startswith("sentinel_") for name in options):
+        raise SettingsError("sentinel options need the scheme redis+sentinel://")
+    return RedisAddress(host, port, options=options)
+
+
+def _parse_sentinels(rest: str, tls: bool) -> RedisAddress:
+    options, rest = _split_credentials(rest)
+    location, _, query = rest.partition("?")
+    servers, _, path = location.partition("/")
+    service, _, database = path.partition("/")
+    if not service:
+        raise SettingsError("name the service, as in redis+sentinel://one,two,three/mymaster")
+    sentinels = tuple(_parse_host(server.strip(), 26379) for server in servers.split(","))
+    options = _gather_options(options, database, query, tls)
+    return RedisAddress(*sentinels[0], None, options, sentinels, unquote(service))
+
+
+def _parse_host(text: str, default_port: int) -> tuple[str, int]:
+    if _is_ipv6(text):
         raise SettingsError("write an IPv6 address in brackets, as in redis://[::1]:6379")
-    server = _SERVER.fullmatch(rest)
+    server = _HOST_AND_PORT.fullmatch(text)
     if not server:
         raise SettingsError("the host name has a character that no host name has")
     host = server["host"] or "localhost"
@@ -119,19 +150,25 @@ def _parse_server(rest: str, tls: bool) -> RedisAddress:
         host = unquote(host[1:-1])
         if not _is_ipv6(host):
             raise SettingsError("what stands in brackets is not an IPv6 address")
-    port = server["port"] or "6379"
+    port = server["port"] or str(default_port)
     if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
         raise SettingsError("the port must be a number from 1 to 65535")
-    if database := (server["db"] or "").rstrip("/"):
+    return host, int(port)
+
+
+def _gather_options(
+    options: dict[str, Any], database: str, query: str, tls: bool
+) -> dict[str, Any]:
+    if database := database.rstrip("/"):
         options["db"] = _parse_option("db", database)
-    options |= _parse_options(server["query"] or "")
+    options |= _parse_options(query)
     if tls and options.get("ssl") is False:
         raise SettingsError("the scheme asks for TLS and the option ssl forbids it")
     if options.pop("ssl", tls):
         options["ssl"] = True
     elif any(name.startswith("ssl_") for name in options):
         raise SettingsError("ssl options need the scheme rediss://")
-    return RedisAddress(host, int(port), options=options)
+    return options
 
 
 def _split_credentials(rest: str) -> tuple[dict[str, Any], str]:

@@ -1,0 +1,199 @@
+"""Checks a set-up from the settings to the seams in torch, and names the fix for each problem."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import statistics
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cachekit import hints, messages, plugins, seal, settings
+from cachekit.admin.target import Target
+from cachekit.cache import Cache
+from cachekit.errors import CachekitError, SettingsError, StoreError
+from cachekit.layer import AttachedLayers
+from cachekit.messages import describe, format_size
+from cachekit.settings import Settings
+
+_SLOW_ROUND_TRIP_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # "ok", "warning" or "problem".
+    finding: str
+    fix: str = ""
+
+
+def setting_sources(chosen: Settings, from_flags: set[str]) -> Iterator[tuple[str, str, str]]:
+    """Each setting's name, its value without any secret, and where it came from."""
+    defaults = Settings()
+    for name, value in vars(chosen).items():
+        variables = [settings.variable(name)]
+        variables += {"secret": [settings.variable("secret_file")]}.get(name, [])
+        variables += [*settings.TORCH_ADDRESS, *settings.TORCH_SWITCHES] if name == "url" else []
+        source = next((v for v in variables if os.environ.get(v, "").strip()), "default")
+        if name != "url" and source != "default" and value == getattr(defaults, name):
+            source += ", or default"  # A value that was not understood leaves the default.
+        yield name, _shown(name, value), f"--{name}" if name in from_flags else source
+
+
+def _shown(name: str, value: object) -> str:
+    if name == "url":
+        return messages.redact_url(str(value))
+    if isinstance(value, bytes):
+        return "(set)"
+    if isinstance(value, dict):
+        return ",".join(f"{label}={text}" for label, text in value.items()) or "none"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, int | float):
+        return format_size(value) if name.endswith("size") else messages.format_duration(value)
+    return str(value or ("never" if name == "ttl" else "none"))
+
+
+def examine(url: str | None, namespace: str | None) -> tuple[Settings | None, list[Check]]:
+    checks = []
+    try:
+        with messages.collected() as warnings:
+            target = Target.open(url, namespace)
+    except SettingsError as error:
+        checks.append(Check("settings", "problem", str(error), "Correct it; jobs run uncached"))
+        return None, [*checks, *_plugins()]
+    checks += [Check("settings", "warning", warning, "Correct it") for warning in warnings]
+    checks += [*_activation(), *_store(target), _signing(target.settings), *_plugins()]
+    return target.settings, [*checks, *_layers(target.settings)]
+
+
+def _activation() -> Iterator[Check]:
+    if settings.is_disabled(os.environ):
+        yield Check("activation", "problem", "CACHEKIT_DISABLE is set", "Unset it")
+    elif not settings.asks_for_cache(os.environ):
+        fix = "Set CACHEKIT_URL, or call cachekit.enable()"
+        yield Check("activation", "warning", "nothing in this environment turns it on", fix)
+    elif os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        finding = "TORCH_DEVICE_BACKEND_AUTOLOAD keeps torch from loading cachekit"
+        yield Check("activation", "problem", finding, "Unset it, or call cachekit.enable()")
+    else:
+        yield Check("activation", "ok", "`import torch` turns it on")
+
+
+def _store(target: Target) -> Iterator[Check]:
+    try:
+        target.check_reachable()
+        round_trip = statistics.median(_time_a_read(target) for _ in range(5))
+    except StoreError as fault:
+        yield Check("store", "problem", f"{target.location}: {fault}", fault.remedy)
+        return
+    facts: dict[str, str] = {}
+    with contextlib.suppress(StoreError):  # It takes a right that jobs do not need.
+        facts = target.store.describe()
+    yield Check("store", "ok", f"reachable ({facts.get('type', 'of an unknown type')})")
+    is_slow = round_trip > _SLOW_ROUND_TRIP_SECONDS
+    fix = "Move the store closer to the jobs" if is_slow else ""
+    yield Check("round trip", "warning" if is_slow else "ok", f"{round_trip * 1000:.2f} ms", fix)
+    yield _rights(target)
+    yield _eviction(facts, target.settings)
+
+
+def _time_a_read(target: Target) -> float:
+    started = time.perf_counter()
+    target.store.peek([hints.name(target.settings.namespace, "doctor")], 1)
+    return time.perf_counter() - started
+
+
+def _rights(target: Target) -> Check:
+    store, identity = target.store, uuid.uuid4().hex
+    names = [hints.name(target.settings.namespace, "doctor", f"{identity}{n}") for n in range(4)]
+    try:
+        store.members(names[:1], 1)
+        if target.settings.read_only:
+            return Check("rights", "ok", "can read; in read-only mode no write is tried")
+        try:
+            store.put(names[0], b"1", 60)
+            store.touch(names[:1], 600)
+            store.add_members({names[1]: ["member"]}, 1, 60)
+            store.add_counts(names[2], {"count": 1}, 60)
+            store.lease(names[3], identity, 1)
+        finally:
+            store.delete(names)
+    except StoreError as fault:
+        return Check("rights", "problem", str(fault), fault.remedy)
+    return Check("rights", "ok", "can read and write")
+
+
+def _eviction(facts: dict[str, str], chosen: Settings) -> Check:
+    policy = facts.get("maxmemory_policy")
+    if policy is None:
+        if "eviction" in facts:
+            cap = format_size(chosen.max_directory_size)
+            return Check("eviction", "ok", f"{facts['eviction']}, beyond {cap}")
+        return Check("eviction", "warning", "the store does not say", "Check its policy by hand")
+    wanted = "volatile-lru" if chosen.ttl else "allkeys-lru"
+    if facts.get("maxmemory") == "0":
+        fix = f"Set maxmemory, and maxmemory-policy {wanted}"
+        return Check("eviction", "warning", "the server has no memory limit", fix)
+    if policy == "noeviction" or (policy.startswith("volatile") and not chosen.ttl):
+        finding = f"under {policy}, a full server refuses new entries"
+        return Check("eviction", "warning", finding, f"Set maxmemory-policy {wanted}")
+    return Check("eviction", "ok", f"{policy}, beyond {format_size(int(facts['maxmemory']))}")
+
+
+def _signing(chosen: Settings) -> Check:
+    if chosen.secret:
+        return Check("signing", "ok", f"on, as signer {seal.signer_id(chosen.secret)}")
+    finding = "off: whoever can write to the store can run code in every job"
+    return Check("signing", "warning", finding, "Set CACHEKIT_SECRET or CACHEKIT_SECRET_FILE")
+
+
+def _plugins() -> Iterator[Check]:
+    found = plugins.installed()
+    yield Check("plugins", "ok", ", ".join(found.names()))
+    try:
+        found.require_all_loaded()
+    except CachekitError as error:
+        yield Check("plugins", "problem", str(error), "Until then the cache is off")
+        return
+    try:
+        found.fingerprint("host", None)
+    except Exception as error:  # noqa: BLE001 - whatever it is, jobs would meet it too
+        yield Check("host", "problem", str(error), "The cache is off on this host")
+
+
+def _layers(chosen: Settings) -> Iterator[Check]:
+    if importlib.util.find_spec("torch") is None:
+        yield Check("layers", "warning", "torch is not installed here", "Run this where jobs run")
+        return
+    from cachekit import runtime
+
+    runtime.disable()  # Or importing torch would attach a second set.
+    found = plugins.installed()
+    layers = found.layers()
+    attached = AttachedLayers(Cache(chosen, found), layers)
+    idle, missing = [], {}
+    with messages.collected():
+        version = importlib.import_module("torch").__version__
+        for layer in layers:
+            for module in layer.attach:
+                if importlib.util.find_spec(module.partition(".")[0]) is None:
+                    idle.append(layer.name)
+                    continue
+                try:
+                    importlib.import_module(module)
+                except Exception as error:  # noqa: BLE001 - reported below
+                    missing[layer.name] = describe(error)
+        attached.attach()
+        attached.detach()
+    off = missing | attached.turned_off
+    working = [layer.name for layer in layers if layer.name not in {*off, *idle}]
+    yield Check("layers", "ok", f"attach to torch {version}: {', '.join(working)}")
+    if idle:
+        yield Check("layers", "ok", f"idle without Triton: {', '.join(dict.fromkeys(idle))}")
+    for name, cause in off.items():
+        yield Check(
+            f"layer {name}", "problem", cause, "Upgrade cachekit, or use torch 2.11 to 2.16"
+        )

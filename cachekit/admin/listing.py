@@ -1,0 +1,156 @@
+"""Entries as rows, from their headers and hints alone. No seal is checked for a listing."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cachekit import entry, hints
+from cachekit.admin.target import Progress, Target, batches, no_progress, unique
+from cachekit.errors import EntryError
+from cachekit.key import Key
+
+_USUAL_HEADER_BYTES = 4096
+_TORCH_PREFIX = "pt2:"
+_ALWAYS_GPU = ("triton", "triton_module", "kernel", "best_config", "triton_autotune")
+
+
+class Row(NamedTuple):
+    key: str
+    kind: str
+    name: str
+    size: int
+    created: float | None = None
+    last_used: float | None = None
+    compile_seconds: float | None = None
+    labels: tuple[tuple[str, str], ...] = ()
+    torch: str | None = None
+    device: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "labels": [f"{name}={value}" for name, value in self.labels]}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An entry must fit every field that is set."""
+
+    kinds: Sequence[str] = ()
+    labels: Sequence[tuple[str, str]] = ()
+    older_than: float | None = None
+    unused_for: float | None = None
+    torch: str | None = None
+    device: str | None = None
+    pytorch: bool = False  # PyTorch's own `pt2:` entries, in place of ours.
+
+    @property
+    def narrows(self) -> bool:
+        return self != Selection(pytorch=self.pytorch)
+
+    def fits(self, row: Row, now: float) -> bool:
+        ages = ((self.older_than, row.created), (self.unused_for, row.last_used))
+        return (
+            (not self.kinds or row.kind in self.kinds)
+            and all(label in row.labels for label in self.labels)
+            and all(age is None or (when is not None and now - when >= age) for age, when in ages)
+            and (self.torch is None or _is_version(row.torch or "", self.torch))
+            and (self.device is None or _is_device((row.device or "").lower(), self.device.lower()))
+        )
+
+
+def rows(target: Target, selection: Selection, progress: Progress = no_progress) -> Iterator[Row]:
+    now = time.time()
+    if selection.pytorch:
+        found = _torch_rows(target, progress)
+    else:
+        keys = (key for key in target.keys() if not selection.kinds or key.kind in selection.kinds)  # noqa: SIM118
+        found = rows_of(target, keys, progress)
+    return (row for row in found if selection.fits(row, now))
+
+
+def rows_of(target: Target, keys: Iterable[Key], progress: Progress = no_progress) -> Iterator[Row]:
+    shared_labels: dict[Any, Any] = {}  # Thousands of rows have the same few.
+    for batch in batches(keys):
+        starts = target.store.peek([str(key) for key in batch], _USUAL_HEADER_BYTES)
+        uses = target.store.members([key.hint("use") for key in batch], hints.MAX_USES)
+        for key, start, use in zip(batch, starts, uses, strict=True):
+            if start is not None:  # Else it has gone since the scan.
+                row = _row(key, _header(target, key, *start), start[1], use)
+                yield row._replace(labels=shared_labels.setdefault(row.labels, row.labels))
+        progress(len(batch))
+
+
+def _header(target: Target, key: Key, start: bytes, size: int) -> dict[str, Any] | None:
+    try:
+        return entry.read_header(start)
+    except EntryError:
+        if len(start) != _USUAL_HEADER_BYTES or size == len(start):
+            return None
+    (longer,) = target.store.peek([str(key)], entry.MAX_HEADER_BYTES + 256)
+    try:
+        return entry.read_header(longer[0] if longer else b"")
+    except EntryError:
+        return None
+
+
+def texts_in(header: dict[str, Any], field: str) -> dict[str, str]:
+    value = header.get(field)
+    return {str(k): str(v) for k, v in value.items()} if isinstance(value, dict) else {}
+
+
+def _row(key: Key, header: dict[str, Any] | None, size: int, use: dict[str, float]) -> Row:
+    kind = sys.intern(key.kind)
+    labels = tuple(hints.labels_in(use))
+    last_used = _a_time(use.get(hints.USED))
+    if header is None:
+        return Row(str(key), kind, "(unreadable)", size, last_used=last_used, labels=labels)
+    if not use:  # The hint is lost, so these are the writer's labels.
+        labels = tuple(sorted(texts_in(header, "labels").items()))
+    created = _a_time(header.get("created"))
+    torch, device = (
+        texts_in(header, "versions").get("torch"),
+        _device(kind, texts_in(header, "facts")),
+    )
+    return Row(
+        str(key),
+        kind,
+        str(header.get("name", ""))[:200],
+        size,
+        created,
+        last_used or created,
+        header["compile_seconds"],
+        labels,
+        torch and sys.intern(torch),
+        device and sys.intern(device),
+    )
+
+
+def _a_time(value: object) -> float | None:
+    return value if isinstance(value, float) and math.isfinite(value) and 0 < value < 1e11 else None
+
+
+def _device(kind: str, facts: dict[str, str]) -> str | None:
+    if facts.get("gpu", "none") != "none":
+        return facts["gpu"]
+    return "cpu" if "cpu_flags" in facts else "gpu" if kind in _ALWAYS_GPU else None
+
+
+def _is_version(version: str, wanted: str) -> bool:
+    """`2.1` stands for 2.1.2+cu121, and not for 2.14."""
+    return version.startswith(wanted) and not version[len(wanted) :][:1].isdigit()
+
+
+def _is_device(device: str, wanted: str) -> bool:
+    return device not in ("", "cpu") if wanted in ("gpu", "cuda") else wanted in device
+
+
+def _torch_rows(target: Target, progress: Progress) -> Iterator[Row]:
+    for names in batches(unique(target.store.scan(_TORCH_PREFIX))):
+        for name, start in zip(names, target.store.peek(names, 1), strict=True):
+            cache, separator, rest = name.removeprefix(_TORCH_PREFIX).partition("::")
+            if start is not None and separator:  # `pt2:<cache>::<key>:c1`, and nothing else.
+                kind = "pt2:" + (cache if len(cache) < 40 else "autotune")
+                yield Row(name, kind, rest.rpartition(":")[0], start[1])
+        progress(len(names))

@@ -1,0 +1,48 @@
+"""Copies entries to another store byte for byte, so that their seals and signatures still hold."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from cachekit import hints
+from cachekit.admin.inspection import open_entry
+from cachekit.admin.listing import Row
+from cachekit.admin.target import Progress, Target, batches, no_progress
+from cachekit.admin.verification import whole_values
+from cachekit.errors import EntryError
+from cachekit.key import STORABLE, Key
+
+
+@dataclass
+class Copied:
+    entries: int = 0
+    size: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)  # Key -> why.
+
+
+def copy(
+    source: Target, destination: Target, rows: Iterable[Row], progress: Progress = no_progress
+) -> Copied:
+    destination.require_writable()
+    store, ttl, copied = destination.store, destination.settings.ttl, Copied()
+    for batch in batches(rows):
+        labels = {row.key: row.labels for row in batch}
+        listings: dict[str, list[str]] = {}
+        uses = {}
+        for key, blob in whole_values(source, [key for key in map(Key.parse, labels) if key]):
+            try:
+                header = open_entry(source, key, blob).entry.header
+            except EntryError as error:
+                copied.left_out[str(key)] = str(error)
+                continue
+            store.put(str(key), blob, ttl)
+            with_family = Key.parse(str(key), str(header.get("family"))) or key
+            for name, members in hints.listings(with_family).items():
+                listings.setdefault(name, []).extend(members)
+            members = [hints.label_member(*label) for label in labels[str(key)]]
+            uses[key.hint("use")] = [hints.USED, *filter(STORABLE.fullmatch, members)]
+            copied.entries += 1
+            copied.size += len(blob)
+        store.add_members(listings, hints.MAX_MEMBERS, ttl)
+        store.add_members(uses, hints.MAX_USES, ttl)
+        progress(len(batch))
+    return copied

@@ -1,0 +1,114 @@
+"""The commands that change a store: evict and copy."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from cachekit import values
+from cachekit.admin import eviction, listing, transfer
+from cachekit.cli import options, output
+from cachekit.cli.output import Exit
+from cachekit.errors import CachekitError, SettingsError
+from cachekit.messages import as_text, say
+
+
+def evict(
+    keys: Annotated[list[str] | None, typer.Argument(help="As `ls` prints them.")] = None,
+    kind: options.Kinds = None,
+    label: options.Labels = None,
+    older_than: options.OlderThan = None,
+    unused_for: options.UnusedFor = None,
+    torch: options.Torch = None,
+    device: options.Device = None,
+    pytorch: options.Pytorch = False,
+    to_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep the most valuable that fit, as 2GB.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="With no filter: all of it.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+    all_namespaces: options.AllNamespaces = False,
+) -> None:
+    """Remove entries. It is safe while jobs run."""
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch)
+    down_to = None if to_size is None else options.parsed("--to-size", _size, to_size)
+    if not (keys or chosen.narrows or down_to is not None or everything):
+        raise SettingsError("name keys, a filter or --to-size; to evict everything, say --all")
+    if keys and pytorch:
+        raise SettingsError("PyTorch's entries are evicted by --kind, --to-size or --all")
+    target = options.open_target(url, namespace, all_namespaces)
+    if not dry_run:
+        target.require_writable()
+
+    with output.progress("reading") as progress:
+        if keys:
+            named = listing.rows_of(target, dict.fromkeys(target.resolve(keys)))
+            rows = iter([row for row in named if chosen.fits(row, time.time())])
+        else:
+            rows = listing.rows(target, chosen, progress)
+        plan = eviction.plan(rows, chosen.labels, down_to)
+    what = output.amount(len(plan.evict), plan.size)
+    if plan.unlabel:
+        what += f"; {len(plan.unlabel)} that others use too only lose the label"
+
+    if (plan.evict or plan.unlabel) and not dry_run:
+        if not yes and not _confirm(f"Evict from {target.location}: {what}?"):
+            raise CachekitError("nothing was evicted; to evict without being asked, say --yes")
+        with output.progress("evicting") as progress:
+            eviction.carry_out(target, plan, progress)
+    if json:
+        evicted, unlabelled = [row.key for row in plan.evict], [row.key for row, _ in plan.unlabel]
+        output.as_json(
+            {"dry_run": dry_run, "size": plan.size, "evicted": evicted, "unlabelled": unlabelled}
+        )
+        return
+    if dry_run and plan.evict:
+        output.entries(plan.evict)
+    output.line(f"{'Would evict' if dry_run else 'Evicted'} {what}.")
+
+
+def _size(text: str) -> int:
+    return 0 if text.strip() == "0" else values.size(text)
+
+
+def _confirm(question: str) -> bool:
+    print(f"{as_text(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    return answer.strip().lower() in ("y", "yes")
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A URL or a folder.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="A URL or a folder.")],
+    kind: options.Kinds = None,
+    label: options.Labels = None,
+    older_than: options.OlderThan = None,
+    unused_for: options.UnusedFor = None,
+    torch: options.Torch = None,
+    device: options.Device = None,
+    json: options.Json = False,
+    namespace: options.Namespace = None,
+    all_namespaces: options.AllNamespaces = False,
+) -> None:
+    """Copy entries to another store, with their seals and labels."""
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device)
+    origin = options.open_target(source, namespace, all_namespaces)
+    target = options.open_target(destination, namespace)
+    options.session.location = f"{origin.location} or {target.location}"
+    with output.progress("copying") as progress:
+        copied = transfer.copy(origin, target, listing.rows(origin, chosen), progress)
+    if json:
+        output.as_json(vars(copied))
+    else:
+        output.line(f"Copied {output.amount(copied.entries, copied.size)}, to {target.location}.")
+        for key, problem in copied.left_out.items():
+            say(f"left out {key}: {problem}")
+    if copied.left_out:
+        raise typer.Exit(Exit.FINDING)

@@ -1,0 +1,102 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import typer
+
+from cachekit import values
+from cachekit.admin.listing import Selection
+from cachekit.admin.target import Target
+from cachekit.errors import SettingsError
+from cachekit.messages import redact_url
+
+T = TypeVar("T")
+
+
+def _filter(flag: str, metavar: str, meaning: str) -> object:
+    return typer.Option(flag, metavar=metavar, help=meaning)
+
+
+Url = Annotated[str | None, _filter("--url", "URL", "The store. Default: as for a job.")]
+Namespace = Annotated[str | None, _filter("--namespace", "NAME", "Default: as for a job.")]
+AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", help="Every namespace.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Kinds = Annotated[list[str] | None, _filter("--kind", "KIND", "Such as fx or cpp. Repeatable.")]
+Labels = Annotated[list[str] | None, _filter("--label", "K=V", "With this label. Repeatable.")]
+OlderThan = Annotated[str | None, _filter("--older-than", "AGE", "Stored so long ago, as 7d.")]
+UnusedFor = Annotated[str | None, _filter("--unused-for", "AGE", "Not used for so long.")]
+Torch = Annotated[str | None, _filter("--torch", "VERSION", "Built by this torch, as 2.14.")]
+Device = Annotated[str | None, _filter("--device", "DEVICE", "cpu, gpu, or a model, as H100.")]
+Pytorch = Annotated[bool, typer.Option("--pytorch", help="PyTorch's own pt2:* entries instead.")]
+
+
+@dataclass
+class _Session:
+    url: str | None = None  # From before the command's name.
+    location: str = "the store"  # The one in use, for an error message.
+
+
+session = _Session()
+
+
+def open_target(url: str | None, namespace: str | None, all_namespaces: bool = False) -> Target:
+    target = Target.open(session.url if url is None else url, namespace, all_namespaces)
+    session.location = target.location
+    return target.check_reachable()
+
+
+def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise SettingsError(f"{flag}: {error}") from None
+
+
+def selection(
+    kinds: Sequence[str] | None,
+    labels: Sequence[str] | None,
+    older_than: str | None,
+    unused_for: str | None,
+    torch: str | None,
+    device: str | None,
+    pytorch: bool = False,
+) -> Selection:
+    # An unset shell variable must not turn a filter into "everything".
+    if any(
+        text is not None and not text.strip(", ")
+        for text in (*(kinds or ()), *(labels or ()), torch, device)
+    ):
+        raise SettingsError("a filter is empty")
+    if pytorch and (labels or older_than or unused_for or torch or device):
+        raise SettingsError("PyTorch's entries have no age, labels or versions; use --kind alone")
+    return Selection(
+        tuple(kind.strip().lower() for text in kinds or () for kind in text.split(",")),
+        tuple(pair for text in labels or () for pair in parsed("--label", _labels, text)),
+        None if older_than is None else parsed("--older-than", _age, older_than),
+        None if unused_for is None else parsed("--unused-for", _age, unused_for),
+        torch and torch.strip(),
+        device and device.strip(),
+        pytorch,
+    )
+
+
+def _labels(text: str) -> list[tuple[str, str]]:
+    name, equals, value = text.partition("=")
+    if equals and "," in value and "=" not in value:  # `enable(labels=...)` allows a comma.
+        return [(name.strip(), value.strip())]
+    return list(values.labels(text).items())
+
+
+def _age(text: str) -> float:
+    return 0.0 if text.strip().rstrip("smhdw") == "0" else values.seconds(text)
+
+
+def without_credentials(message: str, arguments: Sequence[str]) -> str:
+    """A usage error may repeat an argument, and the argument may be a URL in the wrong place."""
+    for argument in arguments:
+        for url in (argument, argument.partition("=")[2]):
+            if "://" in url and not url.startswith("-"):
+                message = message.replace(url, redact_url(url))
+    return message

@@ -1,0 +1,227 @@
+"""The commands that only look: ls, show, stats and explain."""
+
+import enum
+import heapq
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from cachekit.admin import inspection, listing, summary
+from cachekit.admin.listing import Row
+from cachekit.admin.target import short
+from cachekit.cli import options, output
+from cachekit.errors import CachekitError, EntryError, SettingsError
+from cachekit.explanation import Explanation
+from cachekit.key import Key
+from cachekit.messages import format_duration, format_size
+
+_MOST_CAUSES = 20
+_SEALS = {
+    "unsigned": "checksum holds; not signed",
+    "signed": "checksum and signature hold",
+    "other signer": "checksum holds; signed with a secret that is not set here",
+}
+
+
+class Order(str, enum.Enum):
+    used = "used"
+    age = "age"
+    size = "size"
+    compile = "compile"
+    name = "name"
+    kind = "kind"
+
+
+def _sort_key(order: Order) -> Any:
+    """Numbers with the largest or latest first, and words by the alphabet."""
+    if order.value in ("name", "kind"):
+        return lambda row: (getattr(row, order.value), row.key)
+    fields = {"used": "last_used", "age": "created", "size": "size", "compile": "compile_seconds"}
+    return lambda row: -(getattr(row, fields[order.value]) or 0)
+
+
+def ls(
+    kind: options.Kinds = None,
+    label: options.Labels = None,
+    older_than: options.OlderThan = None,
+    unused_for: options.UnusedFor = None,
+    torch: options.Torch = None,
+    device: options.Device = None,
+    pytorch: options.Pytorch = False,
+    sort: Annotated[Order, typer.Option(help="Latest or largest first.")] = Order.used,
+    reverse: Annotated[bool, typer.Option("--reverse", help="In the opposite order.")] = False,
+    limit: Annotated[int | None, typer.Option(min=0, help="Only the first so many.")] = None,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+    all_namespaces: options.AllNamespaces = False,
+) -> None:
+    """List entries."""
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch)
+    target = options.open_target(url, namespace, all_namespaces)
+    with output.progress("reading") as progress:
+        found = listing.rows(target, chosen, progress)
+        if limit is None:
+            rows: list[Row] = sorted(found, key=_sort_key(sort), reverse=reverse)
+        else:
+            rows = (heapq.nlargest if reverse else heapq.nsmallest)(limit, found, _sort_key(sort))
+    if json:
+        output.json_array(row.as_json() for row in rows)
+    elif rows or not sys.stdout.isatty():
+        output.entries(rows)
+    if not json and sys.stdout.isatty():
+        nothing = "No entry fits." if chosen.narrows else f"No entries in {target.location}."
+        output.line(output.amount(len(rows), sum(row.size for row in rows)) if rows else nothing)
+
+
+def show(
+    key: Annotated[str, typer.Argument(help="As `ls` prints it, or any unique start of it.")],
+    extract: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write out its source and binaries.")
+    ] = None,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Show one entry in full. Nothing in it is unpickled or run."""
+    target = options.open_target(url, namespace)
+    (found,) = target.resolve([key])
+    try:
+        opened = inspection.open_entry(target, found)
+    except EntryError as error:
+        raise CachekitError(f"cannot show {found}: {error}. See `cachekit verify`.") from None
+    shown = inspection.describe(target, found, opened)
+    shown["extracted"] = inspection.extract(opened.entry, extract) if extract else []
+    if json:
+        output.as_json(shown)
+        return
+    fields = [
+        *((name, shown[name]) for name in ("key", "kind", "name")),
+        ("size", format_size(shown["size"])),
+        ("stored", f"{output.ago(shown['created'])} ago, by {shown['producer']}"),
+        ("last used", f"{output.ago(shown['last_used'])} ago"),
+        ("compile time", f"{shown['compile_seconds'] or 0:.1f} s"),
+        ("labels", ", ".join(shown["labels"]) or "none"),
+        ("versions", ", ".join(" ".join(pair) for pair in shown["versions"].items())),
+        ("seal", _SEALS[shown["seal"]]),
+        (
+            "stripped",
+            ", ".join(f"{n} {rule}" for rule, n in shown["stripped"].items()) or "nothing",
+        ),
+        *(("file", f"{name} ({format_size(size)})") for name, size in shown["files"].items()),
+        *(("fact", f"{name}: {value}") for name, value in sorted(shown["facts"].items())),
+        *(("extracted", path) for path in shown["extracted"]),
+    ]
+    output.table(("field", "value"), fields, titles=False)
+
+
+def stats(
+    prometheus: Annotated[bool, typer.Option("--prometheus", help="In its text format.")] = False,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Show size by kind and label, and the fleet's hits, misses and time saved."""
+    if prometheus and json:
+        raise SettingsError("choose --prometheus or --json, not both")
+    target = options.open_target(url, namespace)
+    with output.progress("reading") as progress:
+        found = summary.summarise(target, progress)
+    if json:
+        output.as_json(found)
+    elif prometheus:
+        sys.stdout.write(summary.as_prometheus(found))
+    else:
+        _print_stats(target.location, found)
+
+
+def _print_stats(location: str, found: dict[str, Any]) -> None:
+    saved = found["seconds_saved"]
+    output.line(f"{location}: {output.amount(found['entries'], found['size'])}")
+    output.line(
+        f"Jobs have had {found['hits']} hits and {found['misses']} misses, and "
+        f"{'saved' if saved >= 0 else 'lost'} {format_duration(abs(saved), True)}."
+    )
+    nothing = {"entries": 0, "size": 0}
+    kinds = [
+        (
+            kind,
+            found["kinds"].get(kind, nothing)["entries"],
+            format_size(found["kinds"].get(kind, nothing)["size"]),
+            found["hits_by_kind"].get(kind, 0),
+            sum(found["misses_by_kind"].get(kind, {}).values()),
+        )
+        for kind in sorted({*found["kinds"], *found["hits_by_kind"], *found["misses_by_kind"]})
+    ]
+    labels = [(name, n["entries"], format_size(n["size"])) for name, n in found["labels"].items()]
+    for columns, rows in (
+        (("kind", "entries", "size", "hits", "misses"), kinds),
+        (("label", "entries", "size"), labels),
+        (("miss reason", "count"), list(found["miss_reasons"].items())),
+    ):
+        if rows:
+            output.line()
+            output.table(columns, rows, count=len(rows))
+
+
+def explain(
+    keys: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[A [B]]", help="An entry to account for, or two to compare."),
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many recent misses.")] = 1,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Say why the latest miss missed: what differs from the nearest entry."""
+    if keys and len(keys) > 2:
+        raise SettingsError("explain takes at most two keys")
+    target = options.open_target(url, namespace)
+    found = target.resolve(keys) if keys else []
+    if len(found) == 2:
+        differences = inspection.compare(target, *found)
+        if json:
+            output.as_json([asdict(difference) for difference in differences])
+            return
+        for text in map(str, differences) if differences else ["Nothing that is recorded differs."]:
+            output.line(text)
+        return
+    if found:
+        explanations = [inspection.explain_entry(target, found[0])]
+    else:
+        explanations = inspection.recent_misses(target, last)
+    if json:
+        output.as_json([_as_json(one) for one in explanations])
+    elif not explanations:
+        output.line(f"No miss is on record in {target.location}.")
+    for one in explanations if not json else ():
+        _print_explanation(one)
+
+
+def _as_json(one: Explanation) -> dict[str, Any]:
+    return {
+        **{name: getattr(one.miss, name) for name in ("key", "name", "reason", "detail", "time")},
+        "nearest": one.nearest,
+        "differences": [asdict(difference) for difference in one.differences],
+        "causes": one.causes(),
+    }
+
+
+def _print_explanation(one: Explanation) -> None:
+    miss, nearest = one.miss, Key.parse(one.nearest or "")
+    key = Key.parse(miss.key)
+    what = f"{key.kind} {short(key)}" if key else "?"
+    against = (
+        f"; from the nearest entry, {short(nearest)}, it differs in"
+        if one.differences and nearest
+        else ""
+    )
+    output.line(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago{against}:")
+    causes = one.causes()
+    for cause in causes[:_MOST_CAUSES]:
+        output.line(f"  {cause}")
+    if causes[_MOST_CAUSES:]:
+        output.line(f"  and {len(causes) - _MOST_CAUSES} more; --json has them all")

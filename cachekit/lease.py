@@ -1,0 +1,145 @@
+"""One compile for a fleet: the first process to miss takes a lease, and the others wait for it.
+
+It cannot deadlock. A lease ends with the compile call that took it, whatever became of the graph.
+A process waits only while it holds no lease of the same or a later stage, and stages are ordered.
+And every wait is bounded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from cachekit.errors import StoreError
+from cachekit.key import Key, escape
+from cachekit.messages import warn_once
+from cachekit.store import Store
+from cachekit.writer import Note
+
+if TYPE_CHECKING:
+    from cachekit.cache import Cache
+
+LEASE_SECONDS = 8.0  # How long a dead holder is waited for. It is renewed four times as often.
+LONGEST_HOLD_SECONDS = 1800.0
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 1.0
+
+
+class _Held:
+    def __init__(self, cache: Cache, name: str, holder: str, stage: int) -> None:
+        self.stage = stage
+        self._cache, self._name, self._holder = cache, name, holder
+        self._ended = threading.Event()
+        self._busy = threading.Lock()  # A renewal must not come after the release.
+        threading.Thread(target=self._renew, name="cachekit-lease", daemon=True).start()
+
+    def release(self) -> None:
+        """Through the writer's queue, so that it follows the uploads that the waiters are after."""
+
+        def write(store: Store) -> None:
+            with self._busy:
+                self._ended.set()
+            store.release(self._name, self._holder)
+
+        self._cache.submit(Note(write, frees_space=True, finally_=self._ended.set))
+
+    def _renew(self) -> None:
+        give_up = time.monotonic() + LONGEST_HOLD_SECONDS
+        while not self._ended.wait(LEASE_SECONDS / 4) and time.monotonic() < give_up:
+            with self._busy, contextlib.suppress(StoreError):
+                if self._ended.is_set():
+                    return
+                if _ask(self._cache, self._name, self._holder, polling=True) != self._holder:
+                    return
+
+
+_scope: ContextVar[list[_Held] | None] = ContextVar("cachekit_lease_scope", default=None)
+
+
+class Leases:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._working_on: list[_Held] = []  # On any thread: a backward is compiled on another.
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Around a compile call. The leases taken inside it end with it."""
+        taken: list[_Held] = []
+        reset = _scope.set(taken)
+        try:
+            yield
+        finally:
+            _scope.reset(reset)
+            for held in taken:
+                self._end(held)
+
+    def share(
+        self, key: Key, look_again: Callable[[], object], *, stage: int, holders: int
+    ) -> None:
+        """After a miss: return once `look_again` finds it, or it is this process's turn to compile.
+
+        At most `holders` others are waited for in turn. Were there no such limit, a graph that
+        cannot be stored would be compiled by a whole fleet, one machine after the other.
+        """
+        settings, scope = self._cache.settings, _scope.get()
+        if scope is None or settings.read_only or not settings.wait:
+            return
+        if any(held.stage >= stage for held in list(self._working_on)):
+            return
+        name, me = key.hint("lease"), _new_holder()
+        give_up = time.monotonic() + settings.wait
+        with contextlib.suppress(StoreError):  # It has been reported, and we compile.
+            holder = _ask(self._cache, name, me, polling=False)
+            for _ in range(holders):
+                if holder == me:
+                    break
+                self._announce(key, holder)
+                previous, holder = holder, self._outwait(name, me, holder, give_up)
+                if holder == previous:
+                    warn_once("waited", f"stopped waiting for {holder}, and compiles it too.")
+                    return
+                if holder != me and look_again():
+                    return
+            if holder == me:
+                held = _Held(self._cache, name, me, stage)
+                scope.append(held)
+                self._working_on.append(held)
+                if look_again():  # The last holder may have finished just after our miss.
+                    scope.remove(held)
+                    self._end(held)
+
+    def _outwait(self, name: str, me: str, holder: str, give_up: float) -> str:
+        """Whose the lease is once it has left `holder`, or when the time is up."""
+        pause, current = _FIRST_POLL_SECONDS, holder
+        while current == holder and (left := give_up - time.monotonic()) > 0:
+            time.sleep(min(left, pause * random.uniform(0.5, 1)))
+            pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
+            current = _ask(self._cache, name, me, polling=True)
+        return current
+
+    def _announce(self, key: Key, holder: str) -> None:
+        warn_once(
+            "waiting",
+            f"waiting for {holder[:100]}, which is compiling {key.name} (at most "
+            f"{self._cache.settings.wait:g} s a graph; CACHEKIT_WAIT=0 turns waiting off).",
+        )
+
+    def _end(self, held: _Held) -> None:
+        with contextlib.suppress(ValueError):  # In a forked child, the lease is the parent's.
+            self._working_on.remove(held)
+            held.release()
+
+
+def _ask(cache: Cache, name: str, me: str, *, polling: bool) -> str:
+    return cache.remote.ask(lambda store: store.lease(name, me, LEASE_SECONDS), charged=not polling)
+
+
+def _new_holder() -> str:
+    return f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:8]}"

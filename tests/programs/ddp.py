@@ -1,0 +1,44 @@
+"""Under torchrun: DDP steps on gloo, with each rank's store chosen step by step.
+
+Each argument is one step: a URL for each rank, with commas between. "sync" makes the ranks agree
+on their partitioning, which is a collective inside the compiler.
+"""
+
+import copy
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+from probe import report
+from torch._dynamo.utils import counters
+
+import cachekit
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+steps = []
+for step in sys.argv[1:]:
+    urls = step.split(",")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+    torch._dynamo.reset()
+    counters.clear()
+    cachekit.enable(urls[rank])
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(2)))
+    reference, batches = copy.deepcopy(model), torch.randn(2, 4, 8)
+    with torch._functorch.config.patch(_sync_decision_cross_ranks="sync" in urls):
+        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model))
+        compiled(batches[rank]).sum().backward()
+    (reference(batches).sum() / 2).backward()
+    torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, reference)))
+
+    cachekit.flush()
+    hits = [None, None]
+    dist.all_gather_object(hits, counters["inductor"]["fxgraph_cache_hit"])
+    steps.append(hits)
+if rank == 0:
+    report(fx_hits=steps)
+dist.destroy_process_group()
