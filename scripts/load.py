@@ -25,7 +25,7 @@ from scripts.redis_server import RedisServer
 
 MODEL = [("aot", 25_000), ("fx", 75_000), *[("cpp", 17_000)] * 11]
 HEADER = """\
-| store | entries stored | p50 | p99 | commands a start | server CPU a start | bytes a start | errors |
+| store | entries stored | p50 | p99 | commands | server CPU | bytes sent | errors |
 |---|---|---|---|---|---|---|---|"""
 
 

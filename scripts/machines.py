@@ -126,7 +126,8 @@ class Machine:
 
     def _compiler_runs(self) -> list[str]:
         # Triton's key holds the version of ptxas, so asking for that is no build.
-        return [line for line in self._log.read_text().splitlines() if line != "ptxas --version"]
+        runs = self._log.read_text().splitlines()
+        return [run for run in runs if not (run.startswith("ptxas") and run.endswith(" --version"))]
 
     def _shim(self, name: str, real: str) -> Path:
         path = self.root / "shims" / name
@@ -139,5 +140,11 @@ class Machine:
         triton = importlib.util.find_spec("triton")
         if triton is None or triton.origin is None:
             return {}
-        real = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
-        return {"TRITON_PTXAS_PATH": str(self._shim("ptxas", str(real)))}
+        tools = Path(triton.origin).parent / "backends" / "nvidia" / "bin"
+        # Triton has a second one for newer GPUs, which from 3.9 on include sm_90.
+        return {
+            f"TRITON_{name.upper().replace('-', '_')}_PATH": str(
+                self._shim(name, str(tools / name))
+            )
+            for name in ("ptxas", "ptxas-blackwell")
+        }

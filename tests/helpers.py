@@ -43,3 +43,4 @@ def assert_warm(run):
     assert run.compiler_runs == []
     assert aot_hits > 0 and fx_hits > 0 and misses == 0, run.report
     assert run.warnings == []
+    assert "_config_module.py" not in run.stderr  # torch's warning that we read an old setting.

@@ -61,3 +61,12 @@ def torch_is_freezing() -> bool:
         (runtime_cache and (runtime_cache.capturing() or runtime_cache.has_frozen_cpp_kernels()))
         or (no_compile and no_compile.is_compilation_forbidden())
     )
+
+
+def live_settings(config: Any) -> dict[str, Any]:
+    """A torch config's declarations, without the deprecated ones, which warn when they are read."""
+    return {
+        name: declared
+        for name, declared in config._config.items()
+        if not getattr(declared, "deprecated", False)
+    }

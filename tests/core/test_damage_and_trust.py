@@ -61,7 +61,7 @@ def test_a_false_index_is_a_miss_and_the_next_compile_repairs_it(damage, server,
 def test_a_damaged_local_copy_is_fetched_again(new_cache, tmp_path):
     cache = new_cache()
     save(cache)
-    (copy,) = tmp_path.glob("disk0/cachekit/*/*+test+*")
+    (copy,) = tmp_path.glob("disk0/cachekit/*/*+default+test+*")
     copy.write_bytes(copy.read_bytes()[:-1] + b"?")
     assert load(cache) == FILES
     assert cache.decode(key_of(cache), copy.read_bytes()).files == FILES

@@ -55,7 +55,7 @@ def test_what_was_built_while_the_store_was_down_is_uploaded_by_the_next_run(mac
 
 def rewrite(store, kind, edit, secret=None):
     """Replace the files of an entry, under a valid checksum."""
-    (path,) = store.glob(f"*/*+{kind}+*")
+    (path,) = store.glob(f"*/*+default+{kind}+*")
     header = msgpack.unpackb(path.read_bytes())["header"]
     files = entry.decode(path.read_bytes(), header["key"], None, 10**8).files
     path.write_bytes(entry.encode(header, {**files, **edit(files)}, secret, 10**8))
@@ -64,7 +64,7 @@ def rewrite(store, kind, edit, secret=None):
 def test_damaged_entries_are_misses_and_the_compile_repairs_them(machine, tmp_path):
     store = tmp_path / "store"
     machine().play("pointwise")
-    (graph,) = store.glob("*/*+fx+*")
+    (graph,) = store.glob("*/*+default+fx+*")
     graph.write_bytes(graph.read_bytes()[:-20] + b"x" * 20)
     rewrite(store, "cpp", lambda _: {"kernel.so": b"\x7fELF, and nothing else"})
 

@@ -35,7 +35,7 @@ def test_inference_with_torchs_own_defaults(machine, server):
     no_header = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     third = machine(quick=False, CACHEKIT_URL=server.url, **no_header).play("pointwise")
     assert third.count("isa_probe", "hits") == first.count("isa_probe", "uploads") > 0
-    assert len([run for run in third.compiler_runs if " -o " in run]) == 1
+    assert len([run for run in third.compiler_runs if ".cpp " in run]) == 1
 
 
 def test_a_training_step(machine):
@@ -65,7 +65,7 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
     no_header = {"quick": False, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     machine(**no_header).play("pointwise")
     for entry in (tmp_path / "store").glob("*/*"):
-        if "+cpp+" in entry.name or "+isa_probe+" in entry.name:
+        if "+default+cpp+" in entry.name or "+default+isa_probe+" in entry.name:
             entry.unlink()
     fails_probes = (
         "from torch._inductor.cpu_vec_isa import VecISA\n"

@@ -1,16 +1,28 @@
+"""The tutorial's plugin, installed as a distribution of its own."""
+
 import shutil
 import subprocess
 import sys
 
 import msgpack
+import pytest
 
 from scripts.machines import PROJECT
+from tests.helpers import assert_warm
+
+EXAMPLE = PROJECT / "examples" / "plugin"
 
 
-def test_an_installed_plugin_adds_a_rule_for_its_own_handle(machine, tmp_path):
-    source = shutil.copytree(PROJECT / "tests" / "example_plugin", tmp_path / "source")
-    install = ["install", "-q", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(EXAMPLE, folder / "source")
+    install = ["install", "-q", "--no-index", "--no-build-isolation", "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "pip", *install, source], check=True)
+    return folder / "site"
+
+
+def test_its_rule_carries_its_own_handle(machine, site, tmp_path):
     blob = tmp_path / "blob"
     write = (
         "import cachekit, example_plugin, sys\n"
@@ -23,14 +35,18 @@ def test_an_installed_plugin_adds_a_rule_for_its_own_handle(machine, tmp_path):
         "scratch = got['b']\n"
         "probe.report(found=[scratch.size, scratch.file.writable(), got['a'][0] is scratch])"
     )
+    not_installed = machine(PYTHONPATH=EXAMPLE).run(["-B", "-c", write, blob], check=False)
+    assert "dict['b'].file: an open file" in not_installed.stderr
 
-    merely_importable = machine(PYTHONPATH=PROJECT / "tests" / "example_plugin")
-    assert (
-        "dict['b'].file: an open file"
-        in merely_importable.run(["-c", write, blob], check=False).stderr
-    )
-
-    machine(PYTHONPATH=tmp_path / "site").run(["-c", write, blob])
+    machine(PYTHONPATH=site).run(["-c", write, blob])
     assert msgpack.unpackb(blob.read_bytes())["header"]["stripped"] == {"example.scratch": 1}
-    run = machine(PYTHONPATH=tmp_path / "site").run(["-c", read, blob])
-    assert run.report["found"] == [64, True, True]
+    assert machine(PYTHONPATH=site).run(["-c", read, blob]).report["found"] == [64, True, True]
+
+
+def test_its_store_keeps_the_contract_and_serves_a_job(machine, site, tmp_path):
+    tester = machine(PYTHONPATH=site, CACHEKIT_URL="")
+    tester.run(["-m", "pytest", "-q", tester.copy_in(EXAMPLE / "test_example_plugin.py")])
+
+    settings = {"PYTHONPATH": site, "CACHEKIT_URL": f"sqlite://{tmp_path}/cache.db"}
+    machine(**settings).play("matmul")
+    assert_warm(machine(**settings).play("matmul"))

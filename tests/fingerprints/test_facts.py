@@ -72,7 +72,9 @@ def test_tuning_is_keyed_by_gpu_model_and_not_by_their_number(kind, monkeypatch,
     assert with_gpus(("H100", 132)) != with_gpus(("H100", 16))
 
 
-@pytest.mark.parametrize("variable", ["TRITON_DEBUG", "TRITON_DISABLE_LINE_INFO"])
+@pytest.mark.parametrize(
+    "variable", ["TRITON_DEBUG", "TRITON_DISABLE_LINE_INFO", "TRITON_DEFAULT_FP_FUSION"]
+)
 def test_tritons_variables_are_in_a_kernels_key(variable, triton, monkeypatch):
     before = facts("kernel")
     monkeypatch.setenv(variable, "1")

@@ -29,7 +29,7 @@ def stall_if_first(*arguments):
         (meeting / "holder").symlink_to(str(os.getpid()))
     except FileExistsError:
         return build(*arguments)
-    time.sleep(3600)
+    return time.sleep(3600)
 
 
 AsyncCompile.cpp_pybinding = stall_if_first

@@ -6,6 +6,7 @@ from typing import Any
 
 from cachekit.key import digest
 from cachekit_plugins.fingerprints.toolchain import set_variables
+from cachekit_plugins.switches import live_settings
 
 # Getters in `torch._C`. They decide which operator an attention, a convolution or a matrix product
 # becomes, and in which layout and precision. One that a version lacks has nothing to decide there.
@@ -59,11 +60,14 @@ def facts(*, before_autograd: bool) -> dict[str, str]:
     for getter in _BACKEND_GETTERS:
         if hasattr(torch._C, getter):
             found[getter.removeprefix("_get_")] = getattr(torch._C, getter)()
-    for name in _DYNAMO_CONFIG:
-        found[f"dynamo.{name}"] = getattr(sys.modules["torch._dynamo.config"], name, None)
+    dynamo = sys.modules["torch._dynamo.config"]
+    for name in live_settings(dynamo).keys() & _DYNAMO_CONFIG:
+        found[f"dynamo.{name}"] = getattr(dynamo, name)
     for name in _CONFIG_MODULES:
-        settings = importlib.import_module(name).get_config_copy()
-        found[name] = digest(repr(sorted(settings.items())))
+        config = importlib.import_module(name)
+        found[name] = digest(
+            *(f"{n}={getattr(config, n)!r}" for n in sorted(live_settings(config)))
+        )
     if before_autograd:  # These are spent once the graph has been traced into ATen operators.
         einsum = torch.backends.opt_einsum
         found["opt_einsum"] = einsum.is_available() and einsum.enabled and einsum.strategy

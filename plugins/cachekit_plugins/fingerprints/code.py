@@ -27,7 +27,7 @@ _LIBRARIES = ("torch", "triton", "functorch", "numpy", "sympy", "typing_extensio
 _MAX_OBJECTS = 200_000
 _CLASS_BOOKKEEPING = (
     *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__"),
-    *("_abc_impl", "__slotnames__", "__annotations__"),
+    *("_abc_impl", "__slotnames__", "__annotations__", "_autograd_function_id"),
 )
 _TRITON_FIELDS = (
     *("fn", "do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug"),
@@ -168,7 +168,9 @@ def _class_parts(cls: type) -> Iterator[Any]:
         return
     yield cls.__bases__
     for name, value in list(vars(cls).items()):
-        if name not in _CLASS_BOOKKEEPING:
+        # A class that a library made on the spot counts only for the code that it closes over.
+        is_code = isinstance(value, types.FunctionType | staticmethod | classmethod)
+        if name not in _CLASS_BOOKKEEPING and (is_code or not is_library(cls.__module__)):
             yield from (name, value)
 
 

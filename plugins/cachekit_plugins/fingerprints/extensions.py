@@ -6,9 +6,11 @@ from typing import Any
 
 from cachekit_plugins.fingerprints import custom_ops
 from cachekit_plugins.fingerprints.code import fingerprint, is_library
+from cachekit_plugins.switches import live_settings
 
 _CONFIG_MODULES = ("torch._inductor.config", "torch._functorch.config")
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (bool, int, float, str)
+_NAME_OR_CALLABLE = ("_solver", "_estimator", "estimate_op_runtime")
 _RULE_TABLES = (
     ("torch._inductor.lowering", "lowerings"),
     ("torch._inductor.decomposition", "decompositions"),
@@ -37,9 +39,9 @@ def _callable_settings() -> Iterator[tuple[str, object]]:
     """Passes, solvers and the like. One with a `uuid` has told torch its identity itself."""
     for module_name in _CONFIG_MODULES:
         config = sys.modules[module_name]
-        for name, setting in config._config.items():
-            # Reading a setting through the module copies it if it is mutable; most are neither.
-            if isinstance(setting.default, _PLAIN[1:]) and name[-7:] not in ("_solver", "timator"):
+        for name, setting in live_settings(config).items():
+            # Most of the thousand settings can hold no code, and need not be read.
+            if isinstance(setting.default, _PLAIN) and not name.endswith(_NAME_OR_CALLABLE):
                 continue
             value = getattr(config, name)
             items = value if isinstance(value, list | tuple) else [value]

@@ -7,19 +7,13 @@ import sys
 from typing import Any
 
 from cachekit.key import digest
+from cachekit_plugins.switches import live_settings
 
 _CPP_CONFIG = ("cpp.", "aot_inductor.", "test_configs.use_libtorch")
 _CPP_VARIABLES = ("TORCHINDUCTOR_DEBUG_COMPILE", "TORCHINDUCTOR_DEBUG_SYMBOL")
-# Triton hashes these through its options, not through its own list of variables.
-_TRITON_VARIABLES = (
-    "TRITON_DEBUG",
-    "TRITON_DEFAULT_FP_FUSION",
-    "TRITON_F32_DEFAULT",
-    "TRITON_INSTRUMENTATION_MODE",
-    "TRITON_OVERRIDE_ARCH",
-    "TRITON_STORE_BINARY_ONLY",
-    "PTXAS_OPTIONS",
-)
+# Triton's own list of variables leaves out those that it hashes through a kernel's options.
+_TRITON_KNOBS = ("compilation", "language", "runtime", "nvidia", "amd")
+_LOCATIONS = ("_PATH", "_DIR")
 
 
 def set_variables(names: tuple[str, ...]) -> dict[str, str]:
@@ -46,7 +40,7 @@ def cpp_build_facts() -> dict[str, str]:
     from torch._inductor import config
 
     # Not the compiler: a reader may have none.
-    names = [name for name in config._config if name.startswith(_CPP_CONFIG) and name != "cpp.cxx"]
+    names = {name for name in live_settings(config) if name.startswith(_CPP_CONFIG)} - {"cpp.cxx"}
     settings = [f"{name}={getattr(config, name)!r}" for name in sorted(names)]
     return {"cpp_config": digest(*settings), **set_variables(_CPP_VARIABLES)}
 
@@ -60,8 +54,19 @@ def triton_facts() -> dict[str, str]:
         "triton": triton.__version__,
         "triton_build": digest(triton_key()),
         **get_cache_invalidating_env_vars(),
-        **set_variables(_TRITON_VARIABLES),
+        **set_variables(_triton_variables()),
     }
+
+
+@functools.cache
+def _triton_variables() -> tuple[str, ...]:
+    from triton import knobs
+
+    groups = (getattr(knobs, group) for group in _TRITON_KNOBS)
+    declared = {knob.key for group in groups for knob in group.knob_descriptors.values()}
+    # These two are read once, when Triton is imported, and so are declared differently.
+    declared |= {"TRITON_DEBUG", "TRITON_INSTRUMENTATION_MODE"}
+    return tuple(sorted(name for name in declared if not name.endswith(_LOCATIONS)))
 
 
 def libdevice_facts() -> dict[str, str]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cachekit import Store
+from cachekit_plugins.stores.redis_cluster import Command
 from cachekit_plugins.stores.redis_faults import explain, is_wrong_type
-from cachekit_plugins.stores.redis_servers import Command, Servers
+from cachekit_plugins.stores.redis_servers import Servers
 from cachekit_plugins.stores.redis_url import RedisAddress
 
 # Values are read in rounds of a bounded size. That tells a slow link from a dripping server, and
