@@ -118,7 +118,8 @@ def inputs_of(found: Entry) -> dict[str, str]:
 def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
     differences = [
         Difference(name, old.get(name, _UNSET), new.get(name, _UNSET))
-        for name in sorted({*old, *new})
+        # Another torch changes many settings, and must not be lost among them.
+        for name in sorted({*old, *new}, key=lambda name: ("config " in name, name))
         if old.get(name) != new.get(name)
     ]
     # The graph's code follows from much else, so it is worth naming only when nothing else is.

@@ -8,6 +8,7 @@ And every wait is bounded.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import random
 import socket
@@ -66,6 +67,8 @@ _scope: ContextVar[list[_Held] | None] = ContextVar("cachekit_lease_scope", defa
 class Leases:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
+        self._name = f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:6]}"
+        self._numbers = itertools.count()
         self._working_on: list[_Held] = []  # On any thread: a backward is compiled on another.
 
     @contextlib.contextmanager
@@ -93,12 +96,13 @@ class Leases:
             return
         if any(held.stage >= stage for held in list(self._working_on)):
             return
-        name, me = key.hint("lease"), _new_holder()
+        name, me = key.hint("lease"), f"{self._name}.{next(self._numbers)}"
         give_up = time.monotonic() + settings.wait
         with contextlib.suppress(StoreError):  # It has been reported, and we compile.
             holder = _ask(self._cache, name, me, polling=False)
             for _ in range(holders):
-                if holder == me:
+                # Or an earlier one of ours, which only waits for its uploads.
+                if holder.startswith(self._name):
                     break
                 self._announce(key, holder)
                 previous, holder = holder, self._outwait(name, me, holder, give_up)
@@ -139,7 +143,3 @@ class Leases:
 
 def _ask(cache: Cache, name: str, me: str, *, polling: bool) -> str:
     return cache.remote.ask(lambda store: store.lease(name, me, LEASE_SECONDS), charged=not polling)
-
-
-def _new_holder() -> str:
-    return f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:8]}"

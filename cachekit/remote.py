@@ -66,7 +66,7 @@ class Remote:
         self.open()
         started = time.monotonic()
         found = self._wait_for(call, repeatable=True)
-        if any(found):
+        if any(isinstance(value, bytes) and value for value in found):
             self._patience = self._timeout  # A hit saves far more than it costs.
         else:
             self._charge(started)

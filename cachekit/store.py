@@ -44,7 +44,7 @@ class Store(abc.ABC):
 
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
         """The first `length` bytes and the size of each value, or None."""
-        values = self.get(keys, 1 << 32, lambda: None)
+        values = self.get(keys, 2**31 - 1, lambda: None)
         return [None if value is None else (value[:length], len(value)) for value in values]
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:

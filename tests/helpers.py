@@ -1,4 +1,7 @@
-"""Shorthand for tests that use a `Cache` directly."""
+"""Shorthand for using a `Cache` directly, and for judging a machine's run."""
+
+from cachekit.admin.inspection import recent_misses
+from cachekit.admin.target import Target
 
 FILES = {"kernel.bin": b"\x7fELF" + bytes(range(256)) * 4}
 
@@ -44,3 +47,7 @@ def assert_warm(run):
     assert aot_hits > 0 and fx_hits > 0 and misses == 0, run.report
     assert run.warnings == []
     assert "_config_module.py" not in run.stderr  # torch's warning that we read an old setting.
+
+
+def latest_causes(url):
+    return recent_misses(Target.open(str(url)), 1)[0].causes()

@@ -132,6 +132,15 @@ def test_waiting_is_bounded_and_can_be_turned_off(url, new_cache, said, settings
     assert outcomes == ["compiled"] and len(said()) == messages
 
 
+def test_a_process_does_not_wait_for_itself(url, new_cache, said, monkeypatch):
+    monkeypatch.setattr(lease._Held, "release", lambda self: self._ended.set())  # Still queued.
+    cache = new_cache(url)
+    for _ in range(2):
+        with cache.leases.scope():
+            cache.leases.share(key_of(cache), lambda: None, stage=0, holders=1)
+    assert said() == []
+
+
 def test_a_read_only_client_takes_no_lease(url, new_cache):
     cache, seen = new_cache(url, mode="read-only"), []
     get_or_compile(cache, lambda: seen.append(holder_of(cache)))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from scripts.machines import PROJECT
-from tests.helpers import assert_warm, graph_counts
+from tests.helpers import assert_warm, graph_counts, latest_causes
 
 
 def run_model(machine, *arguments):
@@ -77,12 +77,12 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
     assert run.count("fx", "hits") == 0
 
 
-def test_every_guard_variant_survives(machine):
-    runs = [machine().play("sizes", size) for size in (1000, 10_000)]
-    assert [graph_counts(run) for run in runs] == [(0, 0, 2), (0, 0, 2)]
-    both = machine().play("sizes", 1001, 10_001)
-    assert_warm(both)
-    assert graph_counts(both) == (2, 2, 0)
+def test_every_guard_variant_survives(machine, tmp_path):
+    runs = [machine().play("sizes", size) for size in (1000, 10_000, 1001, 10_001)]
+    assert [graph_counts(run) for run in runs] == [(0, 0, 2), (0, 0, 2), (1, 1, 0), (1, 1, 0)]
+    assert [bool(run.compiler_runs) for run in runs] == [True, True, False, False]
+    (cause,) = latest_causes(tmp_path / "store")
+    assert "4096" in cause and cause.endswith("fails for t0 = 10000")
 
 
 def test_torchs_cache_features_keep_working(machine, tmp_path):

@@ -1,8 +1,16 @@
+import msgpack
+
+from cachekit.entry import zstd
 from tests.helpers import assert_warm, graph_counts
 
 
-def test_standalone_artifacts_can_be_saved_and_loaded_after_a_hit(machine):
-    machine().play("serving", "standalone")
+def test_standalone_artifacts_can_be_saved_and_loaded_after_a_hit(machine, tmp_path):
+    machine(MY_TORCH_TOKEN="hunter2", TORCH_TRACE=tmp_path / "trace").play("serving", "standalone")
+    entries = [path.read_bytes() for path in tmp_path.glob("store/*/*+default+aot+*")]
+    payloads = [zstd.decompress(msgpack.unpackb(entry)["payload"]) for entry in entries]
+    assert any(b"async_compile" in payload for payload in payloads)  # With its graph embedded.
+    assert not any(b"hunter2" in payload for payload in payloads)
+
     run = machine().play("serving", "standalone")
     assert run.compiler_runs == [] and run.warnings == []
     assert [run.report[form] for form in ("binary", "unpacked", "aot")] == [[2, 0], [2, 0], [1, 0]]

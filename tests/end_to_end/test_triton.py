@@ -99,6 +99,7 @@ def test_a_changed_model_compiles_only_its_new_kernels(machine, threads):
     reader = machine(TORCHINDUCTOR_COMPILE_THREADS=threads)
     second = kernels(reader, *old, {"factor": 4})
     assert len(second.compiler_runs) == 2 and second.warnings == []
+    assert second.report["bundled"] == 2
     assert (second.count("kernel", "hits"), second.count("kernel", "misses")) == (2, 1)
     for original, copy in zip(first.report["kernels"], second.report["kernels"], strict=False):
         assert_same_kernel(original, copy, reader)

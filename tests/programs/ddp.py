@@ -16,6 +16,16 @@ from torch._dynamo.utils import counters
 
 import cachekit
 
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (torch.nn.Linear(8, 8, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        return self.second(self.first(x))
+
+
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 steps = []
@@ -27,11 +37,11 @@ for step in sys.argv[1:]:
     cachekit.enable(urls[rank])
 
     torch.manual_seed(0)
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(2)))
+    model = Model()
     reference, batches = copy.deepcopy(model), torch.randn(2, 4, 8)
     with torch._functorch.config.patch(_sync_decision_cross_ranks="sync" in urls):
         compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model))
-        compiled(batches[rank]).sum().backward()
+        compiled(batches[rank]).backward(torch.ones(4, 8))
     (reference(batches).sum() / 2).backward()
     torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, reference)))
 

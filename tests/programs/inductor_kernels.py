@@ -5,11 +5,22 @@ Only the two steps that call the CUDA driver are left out: choosing it, and load
 
 import hashlib
 import threading
+from pathlib import Path
 
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-CachingAutotuner._make_launchers = lambda self: None
+
+def leave_what_loading_leaves(autotuner):
+    autotuner.launchers = [lambda: None for _ in autotuner.compile_results]
+    for kernel in (result.kernel for result in autotuner.compile_results):
+        if hasattr(kernel, "cubin_raw"):
+            kernel.cubin_raw, kernel.function = None, 0xDEAD
+        else:
+            kernel._run, kernel.function = (lambda: None), 0xDEAD
+
+
+CachingAutotuner._make_launchers = leave_what_loading_leaves
 
 SOURCE = """
 import triton
@@ -57,7 +68,7 @@ def compiled(**options):
 
 def binary(result):
     kernel = result.kernel
-    return kernel.asm["cubin"] if hasattr(kernel, "asm") else open(kernel.cubin_path, "rb").read()
+    return kernel.asm["cubin"] if hasattr(kernel, "asm") else Path(kernel.cubin_path).read_bytes()
 
 
 def works(lock):

@@ -6,17 +6,20 @@ size to record as the winner.
 
 import copy
 import json
+import pickle
 import sys
 
 import inductor_kernels
 from probe import report
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.triton_bundler import TritonBundler
 
 if config.compile_threads > 1:
     AsyncCompile.use_process_pool()
     AsyncCompile._ready_future.result()
 
+TritonBundler.begin_compile()  # As around a graph that is being compiled.
 kernels = []
 for options in map(json.loads, sys.argv[1:]):
     winner = options.pop("tune", None)
@@ -34,4 +37,6 @@ for options in map(json.loads, sys.argv[1:]):
         kernel.fn = kernel.fn if kernel.fn.fn else kernel._reload_kernel().fn
         kernel._precompile_config(best)
         kernel.save_cache_hook(best, 10**9, found_by_coordesc=options.get("descent", False))
-report(kernels=kernels)
+bundle = pickle.dumps(TritonBundler.collect()[0])
+assert b"cachekit_plugins" not in bundle  # Mega-Cache may hand it to a process without us.
+report(kernels=kernels, bundled=len(pickle.loads(bundle).static_autotuners))

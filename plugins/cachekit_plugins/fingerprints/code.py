@@ -5,10 +5,12 @@ line numbers and addresses, so the same code in another folder or below a new co
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import dis
 import enum
 import functools
+import gc
 import hashlib
 import importlib
 import os
@@ -24,6 +26,8 @@ from cachekit_plugins.handles.tensors import storage_bytes
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
 _LIBRARIES = ("torch", "triton", "functorch", "numpy", "sympy", "typing_extensions", "cachekit")
+_OUTPUT_ONLY = ("logging", "_io")
+_DESCRIBED_BY_REPR = ("torch", "decimal", "fractions", "datetime", "re", "sympy", "operator")
 _MAX_OBJECTS = 200_000
 _CLASS_BOOKKEEPING = (
     *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__"),
@@ -200,12 +204,19 @@ def _instance_parts(obj: Any) -> Iterator[Any]:
     elif not is_library(package) or _is_record(obj) or isinstance(obj, torch.nn.Module):
         slots = [name for cls in type(obj).__mro__ for name in vars(cls).get("__slots__", ())]
         yield from (getattr(obj, "__dict__", None), [getattr(obj, name, None) for name in slots])
-    elif hasattr(obj, "__wrapped__"):
-        yield obj.__wrapped__
     elif isinstance(obj, types.BuiltinFunctionType):
-        yield obj.__qualname__
-    elif package in ("torch", "decimal", "fractions", "datetime", "re", "sympy", "collections"):
-        yield "" if " 0x" in repr(obj) else repr(obj)
+        yield from (
+            obj.__qualname__,
+            obj.__self__,
+        )  # `MyFunction.apply` is one, on the user's class.
+    elif isinstance(obj, contextvars.ContextVar):
+        yield obj.get(None)
+    elif package not in _OUTPUT_ONLY:
+        if package in _DESCRIBED_BY_REPR and " 0x" not in repr(obj):
+            yield repr(obj)
+        # Of a library's object, the values and the code that it holds, but not its machinery.
+        held = vars(obj).values() if hasattr(obj, "__dict__") else gc.get_referents(obj)
+        yield from (value for value in list(held) if type(value) in _ATOMS or callable(value))
 
 
 def _tensor_parts(tensor: Any) -> Iterator[Any]:

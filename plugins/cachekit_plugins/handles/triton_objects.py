@@ -12,7 +12,7 @@ from cachekit_plugins import folders
 # The Python function and what hangs on it. Needed only to compile again, so it is found again by
 # importing its source. None in `fn` is torch's own sign for that.
 _PYTHON_SIDE = ("fn", "__globals__", "used_global_vals", "launch_metadata", "_repr")
-GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
+_GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
 
 
 def _strip_jit_function(function: Any) -> Token:
@@ -36,7 +36,7 @@ def finish_jit_function(function: Any) -> None:
 
 def _defined_here(function: Any) -> Any:
     """The same hand-written function in this process, if its module can be imported."""
-    if function.__module__.startswith(GENERATED_MODULES):
+    if not function.__module__ or function.__module__.startswith(_GENERATED_MODULES):
         return None
     try:
         found = importlib.import_module(function.__module__)
