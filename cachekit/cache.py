@@ -129,7 +129,7 @@ class Cache:
         with self.contained("", "start an upload"):
             self._writer.submit(job)
         must_wait = isinstance(job, Upload) and (self.synchronous or _is_multiprocessing_child())
-        if must_wait and not self.flush():
+        if must_wait and not self._flush_unasked():
             fault = self._writer.last_fault
             if fault and (error := self.strict_error(fault)):
                 raise error
@@ -149,10 +149,10 @@ class Cache:
 
     def close(self) -> None:
         try:
-            self.flush()
+            self._flush_unasked()
         finally:
             abandoned = self._writer.close()
-            if abandoned and not self.remote.outage:
+            if abandoned and not self.remote.has_cost_enough:
                 warn_once(
                     "flush",
                     f"{abandoned} uploads were not finished in time. The next run on this disk "
@@ -212,6 +212,9 @@ class Cache:
         else:
             cause = f"cannot tell what {kind} artifacts depend on ({describe(error)})"
             self._fault("facts", kind, f"{cause}, so they are not cached.")
+
+    def _flush_unasked(self) -> bool:
+        return self.flush(0 if self.remote.has_cost_enough else None)
 
     def _connect(self) -> None:
         open_store = functools.partial(self.plugins.open_store, self.settings.url, self.settings)

@@ -54,6 +54,11 @@ class Remote:
     def outage(self) -> StoreError | None:
         return self._outage.fault
 
+    @property
+    def has_cost_enough(self) -> bool:
+        """Whether the job has lost all the time that a fault may take from it."""
+        return bool(self.outage or self._slowness.fault)
+
     def open(self) -> None:
         """Open the store on the calling thread: its imports must not count against a deadline."""
         if not self.outage:

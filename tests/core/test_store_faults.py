@@ -86,6 +86,16 @@ def test_lookups_that_keep_missing_slowly_share_one_budget(server, new_cache, sa
     assert len(said()) == 1
 
 
+def test_the_exit_does_not_wait_for_a_store_that_has_proved_too_slow(server, new_cache, said):
+    with FaultyLink(server.port, "drip", drip_seconds=0.01) as link:
+        cache = new_cache(link.url, timeout=1, flush_timeout="1d")
+        for number in range(200):
+            load(cache)
+            cache.save(key_of(cache, str(number)), lambda: FILES, 1.0)
+        cache.close()
+    assert counters(cache)["skips"] > 100 and len(said()) == 1
+
+
 def test_a_store_that_falls_silent_does_not_hold_the_exit_for_the_whole_bound(
     server, new_cache, said
 ):

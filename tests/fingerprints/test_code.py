@@ -40,6 +40,7 @@ EDITS = {
     "deque": "import collections\nD = collections.deque([EDIT])\ndef f(): return D[0]",
     "thread-local": "import threading\nL = threading.local()\nL.n = EDIT\ndef f(): return L.n",
     "context variable": "from contextvars import *\nf = ContextVar('n')\nf.set(EDIT)",
+    "method descriptor": "f = [0, 0, torch.Tensor.sin, torch.Tensor.cos][EDIT]",
     "partial": "import functools\nf = functools.partial(torch.mul, other=EDIT)",
     "memoised": "import functools\n@functools.cache\ndef f(): return EDIT",
     "torch's decorator": "@torch.no_grad()\ndef f(x): return x * EDIT",

@@ -1,39 +1,14 @@
-"""The facts that each kind of artifact depends on, beyond those in upstream's keys."""
+"""The built-in key facts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from cachekit import hookimpl
-from cachekit_plugins import switches
-from cachekit_plugins.fingerprints import gpu, graph, host, toolchain
-
-Facts = Mapping[str, str]
-
-_NATIVE = (host.platform_facts, host.cpu_facts, toolchain.torch_facts)
-_TUNED = (toolchain.torch_facts, gpu.tuning_facts)
-_BY_KIND: dict[str, tuple[Callable[[], Facts], ...]] = {
-    "host": (host.platform_facts, host.cpu_flags),
-    "cpp": (*_NATIVE, toolchain.cpp_build_facts),
-    "isa_probe": _NATIVE,
-    "triton_module": (host.platform_facts, toolchain.triton_facts),
-    "kernel": (toolchain.torch_facts, toolchain.triton_facts, toolchain.libdevice_facts),
-    # Compile workers read these, and cannot ask for the current device.
-    "best_config": (toolchain.torch_facts, gpu.model_facts),
-    "timing": (*_TUNED, host.cpu_timing_facts),
-    "decision": (*_TUNED, host.cpu_timing_facts),
-    "multi_kernel": _TUNED,
-    "triton_autotune": (toolchain.triton_facts, gpu.tuning_facts),
-    "pgo": _TUNED,
-}
 
 
 @hookimpl
-def cachekit_fingerprint(kind: str, subject: Any) -> Facts:
-    facts = {"cache_key_tag": tag} if (tag := switches.ambient().tag) else {}
-    for source in _BY_KIND.get(kind, ()):
-        facts.update(source())
-    if kind in ("aot", "fx"):
-        facts.update(graph.graph_facts(kind, subject))
-    if kind == "kernel":
-        facts.update(gpu.model_facts())
-    return facts
+def cachekit_fingerprint(kind: str, subject: Any) -> Mapping[str, str]:
+    # Here and not above: the command line loads every plugin, and makes no key.
+    from cachekit_plugins.fingerprints.by_kind import facts_for
+
+    return facts_for(kind, subject)

@@ -205,13 +205,12 @@ def _instance_parts(obj: Any) -> Iterator[Any]:
         slots = [name for cls in type(obj).__mro__ for name in vars(cls).get("__slots__", ())]
         yield from (getattr(obj, "__dict__", None), [getattr(obj, name, None) for name in slots])
     elif isinstance(obj, types.BuiltinFunctionType):
-        yield from (
-            obj.__qualname__,
-            obj.__self__,
-        )  # `MyFunction.apply` is one, on the user's class.
+        yield from (obj.__qualname__, obj.__self__)  # `MyFunction.apply` is bound to the class.
     elif isinstance(obj, contextvars.ContextVar):
         yield obj.get(None)
     elif package not in _OUTPUT_ONLY:
+        if callable(obj):  # Such as `torch.Tensor.sin` or `numpy.exp`.
+            yield str(getattr(obj, "__name__", ""))
         if package in _DESCRIBED_BY_REPR and " 0x" not in repr(obj):
             yield repr(obj)
         # Of a library's object, the values and the code that it holds, but not its machinery.

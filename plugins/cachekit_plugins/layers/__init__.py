@@ -1,27 +1,29 @@
 """The built-in layers. Each helps when the one above it misses."""
 
 from cachekit import Layer, hookimpl
-from cachekit_plugins.layers import (
-    best_configs,
-    bundles,
-    cpp,
-    graph_keys,
-    graphs,
-    isa_probes,
-    kernels,
-    leases,
-    privacy,
-    shape_profiles,
-    timings,
-    triton_autotune,
-    triton_files,
-    triton_modules,
-    workers,
-)
 
 
 @hookimpl
 def cachekit_layers() -> list[Layer]:
+    # Here and not above: the command line loads every plugin, and needs no layer.
+    from cachekit_plugins.layers import (
+        best_configs,
+        bundles,
+        cpp,
+        graph_keys,
+        graphs,
+        isa_probes,
+        kernels,
+        leases,
+        privacy,
+        shape_profiles,
+        timings,
+        triton_autotune,
+        triton_files,
+        triton_modules,
+        workers,
+    )
+
     return [
         privacy.TORCH_REDIS,
         privacy.LAYER,
