@@ -40,11 +40,14 @@ def labels_in(members: Iterable[str]) -> list[tuple[str, str]]:
     return sorted((unquote(label), unquote(value)) for label, _, value in pairs)
 
 
-def listings(key: Key) -> dict[str, list[str]]:
-    """The sets that name a stored entry, so that it can be found without a scan."""
-    sets = {key.index: [key.variant]} if key.variant else {}
-    if key.family:
-        sets |= {relatives: [key.tail] for relatives in related(key)}
+def listings(keys: Iterable[Key]) -> dict[str, list[str]]:
+    """The sets that name these entries, so that they can be found without a scan."""
+    sets: dict[str, list[str]] = {}
+    for key in keys:
+        if key.variant:
+            sets.setdefault(key.index, []).append(key.variant)
+        for relatives in related(key) if key.family else ():
+            sets.setdefault(relatives, []).append(key.tail)
     return sets
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from cachekit.errors import CachekitError
 from cachekit.import_watch import when_imported
 from cachekit.messages import describe, warn_once
 from cachekit.seams import SeamMismatch, Seams
@@ -34,7 +35,9 @@ class AttachedLayers:
     def __init__(self, cache: Cache, layers: Sequence[Layer]) -> None:
         self._cache = cache
         self._layers = layers
-        self._seams = {layer.name: Seams() for layer in layers}
+        self._seams = {
+            layer.name: Seams(functools.partial(self._fail_in_use, layer.name)) for layer in layers
+        }
         self._cancel: list[Callable[[], None]] = []
         self.turned_off: dict[str, str] = {}
 
@@ -61,11 +64,16 @@ class AttachedLayers:
             cause = str(error) if isinstance(error, SeamMismatch) else describe(error)
             self._fail(layer.name, cause)
 
+    def _fail_in_use(self, name: str, error: Exception) -> None:
+        if self._cache.settings.strict:
+            raise CachekitError(f"the layer {name} failed: {describe(error)}") from error
+        self._fail(name, describe(error))
+
     def _fail(self, name: str, cause: str) -> None:
         if names := self._turn_off(name, cause):
             warn_once(
                 f"layer {name}",
-                f"turned off {', '.join(names)}, which cannot attach to this torch or Triton: "
+                f"turned off {', '.join(names)}, which cannot work with this torch or Triton: "
                 f"{cause}. A newer cachekit may support it.",
             )
 

@@ -17,9 +17,10 @@ class SeamMismatch(CachekitError):
 
 
 class Seams:
-    """The patches of one layer."""
+    """The patches of one layer. `on_failure` hears of a wrapper that has failed by itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[Exception], None] = lambda _: None) -> None:
+        self._on_failure = on_failure
         self._undo: list[Callable[[], None]] = []
         self._active = True
 
@@ -33,6 +34,9 @@ class Seams:
 
         The wrapper's own parameters state what it expects: after `original`, they must match the
         target's by name and order. It may end in `*args, **kwargs` to pass on the rest.
+
+        If the wrapper's own code raises anything but a `CachekitError`, the call is made again
+        without it: upstream may have changed behind a signature that still fits.
         """
         self.require(owner, name)
         raw = inspect.getattr_static(owner, name)
@@ -44,7 +48,7 @@ class Seams:
         def patched(*args: Any, **kwargs: Any) -> Any:
             if not self._active:  # Somebody kept a reference, or has wrapped it in turn.
                 return original(*args, **kwargs)
-            return wrapper(original, *args, **kwargs)
+            return self._call(wrapper, original, args, kwargs)
 
         self.set(owner, name, descriptor(patched) if descriptor else patched)
         if inspect.ismodule(owner):
@@ -68,6 +72,27 @@ class Seams:
         self._active = False
         while self._undo:
             self._undo.pop()()
+
+    def _call(self, wrapper: Any, original: Any, args: Any, kwargs: Any) -> Any:
+        upstream_failed = False
+
+        def upstream(*args: Any, **kwargs: Any) -> Any:
+            nonlocal upstream_failed
+            try:
+                return original(*args, **kwargs)
+            except Exception:
+                upstream_failed = True
+                raise
+
+        try:
+            return wrapper(upstream, *args, **kwargs)
+        except Exception as error:
+            if upstream_failed or isinstance(error, CachekitError):
+                raise
+            failure = error
+        result = original(*args, **kwargs)  # If this fails too, the wrapper was not to blame.
+        self._on_failure(failure)
+        return result
 
     def _rebind(self, package: str, name: str, original: object, patched: object) -> None:
         """Reach the copies made by `from module import name`."""

@@ -138,7 +138,7 @@ class Writer:
     def _upload(self, job: Upload) -> None:
         key = job.key
         self._remote.write(lambda store: store.put(str(key), job.blob, self._ttl), len(job.blob))
-        self._add(hints.listings(key), hints.MAX_MEMBERS)
+        self._add(hints.listings([key]), hints.MAX_MEMBERS)
         self._add({key.hint("use"): self._use}, hints.MAX_USES)
         self._emit(Event("upload", key.kind, str(key), key.name, size=len(job.blob)))
 
@@ -147,10 +147,7 @@ class Writer:
         present = self._remote.write(lambda store: store.touch(names, self._ttl))
         alive = [job.key for job, is_present in zip(jobs, present, strict=True) if is_present]
         # Added and not merely touched: an index may have been evicted without its entries.
-        indexes: dict[str, list[str]] = {}
-        for key in filter(lambda key: key.variant, alive):
-            indexes.setdefault(key.index, []).append(key.variant)
-        self._add(indexes, hints.MAX_MEMBERS)
+        self._add(hints.listings(alive), hints.MAX_MEMBERS)
         self._add({key.hint("use"): self._use for key in alive}, hints.MAX_USES)
         for job in {job.key: job for job in jobs if job.key not in alive}.values():
             if job.own_copy and (blob := job.own_copy()):

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class Client(Cache):
     def start(self) -> None:
         """The lookups of a warm start, nested as torch nests them."""
         aot, fx, *kernels = self.keys(0)
+        aot = replace(aot, family="0" * 16)  # A hit then renews the lists that `explain` reads.
         with self.lookup("aot") as outer:
             outer.find_variant(aot, lambda _: True)
             with self.lookup("fx") as inner:

@@ -71,8 +71,5 @@ def carry_out(target: Target, chosen: Plan, progress: Progress = no_progress) ->
 def remove(target: Target, names: Sequence[str]) -> None:
     """The hints first: a job that stores the entry again meanwhile then still lists it."""
     keys = [key for key in map(Key.parse, names) if key]
-    variants: dict[str, list[str]] = {}
-    for key in filter(lambda key: key.variant, keys):
-        variants.setdefault(key.index, []).append(key.variant)
-    target.store.remove_members(variants)
+    target.store.remove_members(hints.listings(keys))
     target.store.delete([*(key.hint("use") for key in keys), *names])

@@ -26,7 +26,7 @@ def copy(
     store, ttl, copied = destination.store, destination.settings.ttl, Copied()
     for batch in batches(rows):
         labels = {row.key: row.labels for row in batch}
-        listings: dict[str, list[str]] = {}
+        stored = []
         uses = {}
         for key, blob in whole_values(source, [key for key in map(Key.parse, labels) if key]):
             try:
@@ -35,14 +35,12 @@ def copy(
                 copied.left_out[str(key)] = str(error)
                 continue
             store.put(str(key), blob, ttl)
-            with_family = Key.parse(str(key), str(header.get("family"))) or key
-            for name, members in hints.listings(with_family).items():
-                listings.setdefault(name, []).extend(members)
+            stored.append(Key.parse(str(key), str(header.get("family"))) or key)
             members = [hints.label_member(*label) for label in labels[str(key)]]
             uses[key.hint("use")] = [hints.USED, *filter(STORABLE.fullmatch, members)]
             copied.entries += 1
             copied.size += len(blob)
-        store.add_members(listings, hints.MAX_MEMBERS, ttl)
+        store.add_members(hints.listings(stored), hints.MAX_MEMBERS, ttl)
         store.add_members(uses, hints.MAX_USES, ttl)
         progress(len(batch))
     return copied

@@ -133,6 +133,20 @@ def test_a_seam_that_does_not_fit_is_refused(name, wrapper):
         Seams().wrap(Target, name, wrapper)
 
 
+def test_a_wrapper_that_fails_by_itself_does_not_fail_the_call():
+    failures = []
+    seams = Seams(failures.append)
+    seams.wrap(Target, "static", lambda original, value: original(value).renamed_field)
+    seams.wrap(Target, "method", lambda original, *arguments: original(*arguments))
+    try:
+        assert Target.static(1) == 1
+        with pytest.raises(TypeError):
+            Target().method(None)  # The target's own error is the caller's.
+    finally:
+        seams.undo()
+    assert [type(failure) for failure in failures] == [AttributeError]
+
+
 def test_a_layer_that_does_not_fit_takes_those_that_need_it_along(
     new_cache, tmp_path, monkeypatch, said
 ):

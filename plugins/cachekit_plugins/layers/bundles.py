@@ -4,7 +4,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer
+from cachekit import Cache, EntryError, Layer
 from cachekit.seams import Seams
 from cachekit_plugins import folders
 from cachekit_plugins.handles.autotuners import repair_bundled
@@ -19,7 +19,7 @@ def _attach(cache: Cache, triton_bundler: ModuleType, seams: Seams) -> None:
         for kernel in bundle.kernel_artifacts:
             names = [kernel.kernel_hash, *(file.filename for file in kernel.artifacts)]
             if any(name in ("", ".", "..") or os.path.basename(name) != name for name in names):
-                raise ValueError("a file name in the graph's Triton bundle is a path")
+                raise EntryError("a file name in the graph's Triton bundle is a path")
             folder = os.path.join(triton_bundler.triton_cache_dir(kernel.device), names[0])
             folders.distrust(folder)  # torch leaves a folder that is not empty as it is.
             if not os.path.isdir(folder) or not os.listdir(folder):

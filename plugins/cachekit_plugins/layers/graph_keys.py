@@ -27,11 +27,12 @@ class _Made:
     facts: dict[str, str] | None  # None if they could not be had.
     name: str = ""
     family: str = ""
-    details: Any = None  # torch's, with the graph in it: dropped once the lookup is over.
     inputs: dict[str, str] = field(default_factory=dict)
 
 
 _just_made: ContextVar[_Made | None] = ContextVar("cachekit_graph", default=None)
+# With torch's own record of the latest key, which holds the graph and goes after the lookup.
+_details: ContextVar[tuple[_Made, Any] | None] = ContextVar("cachekit_key_details", default=None)
 # A training graph is saved at its first backward, long after its key was made, on another thread.
 _made: dict[str, _Made] = {}
 
@@ -58,11 +59,11 @@ def inputs_of(torch_key: str) -> dict[str, str]:
 
 def finish_lookup(torch_key: str, *, missed: bool) -> None:
     """Only a miss pays for describing the key's inputs, which explain it and are stored."""
-    made = _made.get(torch_key)
-    if made and made.details is not None:
-        details, made.details = made.details, None
+    made, latest = _made.get(torch_key), _details.get()
+    if latest is not None and latest[0] is made:
+        _details.set(None)
         if missed:
-            made.inputs = graph_inputs.describe(details)
+            latest[0].inputs = graph_inputs.describe(latest[1])
 
 
 def _remember(torch_key: str) -> None:
@@ -99,7 +100,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         # With no facts, a key that never comes again: torch can still save and load the graph.
         self.cachekit_facts = uuid.uuid4().hex if facts is None else digest_facts(facts)
         _drop_what_only_locates(self)
-        made = _Made(facts, details=self)
+        made = _Made(facts)
+        _details.set((made, self))
         _just_made.set(made)
         with cache.contained(kind, "describe a graph"):
             made.name, made.family = graph_inputs.name_of(self), graph_inputs.family_of(gm)

@@ -16,7 +16,7 @@ def _attach(cache: Cache, cpu_vec_isa: ModuleType, seams: Seams) -> None:
         if switches.caches_disabled():
             return bool(original(self, code))
         # Only a miss gets here, so there is a compiler, and the answer is about that compiler.
-        # Outside the key's callable: with no compiler, torch's own error is the one to show.
+        # Outside the key's callable: with no compiler, torch's own error is all there is to say.
         compiler = cpu_vec_isa._get_isa_dry_compile_fingerprint(self.build_arch_flags())
         key = cache.key("isa_probe", str(self), lambda: (code, compiler, repr(self.build_macro())))
         if key and cache.load(key, lambda _: True):

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache
+from cachekit import Cache, CachekitError
 from cachekit.key import digest_facts
 from cachekit.seams import Seams
 from cachekit_plugins.fingerprints import host
@@ -21,7 +21,7 @@ _CPP_MARKERS = ("async_compile.cpp", "CppWrapperCodeCache")
 _expected: ContextVar[str | None] = ContextVar("cachekit_vector_isa", default=None)
 
 
-class WrongVectorIsa(OSError):
+class WrongVectorIsa(OSError, CachekitError):
     """An OSError, since that is what torch turns into a miss while it loads a graph."""
 
 
