@@ -15,8 +15,6 @@ from typing import Any
 
 PROJECT = Path(__file__).resolve().parent.parent
 COMPILERS = ("g++", "gcc", "c++", "cc", "clang", "clang++")
-# These spare a cold CPU compile its ISA probes and its precompiled header.
-QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 _NOT_INHERITED = ("CACHEKIT_", "TORCH", "TRITON_", "XDG_", "ATEN_", "PYTEST_", "CXX", "CC")
 
 

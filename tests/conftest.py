@@ -2,6 +2,7 @@ import importlib.util
 import itertools
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from cachekit import messages, plugins
 from cachekit import settings as cache_settings
 from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
 from scripts import redis_server
-from scripts.machines import QUICK, Machine
+from scripts.machines import Machine
 
 PROGRAMS = Path(__file__).parent / "programs"
+QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
 REQUIREMENTS = ("redis-server", "valkey-server", "triton", "gpu")
 
 settings.register_profile(
@@ -39,7 +41,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"machine", "module_machine"} & set(item.fixturenames):
+        if "machine" in item.fixturenames:
             item.add_marker("compiles")
 
 
@@ -133,25 +135,33 @@ class ProgramMachine(Machine):
         return self.run([f"{program}.py", *map(str, arguments)], **env)
 
 
-def _machines(root):
-    numbers = itertools.count()
-
-    def make(*, quick=True, python=None, **env):
-        defaults = {"CACHEKIT_URL": str(root / "store"), **(QUICK if quick else {})}
-        chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
-        new = ProgramMachine(root / f"machine{next(numbers)}", chosen, *filter(None, [python]))
-        shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
-        return new
-
-    return make
+@pytest.fixture(scope="session")
+def headers(tmp_path_factory):
+    """One folder of precompiled headers for all machines, and for all of pytest's workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "headers"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture
-def machine(tmp_path):
-    """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`."""
-    return _machines(tmp_path)
+def machine(tmp_path, headers):
+    """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`.
 
+    A `quick` one compiles sooner: it takes the ISA probes for granted, and borrows a header. It
+    still runs the compiler to find that header, so a miss cannot pass for a hit.
+    """
+    numbers = itertools.count()
 
-@pytest.fixture(scope="module")
-def module_machine(tmp_path_factory):
-    return _machines(tmp_path_factory.mktemp("machines"))
+    def make(*, quick=True, python=sys.executable, **env):
+        defaults = {"CACHEKIT_URL": tmp_path / "store", **(QUICK if quick else {})}
+        chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
+        new = ProgramMachine(tmp_path / f"machine{next(numbers)}", chosen, python)
+        shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
+        if quick:
+            inductor = new.root / "tmp" / f"torchinductor_{new.root.name}"
+            inductor.mkdir()
+            (inductor / "precompiled_headers").symlink_to(headers)
+        return new
+
+    return make

@@ -13,6 +13,8 @@ import pytest
 from scripts.machines import PROJECT
 from tests.helpers import assert_warm, graph_counts, latest_causes
 
+PROBING = {"TORCHINDUCTOR_VEC_ISA_OK": ""}
+
 
 def run_model(machine, *arguments):
     return machine.run(
@@ -32,8 +34,7 @@ def test_inference_with_torchs_own_defaults(machine, server):
     assert " hits, 0 misses, " in summary and summary.endswith(" s saved")
 
     # A miss on an identical host builds its kernel, and no probe.
-    no_header = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
-    third = machine(quick=False, CACHEKIT_URL=server.url, **no_header).play("pointwise")
+    third = machine(CACHEKIT_URL=server.url, **PROBING).play("pointwise")
     assert third.count("isa_probe", "hits") == first.count("isa_probe", "uploads") > 0
     assert len([run for run in third.compiler_runs if ".cpp " in run]) == 1
 
@@ -62,8 +63,7 @@ def test_an_entry_never_crosses_cpu_capabilities(machine):
 
 def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
     """With equal CPUs, an older compiler can still fail a probe that the producer's passed."""
-    no_header = {"quick": False, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
-    machine(**no_header).play("pointwise")
+    machine(**PROBING).play("pointwise")
     for entry in (tmp_path / "store").glob("*/*"):
         if "+default+cpp+" in entry.name or "+default+isa_probe+" in entry.name:
             entry.unlink()
@@ -72,7 +72,7 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
         "VecISA.check_build = lambda self, code: False\n"
         "import pointwise"
     )
-    run = machine(**no_header).run(["-c", fails_probes])
+    run = machine(**PROBING).run(["-c", fails_probes])
     assert run.count("fx", "miss_reasons")["unloadable"] > 0
     assert run.count("fx", "hits") == 0
 
