@@ -15,7 +15,10 @@ from typing import Any
 
 PROJECT = Path(__file__).resolve().parent.parent
 COMPILERS = ("g++", "gcc", "c++", "cc", "clang", "clang++")
-_NOT_INHERITED = ("CACHEKIT_", "TORCH", "TRITON_", "XDG_", "ATEN_", "PYTEST_", "CXX", "CC")
+_NOT_INHERITED = (
+    *("CACHEKIT_", "TORCH", "TRITON_", "XDG_", "ATEN_", "PYTEST_", "CXX", "CC"),
+    "PYTHONDONTWRITEBYTECODE",  # An installed package has its bytecode; a checkout must get it.
+)
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,9 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False  # It is too coarse for the comparison below.
     model, inputs = build(options.model, options.small)
     model, inputs = model.train(train).to(options.device), inputs.to(options.device)
+    if options.model == "resnet" and train:
+        # In float32, rounding flips a ReLU, and stock torch's gradients differ from eager by 3%.
+        model, inputs = model.double(), inputs.double()
     reference = copy.deepcopy(model)
 
     started = time.perf_counter()
