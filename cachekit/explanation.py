@@ -122,6 +122,8 @@ def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
         for name in sorted({*old, *new}, key=lambda name: ("config " in name, name))
         if old.get(name) != new.get(name)
     ]
+    if any(one.name == "graph inputs" for one in differences):  # They no longer pair up.
+        differences = [one for one in differences if not one.name.startswith("input ")]
     # The graph's code follows from much else, so it is worth naming only when nothing else is.
     return [one for one in differences if one.name != "graph code"] or differences
 
@@ -133,7 +135,8 @@ def explain(
     key = Key.parse(miss.key, family=miss.family)
     if miss.reason != Miss.ABSENT.value or key is None or not key.family:
         return Explanation(miss)
-    for tails in store.members(hints.related(key), hints.MAX_MEMBERS):
+    same_operators, recent = store.members(hints.related(key), hints.MAX_MEMBERS)
+    for tails in (same_operators, recent):
         # Not the entry that this very miss went on to store.
         others = [one for one in map(key.sibling, tails) if one and one.digest != key.digest]
         names = [str(other) for other in others[:_CANDIDATES]]
@@ -147,7 +150,9 @@ def explain(
             except EntryError:
                 continue
             created = found.header.get("created")
-            if isinstance(created, float) and created <= miss.time:
+            # With other operators, only an earlier form of the same function is worth comparing.
+            is_related = tails is same_operators or found.header.get("name") == miss.name
+            if is_related and isinstance(created, float) and created <= miss.time:
                 candidates.append(Explanation(miss, name, compare(inputs_of(found), miss.inputs)))
         if candidates:
             return min(candidates, key=lambda candidate: len(candidate.differences))

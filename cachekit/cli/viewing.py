@@ -123,7 +123,7 @@ def stats(
     url: options.Url = None,
     namespace: options.Namespace = None,
 ) -> None:
-    """Show size by kind and label, and the fleet's hits, misses and time saved."""
+    """Show sizes, and the fleet's hits, misses and time saved."""
     if prometheus and json:
         raise SettingsError("choose --prometheus or --json, not both")
     target = options.open_target(url, namespace)
@@ -176,7 +176,7 @@ def explain(
     url: options.Url = None,
     namespace: options.Namespace = None,
 ) -> None:
-    """Say why the latest miss missed: what differs from the nearest entry."""
+    """Say why the latest miss missed."""
     if keys and len(keys) > 2:
         raise SettingsError("explain takes at most two keys")
     target = options.open_target(url, namespace)
@@ -214,12 +214,9 @@ def _print_explanation(one: Explanation) -> None:
     miss, nearest = one.miss, Key.parse(one.nearest or "")
     key = Key.parse(miss.key)
     what = f"{key.kind} {short(key)}" if key else "?"
-    against = (
-        f"; from the nearest entry, {short(nearest)}, it differs in"
-        if one.differences and nearest
-        else ""
-    )
-    output.line(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago{against}:")
+    output.line(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago.")
+    if one.differences and nearest:
+        output.line(f"From the nearest entry, {short(nearest)}, it differs in:")
     causes = one.causes()
     for cause in causes[:_MOST_CAUSES]:
         output.line(f"  {cause}")

@@ -86,4 +86,4 @@ def precision_facts() -> dict[str, str]:
 
     # Not `get_float32_matmul_precision`, which raises once the old and new settings are mixed.
     getter = torch._C._get_fp32_precision_getter
-    return {"fp32_precision": ", ".join(f"{b}.{op} {getter(b, op)}" for b, op in _PRECISIONS)}
+    return {f"fp32_precision {backend}.{op}": getter(backend, op) for backend, op in _PRECISIONS}

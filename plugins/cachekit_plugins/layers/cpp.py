@@ -6,7 +6,6 @@ version and builds a precompiled header before it so much as looks for the binar
 
 import functools
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -17,11 +16,10 @@ from cachekit.entry import Files
 from cachekit.key import Key, digest_facts
 from cachekit.seams import Seams
 from cachekit_plugins import folders, switches
-from cachekit_plugins.layers import vector_isa
+from cachekit_plugins.layers import graph_keys, vector_isa
 
 _BINARY = "kernel.so"
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
-_OP_NAMES = re.compile(r'extern "C"\s+void\s+(\w+)')
 
 
 def _load_binary(loader: Any, key: Key, files: Files) -> Any:
@@ -93,7 +91,7 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         foreign = cls not in loaders or any(os.sep in flag for flag in extra_flags)
         if foreign or switches.caches_disabled() or switches.torch_is_freezing():
             return start(submit_fn)
-        name = next(iter(_OP_NAMES.findall(main_code)), cls.__name__)
+        name = graph_keys.latest_name() or cls.__name__
         key = cache.key("cpp", name, identify, main_code)
         if key is None:
             vector_isa.check_before_building()

@@ -25,7 +25,11 @@ def name_of(details: Any) -> str:
     import torch
 
     codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None) or ()
-    code = next((code for code in codes if code.co_name not in _WRAPPERS), None)
+    # The compiled function itself; or, if that is a decorator's wrapper, the model that it calls.
+    named = [code for code in codes[:1] if code.co_name not in _WRAPPERS]
+    named += [code for code in reversed(codes) if code.co_name == "forward"]  # Outermost last.
+    named += [code for code in codes if code.co_name not in _WRAPPERS]
+    code = named[0] if named else None
     name = (
         getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2] if code else "graph"
     )
@@ -48,7 +52,7 @@ def describe(details: Any) -> dict[str, str]:
             inputs["graph code"] = digest(value.code if value is not None else "")[:12]
             inputs["graph operators"] = _count_operators(value)
         elif name == "example_inputs":
-            inputs.update(_describe_inputs(value))
+            inputs.update(_describe_inputs(value), **{"graph inputs": str(len(value))})
         elif isinstance(value, dict):
             section = _SECTIONS.get(name, name)
             inputs.update({f"{section} {field}": _text(v) for field, v in value.items()})

@@ -48,6 +48,11 @@ def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
     return replace(cache.make_key(kind, made.name, [torch_key], made.facts), family=made.family)
 
 
+def latest_name() -> str:
+    """Of the graph that was looked up last, whose kernels have no better name of their own."""
+    return next(reversed(_made.values())).name if _made else ""
+
+
 def was_made_here(torch_key: str) -> bool:
     """False for a graph whose compile began before the cache was turned on."""
     return torch_key in _made
@@ -69,6 +74,7 @@ def finish_lookup(torch_key: str, *, missed: bool) -> None:
 def _remember(torch_key: str) -> None:
     if len(_made) >= _REMEMBERED_KEYS:
         _made.pop(next(iter(_made)), None)
+    _made.pop(torch_key, None)  # To the end, as the latest.
     _made[torch_key] = _just_made.get() or _Made(None)
     _just_made.set(None)
 
