@@ -134,9 +134,21 @@ def check_names(environ: Mapping[str, str]) -> None:
         problem = f"{name} is not a setting"
         if meant:
             problem += f" (did you mean {variable(meant)}?)"
-        if meant in _PROTECTIVE and meant != "url" and not _read(environ, variable(meant)):
+        if _is_a_lost_protection(setting, meant, environ[name], environ):
             raise UnsafeEnvironment(problem)
         warn_once(name, f"{problem}. It is ignored.")
+
+
+def _is_a_lost_protection(
+    typed: str, meant: str | None, value: str, environ: Mapping[str, str]
+) -> bool:
+    if meant is None or meant == "url" or meant not in _PROTECTIVE:
+        return False
+    if meant == "mode" and "only" not in typed:  # CACHEKIT_MODEL=gpt2 asks for no protection.
+        word = values.clean(value).lower()
+        if word != "ro" and "only" not in word:
+            return False
+    return not _read(environ, variable(meant))
 
 
 def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = None) -> Settings:

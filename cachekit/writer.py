@@ -10,6 +10,7 @@ from cachekit import hints
 from cachekit.errors import StoreError
 from cachekit.events import Event
 from cachekit.key import Key
+from cachekit.messages import describe
 from cachekit.reasons import Skip
 from cachekit.remote import Remote
 from cachekit.settings import Settings
@@ -115,8 +116,10 @@ class Writer:
                     first.finally_()
                 else:
                     self._refresh([job for job in batch if isinstance(job, Refresh)])
-            except StoreError as fault:
-                self.last_fault = fault
+            except Exception as error:  # noqa: BLE001 - even a plugin's nonsense must not end us
+                if not isinstance(error, StoreError):
+                    error = self._remote.fail(StoreError(describe(error)))
+                self.last_fault = error
                 if not self._closed:
                     self._give_up(first, Skip.STORE_UNAVAILABLE)
             with self._changed:

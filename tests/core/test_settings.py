@@ -74,6 +74,7 @@ def test_a_bad_harmless_variable_warns_and_takes_its_default(name, typed, said):
         ({"SECRET_FILE": "hunter2"}, "CACHEKIT_SECRET_FILE: the file cannot be read"),
         ({"SECRET_FILE": os.devnull}, "CACHEKIT_SECRET_FILE: a secret needs"),
         ({"SECERT": "hunter2" * 3}, "did you mean CACHEKIT_SECRET?"),
+        ({"MDOE": "read-only"}, "did you mean CACHEKIT_MODE?"),
         ({"READ_ONLY": "1"}, "did you mean CACHEKIT_MODE?"),
         ({"NAMESPACE": "n" * 200}, "CACHEKIT_NAMESPACE"),
         ({"DISABLE": "perhaps"}, "CACHEKIT_DISABLE"),
@@ -88,6 +89,11 @@ def test_a_protection_that_is_not_understood_turns_the_cache_off(
     assert cachekit.stats()["enabled"] is False
     (warning,) = said()
     assert cause in warning and "The cache is off" in warning and "hunter2" not in warning
+
+
+def test_a_variable_that_only_looks_like_a_protection_is_ignored(said):
+    assert load(MODEL="resnet") == load()
+    assert len(said()) == 1
 
 
 def test_a_misspelt_variable_gets_the_nearest_name(said):
