@@ -15,7 +15,7 @@ import msgpack
 
 from cachekit import EntryError, SettingsError, entry, messages, settings
 from cachekit.header import make_header
-from cachekit_plugins.stores import directory, redis_url
+from cachekit_plugins.stores import directory_url, redis_url
 
 KEY, LIMIT, PASSWORD = "cachekit:1:default:test:a", 10**6, "hunter2"
 FILES = {"kernel.so": bytes(range(200)), "notes.txt": b"text " * 40}
@@ -81,7 +81,7 @@ def fuzz_url(rng: random.Random) -> None:
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         messages._said.clear()
         try:
-            redis_url.parse(url) or directory.parse_url(url)
+            redis_url.parse(url) or directory_url.parse(url)
         except SettingsError as error:
             shown.write(str(error))
     if PASSWORD in shown.getvalue() + messages.redact_url(url):
@@ -93,7 +93,7 @@ def fuzz_settings(rng: random.Random) -> None:
     value = mutate_text(rng.choice(_VALUES), rng)
     with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SettingsError):
         loaded = settings.load({rng.choice([name, name, mutate_text(name, rng)]): value})
-        redis_url.parse(loaded.url) or directory.parse_url(loaded.url)
+        redis_url.parse(loaded.url) or directory_url.parse(loaded.url)
 
 
 TARGETS: dict[str, Callable[[random.Random], None]] = {

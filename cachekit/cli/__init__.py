@@ -43,7 +43,7 @@ def before_any_command(
     ] = False,
 ) -> None:
     """See, explain and evict what torch.compile has stored through cachekit."""
-    options.session.url = url
+    options.invocation.url = url
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _explain(error: Exception) -> tuple[Exit, str]:
     if isinstance(error, StoreError):
         remedy = f" {error.remedy}." if error.remedy else ""
-        return Exit.STORE, f"cannot use {options.session.location}: {error}.{remedy}"
+        return Exit.STORE, f"cannot use {options.invocation.location}: {error}.{remedy}"
     if isinstance(error, SettingsError):
         return Exit.USAGE, str(error)
     if isinstance(error, CachekitError):

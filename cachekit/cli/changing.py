@@ -101,7 +101,7 @@ def copy(
     chosen = options.selection(kind, label, older_than, unused_for, torch, device)
     origin = options.open_target(source, namespace, all_namespaces)
     target = options.open_target(destination, namespace)
-    options.session.location = f"{origin.location} or {target.location}"
+    options.invocation.location = f"{origin.location} or {target.location}"
     with output.progress("copying") as progress:
         copied = transfer.copy(origin, target, listing.rows(origin, chosen), progress)
     if json:

@@ -44,7 +44,7 @@ def doctor(
     """Check the settings, the store, the plugins and this torch."""
     from cachekit.admin.doctor import examine, setting_sources  # It loads all that a job does.
 
-    url = options.session.url if url is None else url
+    url = options.invocation.url if url is None else url
     chosen, checks = examine(url, namespace)
     flags = {name for name, value in (("url", url), ("namespace", namespace)) if value}
     settings = list(setting_sources(chosen, flags)) if chosen else []

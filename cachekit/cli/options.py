@@ -33,17 +33,17 @@ Pytorch = Annotated[bool, typer.Option("--pytorch", help="PyTorch's own pt2:* en
 
 
 @dataclass
-class _Session:
+class _Invocation:
     url: str | None = None  # From before the command's name.
     location: str = "the store"  # The one in use, for an error message.
 
 
-session = _Session()
+invocation = _Invocation()
 
 
 def open_target(url: str | None, namespace: str | None, all_namespaces: bool = False) -> Target:
-    target = Target.open(session.url if url is None else url, namespace, all_namespaces)
-    session.location = target.location
+    target = Target.open(invocation.url if url is None else url, namespace, all_namespaces)
+    invocation.location = target.location
     return target.check_reachable()
 
 

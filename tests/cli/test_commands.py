@@ -152,7 +152,7 @@ def test_no_command_touches_other_keys_or_lists_them_all_at_once(
     two_models, server, new_cache, cli
 ):
     redis = server.client()
-    others = {b"session:1", b"cachekit", b"cachekit:other:app", b"pt2:notes", b"\xff"}
+    others = {b"cart:1", b"cachekit", b"cachekit:other:app", b"pt2:notes", b"\xff"}
     redis.mset(dict.fromkeys([*others, "pt2:fx-graph-v1::fabc:c1"], "theirs"))
     save(new_cache(server.url, namespace="default*"))
     redis.config_resetstat()

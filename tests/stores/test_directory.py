@@ -6,7 +6,8 @@ import time
 import pytest
 
 from cachekit import SettingsError
-from cachekit_plugins.stores.directory import DirectoryStore, parse_url
+from cachekit_plugins.stores.directory import DirectoryStore
+from cachekit_plugins.stores.directory_url import parse as parse_url
 
 KEY = "cachekit:1:default:test:a"
 

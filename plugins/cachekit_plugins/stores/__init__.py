@@ -2,7 +2,8 @@
 
 from cachekit import Store, hookimpl
 from cachekit.settings import Settings
-from cachekit_plugins.stores import directory, redis_url
+from cachekit_plugins.stores import directory_url, redis_url
+from cachekit_plugins.stores.directory import DirectoryStore
 from cachekit_plugins.stores.redis_store import RedisStore
 
 
@@ -10,6 +11,6 @@ from cachekit_plugins.stores.redis_store import RedisStore
 def cachekit_open_store(url: str, settings: Settings) -> Store | None:
     if address := redis_url.parse(url):
         return RedisStore(address)
-    if location := directory.parse_url(url):
-        return directory.DirectoryStore(*location, max_size=settings.max_directory_size)
+    if location := directory_url.parse(url):
+        return DirectoryStore(*location, max_size=settings.max_directory_size)
     return None

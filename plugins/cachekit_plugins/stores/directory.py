@@ -6,55 +6,25 @@ A set is a folder of empty files. A file's modification time is its last use.
 import contextlib
 import errno
 import os
-import re
 import stat
 import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from urllib.parse import unquote
 
-from cachekit import SettingsError, Store, StoreError, values
+from cachekit import Store, StoreError
 from cachekit.key import STORABLE, digest
-from cachekit.messages import warn_once
 from cachekit_plugins.stores import directory_trim
+from cachekit_plugins.stores.directory_url import PRIVATE
 
-_PRIVATE = 0o077
 _READ_CHUNK_BYTES = 256 * 1024
 _LEASE_ATTEMPTS = 20
 _COUNTS_LOCK_SECONDS = 0.5
 _NO_SUCH_VALUE = (FileNotFoundError, NotADirectoryError)
-# A server's address with a slip in it must not quietly become a folder of that name.
-_MEANT_AS_URL = re.compile(r"[^/~.][^/]*[:@]|.*://|(localhost|[0-9]+(\.[0-9]+){3})$", re.DOTALL)
-
-
-def parse_url(url: str) -> tuple[str, int] | None:
-    """The folder and the umask in a `file://` URL or a plain path; else None."""
-    umask = _PRIVATE
-    if url[:5].lower() == "file:":
-        path, _, query = re.sub(r"^//(localhost(?=/))?", "", url[5:]).partition("?")
-        path = unquote(path, errors="surrogateescape")
-        if not path.startswith(("/", "~", ".")):
-            raise SettingsError("a file URL needs an absolute path, as in file:///var/cache/models")
-        for name, _, text in (item.partition("=") for item in query.split("&") if item):
-            if name != "umask":
-                hint = values.did_you_mean(name, ["umask"])
-                warn_once(name, f"the URL option {name[:40]!r} is unknown{hint}. It is ignored.")
-            elif re.fullmatch(r"0?0?[0-7]{2}", text):
-                umask = int(text, 8)
-            else:
-                raise SettingsError("the URL option umask must be octal, such as 027 or 002")
-    elif not url.startswith("/") and _MEANT_AS_URL.match(url):
-        return None
-    else:
-        path = url
-    if "\0" in path:
-        raise SettingsError("the path holds a NUL character")
-    return os.path.abspath(os.path.expanduser(path)), umask
 
 
 class DirectoryStore(Store):
-    def __init__(self, root: str, umask: int = _PRIVATE, *, max_size: int) -> None:
+    def __init__(self, root: str, umask: int = PRIVATE, *, max_size: int) -> None:
         self._root = root
         self._umask = umask
         self._trimmer = directory_trim.Trimmer(root, max_size)
