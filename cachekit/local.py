@@ -22,10 +22,7 @@ def local_folder() -> str:
     """Asked anew for every operation, since `fresh_cache()` and others move it while we run."""
     inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if inductor is None:  # Only Triton has run so far. This is where Inductor will go.
-        try:
-            user = re.sub(r"[^\w.@-]", "_", getpass.getuser())
-        except (KeyError, OSError):
-            user = f"uid_{os.getuid()}"
+        user = re.sub(r"[^\w.@-]", "_", getpass.getuser())
         inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
     return os.path.join(os.path.abspath(inductor), "cachekit")
 

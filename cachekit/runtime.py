@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import getpass
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -139,7 +140,7 @@ def start_from_environment() -> None:
         if _process.cache is None:
             _start(chosen)
 
-    _record_op_registrations()
+    _prepare_before_torch_compiles()
     if not asked:
         _process.cancel_waiting.append(torch_switches.on_torch_switch(start))
     elif any(name in sys.modules for name in COMPILER_PACKAGES):
@@ -176,7 +177,7 @@ def _start(chosen: Settings) -> None:
         return
     cache.synchronous |= _process.forked
     _process.cache, _process.layers = cache, layers
-    _record_op_registrations()
+    _prepare_before_torch_compiles()
     layers.attach()
 
 
@@ -196,7 +197,13 @@ def _stay_off(cause: str) -> None:
         torch_switches.block_torch_redis_for_good()
 
 
-def _record_op_registrations() -> None:
+def _prepare_before_torch_compiles() -> None:
+    """What cannot wait for the layers, which attach only after the compiler has been imported."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        # torch 2.11 cannot import its compiler without a name. Later versions pick this one.
+        os.environ["LOGNAME"] = f"uid_{os.getuid()}"
     _process.stop_recording = _process.stop_recording or op_registrations.start_recording()
 
 
