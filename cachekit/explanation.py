@@ -100,7 +100,7 @@ def recent_records(store: Store, namespace: str) -> list[MissRecord]:
             checked: dict[str, Any] = {
                 part: str(fields[part]) for part in ("key", "name", "family", "reason", "detail")
             }
-            checked.update(inputs=_as_texts(fields["inputs"]), time=float(fields["time"]))
+            checked.update(inputs=as_texts(fields["inputs"]), time=float(fields["time"]))
             records.append(MissRecord(**checked))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             continue  # Expired, damaged or forged.
@@ -109,10 +109,10 @@ def recent_records(store: Store, namespace: str) -> list[MissRecord]:
 
 def inputs_of(found: Entry) -> dict[str, str]:
     try:
-        inputs = _as_texts(json.loads(found.files.get(INPUTS_FILE, b"{}")))
+        inputs = as_texts(json.loads(found.files.get(INPUTS_FILE, b"{}")))
     except (ValueError, RecursionError):
         inputs = {}
-    return _as_texts(found.header.get("facts")) | inputs
+    return as_texts(found.header.get("facts")) | inputs
 
 
 def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
@@ -159,5 +159,5 @@ def explain(
     return Explanation(miss)
 
 
-def _as_texts(mapping: Any) -> dict[str, str]:
+def as_texts(mapping: Any) -> dict[str, str]:
     return {str(k): str(v) for k, v in mapping.items()} if isinstance(mapping, dict) else {}

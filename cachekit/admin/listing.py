@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cachekit import entry, hints
 from cachekit.admin.target import Progress, Target, batches, no_progress, unique
 from cachekit.errors import EntryError
+from cachekit.explanation import as_texts
 from cachekit.key import Key
 
 _USUAL_HEADER_BYTES = 4096
@@ -96,8 +97,7 @@ def _header(target: Target, key: Key, start: bytes, size: int) -> dict[str, Any]
 
 
 def texts_in(header: dict[str, Any], field: str) -> dict[str, str]:
-    value = header.get(field)
-    return {str(k): str(v) for k, v in value.items()} if isinstance(value, dict) else {}
+    return as_texts(header.get(field))
 
 
 def _row(key: Key, header: dict[str, Any] | None, size: int, use: dict[str, float]) -> Row:

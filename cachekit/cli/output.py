@@ -29,8 +29,12 @@ class Exit(enum.IntEnum):
 
 
 def line(text: str = "") -> None:
+    _print_encodable(as_text(text))
+
+
+def _print_encodable(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(as_text(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def as_json(value: object) -> None:
@@ -49,11 +53,10 @@ def table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], *, count: int = 0, titles: bool = True
 ) -> None:
     if not sys.stdout.isatty() or count > _MOST_ROWS_IN_A_TABLE:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(*([("\t".join(columns).upper())] if titles else []), end="\n" if titles else "")
+        if titles:
+            print("\t".join(columns).upper())
         for row in rows:
-            text = "\t".join(as_text(str(cell)) for cell in row)
-            print(text.encode(encoding, "backslashreplace").decode(encoding))
+            _print_encodable("\t".join(as_text(str(cell)) for cell in row))
         return
     from rich.console import Console
     from rich.table import Table
