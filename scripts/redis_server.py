@@ -23,9 +23,11 @@ def free_port() -> int:
 
 
 class RedisServer:
-    def __init__(self, folder: Path, *options: str, program: str = "redis-server") -> None:
+    def __init__(
+        self, folder: Path, *options: str, program: str = "redis-server", port: int | None = None
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.port = free_port()
+        self.port = port or free_port()
         # A sentinel must be given a file, in which it keeps its state.
         (folder / "server.conf").touch()
         self._command = [
@@ -80,6 +82,12 @@ def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
         time.sleep(0.01)
 
 
+def _knows_every_slot(node: RedisServer) -> bool:
+    # Where full coverage is not required, a node is "ok" before it has heard of the others' slots.
+    info = node.client().cluster("INFO")
+    return bool(info["cluster_state"] == "ok" and int(info["cluster_slots_ok"]) == 16384)
+
+
 @contextlib.contextmanager
 def cluster(folder: Path, *options: str) -> Iterator[list[RedisServer]]:
     """Three primaries, each with a third of the slots."""
@@ -95,5 +103,5 @@ def cluster(folder: Path, *options: str) -> Iterator[list[RedisServer]]:
             for other, bus_port in zip(nodes, bus_ports, strict=False):
                 node.client().execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)
             nodes.append(node)
-        wait_until(lambda: all(n.client().cluster("INFO")["cluster_state"] == "ok" for n in nodes))
+        wait_until(lambda: all(_knows_every_slot(node) for node in nodes))
         yield nodes

@@ -8,7 +8,7 @@ import pytest
 
 from cachekit import breaker
 from scripts.machines import PROJECT
-from scripts.redis_server import free_port, wait_until
+from scripts.redis_server import RedisServer, free_port, wait_until
 from tests.helpers import FILES, counters, key_of, load, load_variant, save, save_variant
 
 NAMES = [f"entry {number}" for number in range(30)]
@@ -72,6 +72,27 @@ def test_a_lost_node_costs_only_its_own_keys(cluster, new_cache, said):
         reader.flush()
     (warning,) = said()
     assert "a node of the cluster cannot be reached" in warning
+
+
+def test_a_single_server_that_replaces_a_cluster_is_used(cluster, new_cache, said, tmp_path):
+    seed = cluster[0]
+    cache = new_cache(seed.url)
+    assert all(save(cache, name) for name in NAMES) and cache.flush()
+    for node in cluster:
+        node.kill()
+    with RedisServer(tmp_path / "single", port=seed.port):
+        assert_shares(new_cache, seed.url, said)
+
+
+def test_a_stranger_at_a_lost_nodes_address_is_passed_over(cluster, new_cache, tmp_path):
+    seed = cluster[0]
+    cache = new_cache(seed.url)
+    assert all(save(cache, name) for name in NAMES) and cache.flush()
+    on_seed = set(seed.client().scan_iter())
+    elsewhere = next(name for name in NAMES if str(key_of(cache, name)).encode() not in on_seed)
+    seed.kill()
+    with RedisServer(tmp_path / "stranger", "--requirepass", "other", port=seed.port):
+        assert load(new_cache(seed.url), elsewhere) == FILES
 
 
 def test_sentinel_carries_a_job_across_a_failover(start_redis, new_cache, said, monkeypatch):

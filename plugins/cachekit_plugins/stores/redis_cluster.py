@@ -37,8 +37,13 @@ class Cluster:
         self._slots: list[tuple[int, Node]] = []  # The first slot of each range, and its primary.
         self._drawn = float("-inf")
 
-    @property
     def is_known(self) -> bool:
+        from redis.exceptions import RedisError
+
+        if self._seed in _known_nodes and not self._slots:
+            # Seen by an earlier connection. A single server may have taken the address since.
+            with contextlib.suppress(RedisError):
+                self._draw_map()
         return self._seed in _known_nodes
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
@@ -113,21 +118,30 @@ class Cluster:
             ) from None
 
     def _draw_map(self) -> None:
+        from redis.exceptions import RedisError
+
         if self._slots and time.monotonic() - self._drawn < _REDRAW_AT_MOST_EVERY_SECONDS:
             return
         self._drawn = time.monotonic()
+        fault: Exception = StoreError(
+            "no node of the cluster can be reached", "Check that they are running"
+        )
         for node in dict.fromkeys([*_known_nodes.get(self._seed, ()), self._seed]):
-            with contextlib.suppress(StoreError):
+            try:
                 (ranges,) = self._send(node, [("CLUSTER", "SLOTS")])
-                if isinstance(ranges, Exception):
-                    raise ranges
-                if ranges:
-                    self._slots = sorted((found[0], self._node(*found[2][:2])) for found in ranges)
-                    listed = [self._node(*one[:2]) for found in ranges for one in found[2:]]
-                    _known_nodes[self._seed] = [node, *listed]  # First the one that has answered.
-                    return
+            except StoreError:
+                continue
+            except RedisError as refusal:
+                ranges = refusal
+            if isinstance(ranges, Exception):
+                fault = ranges  # Another server may have a lost node's address, so ask the rest.
+            elif ranges:
+                self._slots = sorted((found[0], self._node(*found[2][:2])) for found in ranges)
+                listed = [self._node(*one[:2]) for found in ranges for one in found[2:]]
+                _known_nodes[self._seed] = [node, *listed]  # First the one that has answered.
+                return
         _known_nodes.pop(self._seed, None)  # What comes back under the URL may be no cluster.
-        raise StoreError("no node of the cluster can be reached", "Check that they are running")
+        raise fault
 
     def _node(self, host: bytes | str | None, port: int) -> Node:
         # No host means "the one that you asked".

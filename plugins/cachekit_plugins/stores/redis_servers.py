@@ -67,15 +67,15 @@ class Servers:
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         """The reply to each command, or the error with which the server refused it."""
-        if self._cluster.is_known:
+        if self._cluster.is_known():
             return self._cluster.run(commands)
         return self._cluster.follow_redirections(commands, pipelined(self._client, commands))
 
     def primaries(self) -> list[Any]:
-        if not self._cluster.is_known:
+        if not self._cluster.is_known():
             # Not by INFO, which many users may not call. Of so many keys, one is on another node.
             self.run([("EXISTS", f"cachekit:probe:{number}") for number in range(64)])
-        return self._cluster.primaries() if self._cluster.is_known else [self._client]
+        return self._cluster.primaries() if self._cluster.is_known() else [self._client]
 
     def close(self) -> None:
         self._client.close()
