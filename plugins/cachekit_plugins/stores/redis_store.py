@@ -48,16 +48,15 @@ class RedisStore(Store):
             quick = time.monotonic() - started < _QUICK_ROUND_SECONDS
             budget = min(4 * budget, _LARGEST_ROUND_BYTES) if quick else budget // 2
             budget = max(budget, _FIRST_ROUND_BYTES)
-            share, started = _share(budget, len(unfinished)), time.monotonic()
-            ranges = [("GETRANGE", key, at, at + share - 1) for key, (at, _) in unfinished.items()]
-            for key, chunk in zip(list(unfinished), self._read(ranges), strict=True):
-                at, length = unfinished.pop(key)
+            ranges, started = _next_ranges(unfinished, budget), time.monotonic()
+            for (_, key, _, last), chunk in zip(ranges, self._read(ranges), strict=True):
+                _, length = unfinished.pop(key)
                 if not chunk:  # Evicted between two rounds.
                     del chunks[key]
                     continue
                 chunks[key].append(chunk)
-                if at + share < length:
-                    unfinished[key] = (at + share, length)
+                if last + 1 < length:
+                    unfinished[key] = (last + 1, length)
         return [b"".join(chunks[key]) if key in chunks else None for key in keys]
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
@@ -75,13 +74,14 @@ class RedisStore(Store):
                         yield key.decode()
 
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
+        # In this order, a key that is evicted or made between two of them shows as absent.
         asked = [
-            [("EXISTS", key), ("STRLEN", key), ("GETRANGE", key, 0, length - 1)] for key in keys
+            [("STRLEN", key), ("EXISTS", key), ("GETRANGE", key, 0, length - 1)] for key in keys
         ]
         replies = self._read([command for commands in asked for command in commands])
         return [
-            (start or b"", size or 0) if exists else None
-            for exists, size, start in zip(replies[::3], replies[1::3], replies[2::3], strict=True)
+            (start or b"", size or 0) if exists and bool(size) == bool(start) else None
+            for size, exists, start in zip(replies[::3], replies[1::3], replies[2::3], strict=True)
         ]
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
@@ -191,6 +191,15 @@ class RedisStore(Store):
 
 def _share(budget: int, keys: int) -> int:
     return max(budget // keys, 1024)
+
+
+def _next_ranges(unfinished: Mapping[str, tuple[int, int]], budget: int) -> list[Command]:
+    ranges: list[Command] = []
+    for key, (at, length) in unfinished.items():
+        if size := min(length - at, budget):
+            ranges.append(("GETRANGE", key, at, at + size - 1))
+            budget -= size
+    return ranges
 
 
 def _prolong(key: str, remaining: int, ttl: int | None) -> list[Command]:
