@@ -20,7 +20,9 @@ from cachekit.lease import Leases
 from cachekit.local import Local, local_folder
 from cachekit.lookup import Lookup
 from cachekit.messages import describe, redact_url, warn_once
+from cachekit.needs import Needs
 from cachekit.plugins import Plugins
+from cachekit.prefetch import Prefetch
 from cachekit.reasons import Miss, Skip
 from cachekit.remote import Remote
 from cachekit.settings import Settings
@@ -96,6 +98,7 @@ class Cache:
             self._skip(key, Skip.READ_ONLY)
         else:
             self.submit(Upload(key, blob))
+            self.needs.add(key)
 
     def make_key(
         self, kind: str, name: str, parts: Iterable[str | bytes], facts: Mapping[str, str]
@@ -117,6 +120,8 @@ class Cache:
         if not self.settings.read_only:
             own_copy = functools.partial(self._own_copy, tier, key) if built_here else None
             self.submit(Refresh(key, own_copy))
+            if built_here:
+                self.needs.add(key)
         return built_here
 
     def keep_fetched(self, key: Key, blob: bytes) -> None:
@@ -189,7 +194,7 @@ class Cache:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - never the job's problem
-            self._fault(f"{kind} {task}", kind, f"could not {task}: {describe(error)}.")
+            self.report_fault(f"{kind} {task}", kind, f"could not {task}: {describe(error)}.")
 
     def strict_error(self, fault: StoreError) -> CachekitError | None:
         return CachekitError(self._explain(fault)) if self.settings.strict else None
@@ -206,12 +211,18 @@ class Cache:
         warn_once("entry", f"{text} It is compiled again, and {repairer} replaces it.")
         return None
 
+    def report_fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
+        self.emit(Event("fault", kind, reason=reason, detail=text))
+        if self.settings.strict:
+            raise CachekitError(text)
+        warn_once(topic, text)
+
     def report_missing_facts(self, kind: str, error: Exception) -> None:
         if isinstance(error, Refused):  # Expected, and so no fault.
             warn_once("facts", f"{error}, so code that depends on it is not cached.")
         else:
             cause = f"cannot tell what {kind} artifacts depend on ({describe(error)})"
-            self._fault("facts", kind, f"{cause}, so they are not cached.")
+            self.report_fault("facts", kind, f"{cause}, so they are not cached.")
 
     def _flush_unasked(self) -> bool:
         return self.flush(0 if self.remote.has_cost_enough else None)
@@ -223,6 +234,8 @@ class Cache:
         self._writer = Writer(self._remote, self.settings, self.emit)
         self.leases = Leases(self)
         self.fleet = FleetReport(self)
+        self.needs = Needs(self)
+        self.prefetch = Prefetch(self)
 
     def _encode(self, key: Key, made: Files | Snapshot, seconds: float) -> bytes | None:
         snapshot = made if isinstance(made, Snapshot) else Snapshot(made)
@@ -263,13 +276,7 @@ class Cache:
             warn_once("refused", f"{what}: {error}.")
         else:
             self._skip(key, Skip.REFUSED, describe(error))
-            self._fault("refused", key.kind, f"{what}: {describe(error)}.")
-
-    def _fault(self, topic: str, kind: str, text: str) -> None:
-        self.emit(Event("fault", kind, reason="error", detail=text))
-        if self.settings.strict:
-            raise CachekitError(text)
-        warn_once(topic, text)
+            self.report_fault("refused", key.kind, f"{what}: {describe(error)}.")
 
     def _explain(self, fault: StoreError) -> str:
         verb = "write to" if fault.writes_only else "use"

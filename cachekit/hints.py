@@ -2,6 +2,8 @@
 
 hint:variants:KIND:DIGEST   set     the suffixes of a graph's guard variants
 hint:use:KIND:DIGEST        set     "used", and one member for each label; their times
+hint:needs:KIND:DIGEST      set     the entries that are used along with a graph
+hint:needs:program:DIGEST   set     the entries that a program used when it last changed
 hint:lease:KIND:DIGEST      lease   who is compiling this graph
 hint:family:KIND:DIGEST     set     recent entries of graphs with the same operators
 hint:recent:KIND            set     recent entries of this kind
@@ -15,8 +17,9 @@ from urllib.parse import unquote
 
 from cachekit.key import Key, escape, prefix
 
-MAX_MEMBERS = 32  # Of any set that jobs add to: so also the most guard variants of one graph.
+MAX_MEMBERS = 32  # Of a set of variants or relatives: so also the most guard variants of one graph.
 MAX_USES = 256
+MAX_NEEDS = 4096
 USED = "used"
 _LABEL = "label:"
 
@@ -38,6 +41,14 @@ def labels_in(members: Iterable[str]) -> list[tuple[str, str]]:
         member[len(_LABEL) :].partition(":") for member in members if member.startswith(_LABEL)
     )
     return sorted((unquote(label), unquote(value)) for label, _, value in pairs)
+
+
+def need_member(key: Key) -> str:
+    return f"{key.kind}:{key.tail}"
+
+
+def needed_key(namespace: str, member: str) -> Key | None:
+    return Key.parse(f"{prefix(namespace)}:{member}")
 
 
 def listings(keys: Iterable[Key]) -> dict[str, list[str]]:
@@ -67,5 +78,7 @@ def purpose_of(hint: str) -> str | None:
 def subject_of(hint: str, member: str = "") -> Key | None:
     """The entry that a `use` hint is about, or that a member of a set of entries names."""
     *start, _, purpose, kind, tail = [*hint.split(":"), "", ""][:7]
+    if purpose == "needs":
+        return Key.parse(":".join([*start, member]))
     tail = {"use": tail, "variants": f"{tail}.{member}"}.get(purpose, member)
     return Key.parse(":".join([*start, kind, tail]))

@@ -11,15 +11,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from cachekit import collector
+
 Callback = Callable[[ModuleType], None]
 
-COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "torch._functorch._aot_autograd", "triton")
+COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "triton")
+# Its modules are part of the circles. The package itself comes with a plain `import torch`.
+_AUTOGRAD_PACKAGE = "torch._functorch._aot_autograd"
 
 
 class _Watcher:
     def __init__(self) -> None:
         self.waiting: dict[object, tuple[str, Callback]] = {}
-        self.prefixes: tuple[str, ...] = COMPILER_PACKAGES
+        self.prefixes: tuple[str, ...] = (*COMPILER_PACKAGES, _AUTOGRAD_PACKAGE)
         self.thread = threading.local()
 
     def find_spec(
@@ -71,7 +75,8 @@ class _NotifyingLoader:
             module.__spec__.loader = self._loader
         _watcher.thread.busy = True
         try:
-            self._loader.exec_module(module)
+            with collector.paused():
+                self._loader.exec_module(module)
         finally:
             _watcher.thread.busy = False
         _watcher.run_ready(module)

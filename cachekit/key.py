@@ -83,6 +83,11 @@ class Key:
         """The name of the set that lists this key's variants."""
         return self.with_suffix("").hint("variants")
 
+    @property
+    def needs(self) -> str:
+        """The name of the set that lists what is used along with any variant of this key."""
+        return self.with_suffix("").hint("needs")
+
     def hint(self, purpose: str) -> str:
         """The name of an unsigned record about this entry."""
         return f"{prefix(self.namespace)}:hint:{purpose}:{self.kind}:{self.tail}"

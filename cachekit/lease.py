@@ -83,23 +83,41 @@ class Leases:
             for held in taken:
                 self._end(held)
 
+    def claim(self, key: Key, *, stage: int) -> None:
+        """Before a lookup: if this process is to compile an earlier stage, it will miss here too.
+
+        With the lease taken first, one look is enough. This never waits for another holder.
+        """
+        if self._working_on and (scope := self._scope_for(stage)) is not None:
+            name, me = key.hint("lease"), self._new_holder()
+            with contextlib.suppress(StoreError):  # It has been reported.
+                if _ask(self._cache, name, me, polling=False) == me:
+                    self._hold(scope, name, me, stage)
+
     def share(
-        self, key: Key, look_again: Callable[[], object], *, stage: int, holders: int
+        self,
+        key: Key,
+        look_again: Callable[[], object],
+        *,
+        stage: int,
+        holders: int,
+        costly: bool = True,
     ) -> None:
         """After a miss: return once `look_again` finds it, or it is this process's turn to compile.
 
         At most `holders` others are waited for in turn. Were there no such limit, a graph that
         cannot be stored would be compiled by a whole fleet, one machine after the other.
+
+        A holder may have finished just after our miss. To rule that out takes a round trip, which
+        only a `costly` stage is worth.
         """
-        settings, scope = self._cache.settings, _scope.get()
-        if scope is None or settings.read_only or not settings.wait:
+        if (scope := self._scope_for(stage)) is None:
             return
-        if any(held.stage >= stage for held in list(self._working_on)):
-            return
-        name, me = key.hint("lease"), f"{self._name}.{next(self._numbers)}"
-        give_up = time.monotonic() + settings.wait
+        name, me = key.hint("lease"), self._new_holder()
+        give_up = time.monotonic() + self._cache.settings.wait
         with contextlib.suppress(StoreError):  # It has been reported, and we compile.
             holder = _ask(self._cache, name, me, polling=False)
+            was_free = holder == me
             for _ in range(holders):
                 # Or an earlier one of ours, which only waits for its uploads.
                 if holder.startswith(self._name):
@@ -112,12 +130,25 @@ class Leases:
                 if holder != me and look_again():
                     return
             if holder == me:
-                held = _Held(self._cache, name, me, stage)
-                scope.append(held)
-                self._working_on.append(held)
-                if look_again():  # The last holder may have finished just after our miss.
+                held = self._hold(scope, name, me, stage)
+                if (costly or not was_free) and look_again():
                     scope.remove(held)
                     self._end(held)
+
+    def _scope_for(self, stage: int) -> list[_Held] | None:
+        """None if no lease of this stage may be taken now."""
+        settings = self._cache.settings
+        is_past = any(held.stage >= stage for held in list(self._working_on))
+        return None if is_past or settings.read_only or not settings.wait else _scope.get()
+
+    def _new_holder(self) -> str:
+        return f"{self._name}.{next(self._numbers)}"
+
+    def _hold(self, scope: list[_Held], name: str, me: str, stage: int) -> _Held:
+        held = _Held(self._cache, name, me, stage)
+        scope.append(held)
+        self._working_on.append(held)
+        return held
 
     def _outwait(self, name: str, me: str, holder: str, give_up: float) -> str:
         """Whose the lease is once it has left `holder`, or when the time is up."""

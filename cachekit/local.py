@@ -40,6 +40,12 @@ class Local:
             return self._read([str(key) for key in keys])
         return [None] * len(keys)
 
+    def lacking(self, keys: Sequence[Key]) -> list[Key]:
+        with self._forgiving():
+            starts = self._store.peek([str(key) for key in keys], 1)
+            return [key for key, start in zip(keys, starts, strict=True) if start is None]
+        return list(keys)
+
     def variants(self, key: Key) -> list[str]:
         with self._forgiving():
             return list(self._store.members([key.index], MAX_MEMBERS)[0])

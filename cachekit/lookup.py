@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,7 +11,7 @@ from cachekit.entry import Entry
 from cachekit.errors import EntryError, StoreError
 from cachekit.events import Event
 from cachekit.explanation import MissRecord
-from cachekit.hints import MAX_MEMBERS
+from cachekit.hints import MAX_MEMBERS, MAX_NEEDS
 from cachekit.key import Key, is_variant_suffix
 from cachekit.reasons import Miss
 
@@ -74,26 +74,41 @@ class Lookup:
             raise self._strict_error
 
     def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
-        """The entry under `key`. Of a `mutable` one, the local copy may be stale."""
+        """The entry under `key`. Of a `mutable` one, any copy but the store's may be stale."""
+
+        def search_remote() -> None:
+            if mutable or not self._choose_prefetched(lambda: [key]):
+                self._choose([key], self._fetch([key]), remote=True)
+
         self._begin(key)
         if mutable or not self._choose([key], self._cache.local().get([key]), remote=False):
-            self._search_remote(lambda: self._choose([key], self._fetch([key]), remote=True))
+            self._search_remote(search_remote)
         return self.entry
 
     def find_variant(self, key: Key, accept: Callable[[Entry], bool]) -> Entry | None:
         """The most recently used variant of `key` that `accept` takes. It may be called again."""
+        cache, local = self._cache, self._cache.local()
 
         def variants(suffixes: Iterable[str]) -> list[Key]:
             # The index is unsigned: it can name only variants of the key that we asked for.
             return [key.with_suffix(suffix) for suffix in suffixes if is_variant_suffix(suffix)]
 
         def search_remote() -> None:
-            read = self._cache.remote.read
-            if keys := variants(read(lambda store, _: store.members([key.index], MAX_MEMBERS))[0]):
-                self._choose(keys, self._fetch(keys), accept, remote=True)
+            prefetch = cache.prefetch
+            if self._choose_prefetched(
+                lambda: variants(one.variant for one in prefetch.variants(key)), accept
+            ):
+                return
+            names = [key.index, key.needs]
+            index, needs = cache.remote.read(lambda store, _: store.members(names, MAX_NEEDS))
+            cache.needs.was_read(key, needs)
+            if keys := variants(list(index)[:MAX_MEMBERS]):
+                ahead = [one for one in prefetch.lacking(needs, local) if one not in keys]
+                self._choose(keys, self._fetch(keys, ahead), accept, remote=True)
 
         self._begin(key)
-        local = self._cache.local()
+        if self.parent is None:
+            cache.needs.begin_graph(key)
         keys = variants(local.variants(key))
         if not self._choose(keys, local.get(keys), accept, remote=False):
             self._search_remote(search_remote)
@@ -113,9 +128,18 @@ class Lookup:
         self.key, self._started = key, self._started or time.monotonic()
         self.miss(Miss.ABSENT)
 
-    def _fetch(self, keys: list[Key]) -> list[bytes | None]:
-        names, limit = [str(key) for key in keys], self._cache.settings.max_entry_size
-        return self._cache.remote.read(lambda store, progress: store.get(names, limit, progress))
+    def _fetch(self, keys: list[Key], ahead: Sequence[Key] = ()) -> list[bytes | None]:
+        fetch = self._cache.prefetch.fetch
+        return self._cache.remote.read(lambda store, progress: fetch(store, progress, ahead, keys))
+
+    def _choose_prefetched(
+        self, candidates: Callable[[], list[Key]], accept: Callable[[Entry], bool] = lambda _: True
+    ) -> bool:
+        prefetch = self._cache.prefetch
+        prefetch.settle()
+        keys = candidates()
+        # A bad copy is not reported: the entry may have been mended since, and is read again.
+        return self._choose(keys, prefetch.get(keys), accept, remote=True, report=False)
 
     def _search_remote(self, search: Callable[[], object]) -> None:
         try:
@@ -131,6 +155,7 @@ class Lookup:
         accept: Callable[[Entry], bool] = lambda _: True,
         *,
         remote: bool,
+        report: bool = True,
     ) -> bool:
         asked_for, problem = self.key, None
         for key, blob in zip(keys, blobs, strict=True):
@@ -146,7 +171,7 @@ class Lookup:
                 return True
             if self.reason is Miss.ABSENT:
                 self.miss(Miss.GUARD_FAILED)
-        if problem:
+        if problem and report:
             self.key, cause = problem
             self.reject(cause.reason, str(cause))
             self.key = asked_for
@@ -154,6 +179,8 @@ class Lookup:
 
     def _record_use(self, key: Key, entry: Entry) -> float:
         """Returns the compile seconds that the hit spared."""
+        self._cache.prefetch.drop(key)
+        self._cache.needs.add(key)
         if self._fetched is not None:
             self._cache.keep_fetched(key, self._fetched)
         elif self._cache.keep(key):

@@ -19,6 +19,8 @@ class Miss(str, Enum):
     RANKS_COMMUNICATE = "ranks_communicate"
     UNCACHEABLE = "uncacheable"
     NO_KEY_FACTS = "no_key_facts"
+    CHANGED = "changed"
+    CHECKED = "checked"
 
 
 class Skip(str, Enum):
@@ -47,4 +49,6 @@ MEANING: dict[str, str] = {
     Miss.RANKS_COMMUNICATE: "ranks talk to each other while they compile it",
     Miss.UNCACHEABLE: "torch makes no key for this graph",
     Miss.NO_KEY_FACTS: "what it depends on could not be found out",
+    Miss.CHANGED: "this has changed since it was traced",
+    Miss.CHECKED: "it is traced anyway, to be compared",
 }

@@ -67,10 +67,15 @@ class Remote:
             except Exception as error:  # noqa: BLE001 - a plugin may raise anything
                 self.fail(self._as_fault(error))
 
-    def read(self, call: Callable[[Store, Progress], Found]) -> Found:
+    def for_background(self) -> Store | None:
+        """The bare store, for a read that nobody waits for. None while lookups are stopped."""
+        self.open()
+        return None if self.has_cost_enough else self._store
+
+    def read(self, call: Callable[[Store, Progress], Found], *, repeatable: bool = True) -> Found:
         self.open()
         started = time.monotonic()
-        found = self._wait_for(call, repeatable=True)
+        found = self._wait_for(call, repeatable=repeatable)
         if any(isinstance(value, bytes) and value for value in found):
             self._patience = self._timeout  # A hit saves far more than it costs.
         else:
@@ -118,6 +123,7 @@ class Remote:
         )
 
     def close(self) -> None:
+        self._report = lambda _: None  # Closing cuts off a write in progress, which is no fault.
         self._outage.stop()
         self._slowness.stop()
         self._discard_store()

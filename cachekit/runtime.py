@@ -49,6 +49,7 @@ def enable(
     summary: bool | None = None,
     strict: bool | None = None,
     explain: bool | None = None,
+    traces: bool | str | None = None,
     wait: float | str | timedelta | None = None,
     timeout: float | str | timedelta | None = None,
     flush_timeout: float | str | timedelta | None = None,

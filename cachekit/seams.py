@@ -96,9 +96,10 @@ class Seams:
 
     def _rebind(self, package: str, name: str, original: object, patched: object) -> None:
         """Reach the copies made by `from module import name`."""
-        for module_name, module in list(sys.modules.items()):
-            in_package = module_name.startswith(f"{package}.") and type(module) is type(sys)
-            if in_package and vars(module).get(name) is original:
+        start = f"{package}."
+        for module_name in [one for one in list(sys.modules) if one.startswith(start)]:
+            module = sys.modules.get(module_name)
+            if type(module) is type(sys) and vars(module).get(name) is original:
                 self.set(module, name, patched)
 
 

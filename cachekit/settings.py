@@ -30,6 +30,7 @@ class Settings:
     summary: bool = True
     strict: bool = False
     explain: bool = False
+    traces: str = "off"  # Or "on", or "check".
     wait: float = 480.0  # Below the ten minutes after which NCCL gives up on a rank.
     # With the time to notice and report a fault, this keeps its whole cost under 2 s.
     timeout: float = 1.5
@@ -70,6 +71,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "summary": values.boolean,
     "strict": values.boolean,
     "explain": values.boolean,
+    "traces": values.switch_or_check,
     "wait": values.seconds_or_off,
     "timeout": values.seconds,
     "flush_timeout": values.seconds,

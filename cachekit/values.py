@@ -57,6 +57,15 @@ def boolean(value: object) -> bool:
     raise ValueError(f"{word!r} is neither on (1, true, yes, on) nor off (0, false, no, off)")
 
 
+def switch_or_check(value: object) -> str:
+    if clean(str(value)).lower() == "check":
+        return "check"
+    try:
+        return "on" if boolean(value) else "off"
+    except ValueError as error:
+        raise ValueError(f"{error}, nor check") from None
+
+
 def seconds(value: object) -> float:
     if isinstance(value, timedelta):
         total = value.total_seconds()

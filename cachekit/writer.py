@@ -64,7 +64,6 @@ class Writer:
         self.last_fault: StoreError | None = None
 
     def submit(self, job: Job) -> None:
-        self._remote.open()
         if self._remote.outage:
             self.last_fault = self._remote.outage
             self._give_up(job, Skip.STORE_UNAVAILABLE)

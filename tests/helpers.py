@@ -49,5 +49,6 @@ def assert_warm(run):
     assert "_config_module.py" not in run.stderr  # torch's warning that we read an old setting.
 
 
-def latest_causes(url):
-    return recent_misses(Target.open(str(url)), 1)[0].causes()
+def latest_causes(url, kind=""):
+    misses = recent_misses(Target.open(str(url)), 32 if kind else 1)
+    return next(one for one in misses if f":{kind}" in one.miss.key).causes()

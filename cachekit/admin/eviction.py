@@ -72,4 +72,5 @@ def remove(target: Target, names: Sequence[str]) -> None:
     """The hints first: a job that stores the entry again meanwhile then still lists it."""
     keys = [key for key in map(Key.parse, names) if key]
     target.store.remove_members(hints.listings(keys))
-    target.store.delete([*(key.hint("use") for key in keys), *names])
+    needs = {key.needs for key in keys if key.variant}
+    target.store.delete([*(key.hint("use") for key in keys), *needs, *names])

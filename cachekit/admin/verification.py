@@ -13,6 +13,7 @@ from cachekit.key import Key
 from cachekit.reasons import Miss
 
 _BATCH_BYTES = 32 * 10**6
+_SETS_OF_ENTRIES = ("variants", "family", "recent", "needs")
 # These may be whole: it takes a newer cachekit, or a higher limit, to tell.
 _NOT_DAMAGE = (Miss.NEWER_FORMAT, Miss.TOO_LARGE)
 
@@ -73,7 +74,7 @@ def _check(target: Target, key: Key, blob: bytes) -> tuple[str, str]:
 def _orphans(target: Target, names: list[str], repair: bool) -> int:
     """A writer stores an entry before its hints, so one without its entry is not just early."""
     store = target.store
-    sets = [name for name in names if hints.purpose_of(name) in ("variants", "family", "recent")]
+    sets = [name for name in names if hints.purpose_of(name) in _SETS_OF_ENTRIES]
     # Each is (hint, member or None for all of it, the entry that it is about).
     claims: list[tuple[str, str | None, Key | None]] = [
         (name, None, hints.subject_of(name)) for name in names if hints.purpose_of(name) == "use"

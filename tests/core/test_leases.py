@@ -7,6 +7,7 @@ import cachekit
 from cachekit import lease
 from scripts.redis_server import wait_until
 from tests.helpers import FILES, key_of, save
+from tests.programs import round_trips
 
 
 @pytest.fixture(params=["directory", "redis-server"])
@@ -19,6 +20,7 @@ def get_or_compile(cache, compile_, name="example", stage=0):
     key = key_of(cache, name)
     with cache.leases.scope():
         with cache.lookup("test") as lookup:
+            cache.leases.claim(key, stage=stage)
             if not lookup.find(key, mutable=True):
                 cache.leases.share(
                     key, lambda: lookup.find(key, mutable=True), stage=stage, holders=2
@@ -139,6 +141,45 @@ def test_a_process_does_not_wait_for_itself(url, new_cache, said, monkeypatch):
         with cache.leases.scope():
             cache.leases.share(key_of(cache), lambda: None, stage=0, holders=1)
     assert said() == []
+
+
+def test_a_later_stage_is_leased_first_and_then_looked_for_once(server, new_cache):
+    cache, seen = new_cache(server.url), []
+
+    def later_stage():
+        with round_trips.of_readers() as trips:
+            get_or_compile(cache, lambda: None, "later", stage=1)
+        seen.append(len(trips))
+
+    get_or_compile(cache, later_stage)
+    assert seen == [2]
+    assert cache.flush() and holder_of(cache, "later") is None
+
+
+def test_a_later_stage_that_is_stored_is_loaded_whoever_holds_its_lease(server, new_cache, said):
+    cache, outcomes = new_cache(server.url, wait="1d"), []
+    save(cache, "later")
+    server.client().set(key_of(cache, "later").hint("lease"), "another", px=60_000)
+    get_or_compile(cache, lambda: outcomes.append(get_or_compile(cache, None, "later", stage=1)))
+    assert outcomes == ["loaded"] and said() == []
+
+
+@pytest.mark.parametrize(
+    ("costly", "was_held", "looks"), [(True, False, 1), (False, False, 0), (False, True, 1)]
+)
+def test_a_second_look_follows_a_wait_or_spares_a_compile(
+    server, new_cache, monkeypatch, costly, was_held, looks
+):
+    cache, redis, looked = new_cache(server.url), server.client(), []
+    name = key_of(cache).hint("lease")
+    if was_held:
+        redis.set(name, "another", px=60_000)
+        monkeypatch.setattr(cache.leases, "_announce", lambda *_: redis.delete(name))
+    with cache.leases.scope():
+        look = lambda: looked.append(True)  # noqa: E731
+        cache.leases.share(key_of(cache), look, stage=0, holders=1, costly=costly)
+        assert holder_of(cache) not in (None, b"another")
+    assert len(looked) == looks
 
 
 def test_a_read_only_client_takes_no_lease(url, new_cache):

@@ -109,6 +109,18 @@ def test_a_store_that_falls_silent_does_not_hold_the_exit_for_the_whole_bound(
     assert_one_helpful_warning(said(), "silent")
 
 
+def test_a_write_that_closing_cuts_off_is_not_blamed_on_the_store(server, new_cache, said):
+    with FaultyLink(server.port, "silent") as link:
+        cache = new_cache(link.url, timeout=600, flush_timeout="1ms")
+        cache.save(key_of(cache), lambda: FILES, 1.0)
+        wait_until(lambda: link.connections)
+        cache.close()
+    wait_until(lambda: cache.remote.outage)
+    cache._writer._thread.join()
+    (warning,) = said()
+    assert "not finished in time" in warning
+
+
 def test_a_slow_but_healthy_transfer_may_outlast_the_timeout(server, new_cache, said):
     files = {"noise": random.Random(0).randbytes(3_000_000)}
     save(new_cache(server.url), files=files)

@@ -1,0 +1,71 @@
+"""A loopback proxy that makes a Redis server distant, and counts the round trips of reading."""
+
+import contextlib
+import queue
+import re
+import socket
+import threading
+import time
+
+# Connecting, and reading entries and lists. The writer thread's refreshes use none of these.
+_READING = re.compile(rb"\r\n(HELLO|CLIENT|AUTH|SELECT|GET|GETRANGE|ZREVRANGE)\r\n")
+
+
+class DelayedLink:
+    def __init__(self, server_port: int, round_trip_seconds: float) -> None:
+        self.reads = 0
+        self._server_port = server_port
+        self._one_way = round_trip_seconds / 2
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self) -> "DelayedLink":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        counted = threading.Event()  # Until the server answers, more requests are the same trip.
+        with client, socket.create_connection(("127.0.0.1", self._server_port)) as server:
+            time.sleep(2 * self._one_way)  # TCP's own handshake.
+            replies = threading.Thread(target=self._forward, args=(server, client, counted, False))
+            replies.daemon = True
+            replies.start()
+            self._forward(client, server, counted, True)
+            replies.join()
+
+    def _forward(
+        self, source: socket.socket, target: socket.socket, counted: threading.Event, asks: bool
+    ) -> None:
+        """Data keeps flowing while earlier data is under way, as on a real link."""
+        under_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+
+        def deliver() -> None:
+            with contextlib.suppress(OSError):
+                for due, data in iter(under_way.get, (0, b"")):
+                    time.sleep(max(0, due - time.monotonic()))
+                    if not asks:
+                        counted.clear()
+                    target.sendall(data)
+                target.shutdown(socket.SHUT_WR)
+
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        delivery = threading.Thread(target=deliver, daemon=True)
+        delivery.start()
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                if asks and not counted.is_set() and _READING.search(data):
+                    counted.set()
+                    self.reads += 1
+                under_way.put((time.monotonic() + self._one_way, data))
+        under_way.put((0, b""))
+        delivery.join()
