@@ -17,7 +17,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from cachekit import Refused
@@ -69,6 +69,11 @@ def is_library(module_name: str) -> bool:
     return path is None or path.startswith(sysconfig.get_path("stdlib"))
 
 
+def is_library_function(function: types.FunctionType) -> bool:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    return is_library(str(function.__globals__.get("__name__")))
+
+
 def _parts(obj: Any) -> Iterator[Any]:
     kind = type(obj)
     yield kind.__qualname__ if is_library(kind.__module__) else kind
@@ -109,14 +114,14 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not assigned yet.
             reached.append(cell.cell_contents)
-    if is_library(function.__globals__.get("__name__") or ""):
+    if is_library_function(function):
         yield function.__qualname__
         yield from (value for value in reached if callable(value) or _is_record(value))
         return
 
-    codes = list(_nested_code(function.__code__))
+    codes = list(nested_code(function.__code__))
     names = sorted({name for code in codes for name in code.co_names})
-    reached += _attributes(function.__globals__, _global_names(codes))
+    reached += _attributes(function.__globals__, global_names(function.__code__))
     reached += _imported_modules(codes, function.__globals__)
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function))
     seen = set()
@@ -134,19 +139,22 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
         yield from (os.environ.get(word) for word in words if word.isidentifier())
 
 
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for const in code.co_consts:
         if isinstance(const, types.CodeType):
-            yield from _nested_code(const)
+            yield from nested_code(const)
 
 
-def _global_names(codes: list[types.CodeType]) -> list[str]:
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    """Of nested code too. Without those that start with `__`, such as the ones Dynamo makes."""
+    steps = (step for one in nested_code(code) for step in dis.get_instructions(one))
+    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return tuple(sorted(name for name in loaded if not name.startswith("__")))
 
 
-def _attributes(scope: Mapping[str, Any], names: list[str]) -> list[Any]:
+def _attributes(scope: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return [scope[name] for name in names if name in scope and not name.startswith("__")]
 
 

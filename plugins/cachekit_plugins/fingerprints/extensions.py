@@ -19,7 +19,7 @@ _RULE_TABLES = (
 
 def facts(nodes: list[Any], tensors: list[Any]) -> dict[str, str]:
     found = {f"op {name}": fingerprint(ops) for name, ops in custom_ops.used_by(nodes).items()}
-    if kernels := _triton_kernels(nodes):
+    if kernels := triton_kernels(nodes):
         found["triton kernels"] = fingerprint(kernels)
     for subclass in {type(tensor) for tensor in tensors}:
         if not is_library(subclass.__module__):
@@ -29,7 +29,7 @@ def facts(nodes: list[Any], tensors: list[Any]) -> dict[str, str]:
     return found
 
 
-def _triton_kernels(nodes: list[Any]) -> list[Any]:
+def triton_kernels(nodes: list[Any]) -> list[Any]:
     indexes = [node.kwargs["kernel_idx"] for node in nodes if "kernel_idx" in node.kwargs]
     wrap = sys.modules.get("torch._higher_order_ops.triton_kernel_wrap")
     return [wrap.kernel_side_table.get_kernel(index) for index in indexes] if wrap else []

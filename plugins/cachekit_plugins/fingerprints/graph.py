@@ -4,7 +4,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cachekit_plugins.fingerprints import ambient, extensions, gpu, host, toolchain
+from cachekit_plugins.fingerprints import (
+    aliasing,
+    ambient,
+    extensions,
+    gpu,
+    host,
+    patches,
+    toolchain,
+)
 
 
 class GraphSubject(NamedTuple):
@@ -18,14 +26,16 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     import torch
     from torch._inductor import config
 
-    nodes = list(_nodes(subject.graph_module))
-    values = _values(subject.example_inputs, nodes)
+    nodes = list(nodes_of(subject.graph_module))
+    values = values_of(subject.example_inputs, nodes)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     devices = {tensor.device.type for tensor in tensors}
     facts = {
         **toolchain.torch_facts(),
         **ambient.facts(before_autograd=kind == "aot"),
         **extensions.facts(nodes, tensors),
+        **patches.facts(),
+        **(aliasing.facts(subject.example_inputs) if kind == "aot" else {}),
     }
     # A graph with no C++ in it is shared between hosts with different CPUs.
     if not devices or "cpu" in devices or config.cpp_wrapper:
@@ -50,7 +60,7 @@ def _gpu_facts() -> dict[str, str]:
     return facts
 
 
-def _nodes(graph_module: Any) -> Iterator[Any]:
+def nodes_of(graph_module: Any) -> Iterator[Any]:
     import torch
 
     for module in graph_module.modules() if graph_module is not None else ():
@@ -58,7 +68,7 @@ def _nodes(graph_module: Any) -> Iterator[Any]:
             yield from module.graph.nodes
 
 
-def _values(example_inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
+def values_of(example_inputs: Sequence[Any], nodes: list[Any]) -> list[Any]:
     values = [*example_inputs]
     values += [node.meta.get(name) for node in nodes for name in ("val", "example_value")]
     for value in values:
