@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from cachekit.messages import redact_url
-from scripts.machines import PROJECT, Machine, Run
+from scripts.machines import Machine, Run
 
 
 def run_machine(title: str, root: Path, settings: dict[str, str]) -> Run:
@@ -19,8 +19,7 @@ def run_machine(title: str, root: Path, settings: dict[str, str]) -> Run:
             print(line, end="\r" if terminal else "\n", flush=True)
 
     machine = Machine(root, settings)
-    program = machine.copy_in(PROJECT / "scripts" / "workload.py")
-    run = machine.finish(machine.start([program, "gpt2", "inference"]), tick=tick)
+    run = machine.finish(machine.start(["workload.py", "gpt2", "inference"]), tick=tick)
     verdict = "yes" if run.report["agrees_with_eager"] else "NO"
     print(f"  first step         {run.report['first_step_seconds']:.1f} s".ljust(50))
     print(f"  compiler runs      {len(run.compiler_runs)}")

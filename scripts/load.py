@@ -42,6 +42,9 @@ class _NoDisk(Local):
     def variants(self, key: Key) -> list[str]:
         return []
 
+    def lacking(self, keys: Sequence[Key]) -> list[Key]:
+        return list(keys)
+
     def put(self, key: Key, blob: bytes, *, built_here: bool) -> None:
         pass
 
@@ -61,6 +64,7 @@ class Client(Cache):
 
     def start(self) -> None:
         """The lookups of a warm start, nested as torch nests them."""
+        self.prefetch.start_program("command line", "load")
         aot, fx, *kernels = self.keys(0)
         aot = replace(aot, family="0" * 16)  # A hit then renews the lists that `explain` reads.
         with self.lookup("aot") as outer:
@@ -144,6 +148,9 @@ def main() -> int:
             costs = []
             for first, last in ((0, options.models), (options.models, 10 * options.models)):
                 fill(servers[0].url, range(first, last))
+                earlier = Client(servers[0].url)  # Leaves the list of what the program uses.
+                earlier.start()
+                earlier.close()
                 row, commands, errors = measure(servers, options.clients, options.processes)
                 print(f"| {name} | {last * len(MODEL):,} | {row} |", flush=True)
                 costs.append(commands)

@@ -73,7 +73,8 @@ class Machine:
             **(env or {}),
         }
         # Beside the programs and not on PYTHONPATH, so that the checkout stays out of sight.
-        shutil.copy(PROJECT / "scripts" / "probe.py", root / "work")
+        for name in ("probe.py", "workload.py", "models.py"):
+            self.copy_in(PROJECT / "scripts" / name)
 
     def copy_in(self, program: Path) -> str:
         shutil.copy(program, self.root / "work")

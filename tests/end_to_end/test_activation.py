@@ -59,6 +59,13 @@ def test_when_it_is_off_nothing_is_loaded_or_patched(machine, disabled):
     assert run.messages == []
 
 
+def test_importing_torch_alone_loads_no_plugin(machine):
+    program = "import sys, torch, probe; probe.report(modules=list(sys.modules))"
+    modules = set(machine().run(["-c", program]).report["modules"])
+    assert "cachekit.runtime" in modules
+    assert modules & {"cachekit_plugins", "pluggy", "msgpack", "redis"} == set()
+
+
 def test_a_bad_variable_never_fails_the_import(machine):
     run = machine(CACHEKIT_TTL="soon", CACHEKIT_MODE="yes").run(
         ["-W", "error", "-c", "import torch"]
@@ -94,4 +101,4 @@ def test_on_a_torch_whose_seam_has_moved_the_job_goes_on_without_the_graph_layer
     run = machine(CACHEKIT_URL="").run(["-c", program])
     (warning,) = run.messages
     assert "turned off graph_keys, graphs" in warning
-    assert list(run.report["cachekit"]["layers_off"]) == ["graph_keys", "graphs"]
+    assert list(run.report["cachekit"]["layers_off"]) == ["graph_keys", "graphs", "traces"]

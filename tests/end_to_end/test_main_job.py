@@ -17,9 +17,7 @@ PROBING = {"TORCHINDUCTOR_VEC_ISA_OK": ""}
 
 
 def run_model(machine, *arguments):
-    return machine.run(
-        [machine.copy_in(PROJECT / "scripts" / "workload.py"), *arguments, "--small"]
-    )
+    return machine.play("workload", *arguments, "--small")
 
 
 def test_inference_with_torchs_own_defaults(machine, server):
@@ -33,10 +31,13 @@ def test_inference_with_torchs_own_defaults(machine, server):
     (summary,) = second.messages
     assert " hits, 0 misses, " in summary and summary.endswith(" s saved")
 
-    # A miss on an identical host builds its kernel, and no probe.
-    third = machine(CACHEKIT_URL=server.url, **PROBING).play("pointwise")
+    # An edit builds the one kernel that has changed: no probe, and no precompiled header.
+    edited = machine(quick=False, CACHEKIT_URL=server.url)
+    third = run_model(edited, "gpt2", "inference", "--edited")
+    assert third.report["agrees_with_eager"]
     assert third.count("isa_probe", "hits") == first.count("isa_probe", "uploads") > 0
     assert len([run for run in third.compiler_runs if ".cpp " in run]) == 1
+    assert not any("c++-header" in run for run in third.compiler_runs)
 
 
 def test_a_training_step(machine):

@@ -16,7 +16,7 @@ from cachekit.entry import Files
 from cachekit.key import Key, digest_facts
 from cachekit.seams import Seams
 from cachekit_plugins import folders, switches
-from cachekit_plugins.layers import graph_keys, vector_isa
+from cachekit_plugins.layers import cpp_header, graph_keys, vector_isa
 
 _BINARY = "kernel.so"
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
@@ -37,7 +37,11 @@ def _read_binary(library: Any) -> Files:
 
 
 def _build(
-    cache: Cache, key: Key, start: Callable[[Any], Callable[[], Any]], submit_fn: Any
+    cache: Cache,
+    key: Key,
+    start: Callable[[Any], Callable[[], Any]],
+    submit_fn: Any,
+    key_still_holds: Callable[[], bool],
 ) -> Callable[[], Any]:
     """Let torch build the kernel, and store it when it is first loaded."""
     durations = []
@@ -49,10 +53,16 @@ def _build(
         finally:
             durations.append(time.monotonic() - started)
 
-    load = timed(lambda: start(submit_fn and (lambda task: submit_fn(lambda: timed(task)))))
+    @functools.cache
+    def begin() -> Any:
+        return timed(lambda: start(submit_fn and (lambda task: submit_fn(lambda: timed(task)))))
+
+    cpp_header.queue_build(lambda: key_still_holds() and begin())
 
     @functools.cache
     def load_and_store() -> Any:
+        cpp_header.start_builds()
+        load = begin()
         library = load() if submit_fn else timed(load)
         cache.save(key, lambda: _read_binary(library), sum(durations))
         return library
@@ -105,8 +115,15 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
                 # torch's key says `-march=native`. With this in the source, a folder that another
                 # CPU filled (NFS, a baked image) is not taken for our own.
                 remark = f"\n// built for host {digest_facts(key.facts)}\n"
-                known[slot] = _build(cache, key, lambda submit: start(submit, remark), submit_fn)
+                known[slot] = _build(
+                    cache,
+                    key,
+                    lambda submit: start(submit, remark),
+                    submit_fn,
+                    lambda: cache.key("cpp", name, identify, main_code) == key,
+                )
             else:
+                cpp_header.note_hit()
                 known[slot] = lambda: library
         return known[slot]
 

@@ -13,6 +13,7 @@ from cachekit.key import Key, digest_facts
 from cachekit.reasons import Miss
 from cachekit.seams import SeamMismatch, Seams
 from cachekit_plugins.fingerprints.graph import GraphSubject
+from cachekit_plugins.fingerprints.toolchain import torch_release
 from cachekit_plugins.layers import graph_inputs
 from cachekit_plugins.layers.graph_checks import guards_are_skipped
 
@@ -93,9 +94,8 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject) -> dict[str, str] | 
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    version = sys.modules["torch"].__version__
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TORCH:
-        raise SeamMismatch(f"torch {version} is older than 2.11")
+    if torch_release() < _OLDEST_TORCH:
+        raise SeamMismatch(f"torch {sys.modules['torch'].__version__} is older than 2.11")
 
     def init_details(
         original: Any, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any

@@ -12,10 +12,10 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer
+from cachekit import Cache, Layer, collector
 from cachekit.cache import Snapshot
 from cachekit.entry import Entry
-from cachekit.explanation import INPUTS_FILE
+from cachekit.explanation import INPUTS_FILE, inputs_file
 from cachekit.key import Key
 from cachekit.lookup import Lookup
 from cachekit.messages import describe
@@ -25,6 +25,7 @@ from cachekit_plugins.layers import (
     graph_checks,
     graph_inputs,
     graph_keys,
+    idle_workers,
     leases,
     privacy,
     vector_isa,
@@ -33,7 +34,7 @@ from cachekit_plugins.layers import (
 _GRAPH = "graph.pickle"
 _CONDITIONS = "conditions.json"
 
-_loading: ContextVar["_GraphLookup | None"] = ContextVar("cachekit_graph_lookup", default=None)
+_loading: ContextVar["GraphLookup | None"] = ContextVar("cachekit_graph_lookup", default=None)
 
 
 class _Sink:
@@ -75,12 +76,22 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
         files = {
             _GRAPH: base64.b64decode(value["data"]),
             _CONDITIONS: json.dumps(_conditions(artifact)).encode(),
-            INPUTS_FILE: json.dumps(graph_keys.inputs_of(torch_key)).encode(),
+            INPUTS_FILE: inputs_file(graph_keys.inputs_of(torch_key)),
         }
         return Snapshot(files, {privacy.BLANKED_FIELD: len(graphs)} if graphs else {})
 
     with cache.contained(kind, "store a graph"):
-        cache.save(_variant(key, artifact), snapshot, value["time_taken_ms"] / 1000)
+        variant = _variant(key, artifact)
+        cache.save(variant, snapshot, value["time_taken_ms"] / 1000)
+        if kind == "aot":
+            parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
+            cache.needs.add_owner(variant, filter(None, parts))
+
+
+def _named_graphs(entry: Any) -> list[str]:
+    """The keys of the FX graphs that an AOTAutograd entry points to."""
+    parts = (entry.compiled_fw, entry.compiled_bw)
+    return [part.fx_graph_cache_info[0] for part in parts if hasattr(part, "fx_graph_cache_info")]
 
 
 def _find(
@@ -103,7 +114,10 @@ def _find(
         return lookup.find_variant(key, accept)
 
     # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
-    if look() is None and lookup.parent is None and lookup.reason is not Miss.STORE_UNAVAILABLE:
+    is_compiled_next = lookup.parent is None
+    if is_compiled_next:
+        leases.claim(cache, key)
+    if look() is None and is_compiled_next and lookup.reason is not Miss.STORE_UNAVAILABLE:
         leases.share(cache, key, look)
     entry = lookup.entry
     if entry is None:
@@ -158,7 +172,7 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     seams.wrap(codecache.GuardedCache, "find_guarded_entry", find_guarded_entry)
 
 
-class _GraphLookup(Lookup):
+class GraphLookup(Lookup):
     """Lasts for as long as torch takes to find a graph and to load it."""
 
     torch_key = ""
@@ -175,15 +189,18 @@ class _GraphLookup(Lookup):
     def conclude(self, *, loaded: bool) -> None:
         with self._cache.contained(self._kind, "describe a graph"):
             graph_keys.finish_lookup(self.torch_key, missed=not loaded)
-        if self.reason and not loaded and (self.parent or not _GraphLookup.cause_is_recorded):
+        if not loaded and (self.key or self._kind == "fx"):
+            collector.stop_sparing()
+            idle_workers.wake()
+        if self.reason and not loaded and (self.parent or not GraphLookup.cause_is_recorded):
             self.inputs = lambda: graph_keys.inputs_of(self.torch_key)
         if self._kind == "aot":
-            _GraphLookup.cause_is_recorded = bool(self.inputs and self.key)
+            GraphLookup.cause_is_recorded = bool(self.inputs and self.key)
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     def lookup_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with _GraphLookup(cache, "fx") as lookup:
+        with GraphLookup(cache, "fx") as lookup:
             try:
                 graph, info = lookup.run(lambda: original(*args, **kwargs))
             except Exception as error:
@@ -217,8 +234,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
 def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def try_load(original: Any, *args: Any, **kwargs: Any) -> Any:
-        _GraphLookup.cause_is_recorded = False
-        with _GraphLookup(cache, "aot") as lookup:
+        GraphLookup.cause_is_recorded = False
+        with GraphLookup(cache, "aot") as lookup:
             result = lookup.run(lambda: original(*args, **kwargs))
             compiled = result[0] if isinstance(result, tuple) else result
             if compiled is None and lookup.entry:
