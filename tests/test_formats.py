@@ -1,5 +1,6 @@
 """What a released version stored must open in every later one. Never make these samples again."""
 
+import dataclasses
 import json
 import shutil
 import threading
@@ -35,6 +36,18 @@ def test_redis(new_cache, server):
         else:
             redis.zadd(key, value) if kind == "zset" else redis.hset(key, mapping=value)
     assert_holds_the_sample(server.url, new_cache)
+
+
+def test_a_trace():
+    """Its guards and bytecode are for the torch and the Python that its key names."""
+    import torch._dynamo  # noqa: F401 - the layer is loaded only after it
+
+    from cachekit_plugins.traces.trace import Trace
+
+    trace = Trace.from_files({"trace.pickle": (SAMPLES / "trace.pickle").read_bytes()})
+    for part in (trace, trace.dependencies, trace.code, trace.dependencies.outline):
+        assert vars(part).keys() == {field.name for field in dataclasses.fields(part)}
+    assert trace.dependencies.variables == ["SCALE"] and "graph" in trace.dependencies.made_kinds
 
 
 def test_a_blob_from_dumps():

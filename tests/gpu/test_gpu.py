@@ -44,6 +44,19 @@ def test_a_second_machine_builds_and_benchmarks_nothing(machine, case):
     assert case == "memory pool" or graph_counts(second)[2] == 0
 
 
+@pytest.mark.parametrize("case", ["reduction", "training", "multi_kernel", "user kernel"])
+def test_with_traces_a_second_machine_traces_nothing(machine, case):
+    first, second = (machine(CACHEKIT_TRACES=1).play("on_gpu", case) for _ in range(2))
+    assert first.report["calls_traced"] > 0 == second.report["calls_traced"]
+    assert second.compiler_runs == second.warnings == [] and second.report["benchmarks"] == 0
+
+
+def test_with_traces_cuda_graphs_are_refused_and_the_other_layers_serve(machine):
+    _, second = (machine(CACHEKIT_TRACES=1).play("on_gpu", "reduce-overhead") for _ in range(2))
+    assert second.count("trace", "skip_reasons") == {"cuda_graphs": 1}
+    assert second.compiler_runs == second.warnings == [] and graph_counts(second)[2] == 0
+
+
 def test_a_second_rank_runs_no_ptxas(machine, torch):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

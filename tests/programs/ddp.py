@@ -1,7 +1,8 @@
 """Under torchrun: DDP steps on gloo, with each rank's store chosen step by step.
 
 Each argument is one step: a URL for each rank, with commas between. "sync" makes the ranks agree
-on their partitioning, which is a collective inside the compiler.
+on their partitioning, which is a collective inside the compiler. "whole" keeps Dynamo from
+splitting the graph.
 """
 
 import copy
@@ -26,9 +27,15 @@ class Model(torch.nn.Module):
         return self.second(self.first(x))
 
 
+def of_each_rank(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    return values
+
+
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-steps = []
+steps, traced, refusals = [], [], []
 for step in sys.argv[1:]:
     urls = step.split(",")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
@@ -36,6 +43,7 @@ for step in sys.argv[1:]:
     counters.clear()
     cachekit.enable(urls[rank])
 
+    torch._dynamo.config.optimize_ddp = "whole" not in urls
     torch.manual_seed(0)
     model = Model()
     reference, batches = copy.deepcopy(model), torch.randn(2, 4, 8)
@@ -46,9 +54,9 @@ for step in sys.argv[1:]:
     torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, reference)))
 
     cachekit.flush()
-    hits = [None, None]
-    dist.all_gather_object(hits, counters["inductor"]["fxgraph_cache_hit"])
-    steps.append(hits)
+    steps.append(of_each_rank(counters["inductor"]["fxgraph_cache_hit"]))
+    traced.append(of_each_rank(counters["stats"]["calls_captured"] > 0))
+    refusals.append(cachekit.stats()["skip_reasons"])
 if rank == 0:
-    report(fx_hits=steps)
+    report(fx_hits=steps, traced=traced, refusals=refusals)
 dist.destroy_process_group()

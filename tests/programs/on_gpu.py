@@ -92,4 +92,4 @@ CASES = {
 CASES[case]()
 inductor = counters["inductor"]
 timed = sum(count for name, count in inductor.items() if name.startswith("benchmarking."))
-report(benchmarks=timed + len(eager_benchmarks))
+report(benchmarks=timed + len(eager_benchmarks), calls_traced=counters["stats"]["calls_captured"])

@@ -1,0 +1,29 @@
+"""The opt-in `traces` layer, which skips Dynamo's tracing. Nothing outside this folder uses it."""
+
+from types import ModuleType
+
+from cachekit import Cache, Layer, hookimpl
+from cachekit.seams import Seams
+
+
+def _attach_dynamo(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
+    if cache.settings.traces != "off":
+        from cachekit_plugins.traces import frames
+
+        frames.attach(cache, convert_frame, seams)
+
+
+def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+    if cache.settings.traces != "off":
+        from cachekit_plugins.traces import storing
+
+        storing.attach(cache, autograd_cache, seams)
+
+
+@hookimpl
+def cachekit_layers() -> list[Layer]:
+    attach = {
+        "torch._dynamo.convert_frame": _attach_dynamo,
+        "torch._functorch._aot_autograd.autograd_cache": _attach_autograd,
+    }
+    return [Layer("traces", attach, needs=("graphs",))]

@@ -1,0 +1,50 @@
+"""torch's settings as text. Unlike torch's own keys, this leaves out only what merely locates."""
+
+import sys
+from typing import Any
+
+from cachekit_plugins.fingerprints.code import fingerprint
+from cachekit_plugins.switches import live_settings
+
+_PLAIN = (type(None), bool, int, float, str)
+_LEFT_OUT = (
+    *("base_dir", "debug_dir_root", "log_file_name", "job_id", "pgo_extra_write_key"),
+    *("enable_remote_autograd_cache", "_save_config_ignore", "_config_ignore"),
+)
+
+
+def as_text(value: Any) -> str:
+    if type(value) in _PLAIN:
+        return repr(value)
+    if type(value) is dict:
+        return str(sorted(f"{as_text(name)}: {as_text(one)}" for name, one in value.items()))
+    if type(value) in (list, tuple, set, frozenset):
+        texts = [as_text(one) for one in value]
+        return str(texts if type(value) in (list, tuple) else sorted(texts))
+    if callable(getattr(value, "uuid", None)) and (uuid := value.uuid()) is not None:
+        return repr(uuid)
+    return fingerprint(value)
+
+
+def of_tracing() -> dict[str, str]:
+    return _settings("dynamo", "torch._dynamo.config") | _settings(
+        "compiler", "torch.compiler.config"
+    )
+
+
+def of_lowering() -> dict[str, str]:
+    """With those of Inductor that hold a pass. The key of an FX graph has its others."""
+    inductor = sys.modules["torch._inductor.config"]
+    passes = [name for name in live_settings(inductor) if name.endswith(("_pass", "_passes"))]
+    return _settings("autograd config", "torch._functorch.config") | {
+        f"config {name}": as_text(getattr(inductor, name)) for name in passes
+    }
+
+
+def _settings(section: str, module_name: str) -> dict[str, str]:
+    config = sys.modules[module_name]
+    return {
+        f"{section} {name}": as_text(getattr(config, name))
+        for name in live_settings(config)
+        if name not in _LEFT_OUT
+    }

@@ -1,0 +1,322 @@
+"""Describes live objects in words that mean the same in another process.
+
+Dynamo's guards take for granted what does not change within one process: the methods of a class,
+the defaults of a function, a module's hooks, which objects are the same one. This writes that down.
+Each object gets a number when it is first met, so sharing and tying show as equal numbers.
+"""
+
+import abc
+import collections
+import contextlib
+import contextvars
+import enum
+import functools
+import logging
+import os
+import re
+import sys
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from cachekit_plugins.fingerprints import custom_ops
+from cachekit_plugins.fingerprints.code import (
+    fingerprint,
+    global_names,
+    is_library,
+    is_library_function,
+    nested_code,
+)
+from cachekit_plugins.traces.codes import code_digest
+from cachekit_plugins.traces.objects import (
+    ATOMS,
+    BOOKKEEPING,
+    NATIVE_CALLABLES,
+    cell_contents,
+    fields_of,
+    is_a_namespace,
+    stable_name,
+)
+from cachekit_plugins.traces.refusals import Unprovable, Why
+
+Line = tuple[str, str]  # What it is about, and what is so.
+
+
+class Depth(enum.Enum):
+    """How much of an object's data could have gone into the trace without a guard."""
+
+    GUARDED = "none: Dynamo reads it through sources, each with a guard of its own"
+    NAMED = "the fields that the traced code names"
+    WHOLE = "all: Dynamo takes the object for a constant"
+
+
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+    re.Pattern: ("pattern", "flags"),
+}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
+_DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
+_CLASS_HOOKS = ("__subclasshook__", "__class_getitem__")
+_ON_REQUEST = {
+    "__annotations__": {
+        *("__annotations__", "annotation", "return_annotation", "get_type_hints", "get_annotations")
+    },
+    **{name: {name} for name in ("__doc__", "__module__", "__name__", "__qualname__")},
+}
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_MOST_UNGUARDED_OBJECTS = 100_000
+
+
+class Description:
+    def __init__(self, names: Collection[str]) -> None:
+        """`names` are all that the traced code mentions."""
+        self.objects: list[Any] = []  # Also keeps each alive, and so its id unique.
+        self.codes: dict[str, types.CodeType] = {}
+        self._names = frozenset(names)
+        self._uses_pytrees = any(name.startswith("tree_") for name in names)
+        self._numbers: dict[int, int] = {}
+        self._storages: dict[int, int] = {}
+        self._described: set[tuple[int, Depth]] = set()
+        self._unguarded = 0
+        self._waiting: collections.deque[tuple[Any, Depth]] = collections.deque()
+
+    def number_of(self, obj: object) -> int | None:
+        return self._numbers.get(id(obj))
+
+    def lines(self, label: str, value: object, depth: Depth) -> Iterator[Line]:
+        """About `value`, and then about each object that it is the first to lead to."""
+        yield label, self._refer(value, depth)
+        while self._waiting:
+            obj, its_depth = self._waiting.popleft()
+            yield from self._about(label, obj, its_depth)
+
+    def code_text(self, code: types.CodeType, scope: Mapping[str, Any]) -> str:
+        """Dynamo does not guard that a global is missing, nor that none hides a builtin."""
+        for one in nested_code(code):
+            self.codes.setdefault(code_digest(one), one)
+        is_users = scope and not is_library(str(scope.get("__name__")))
+        missing = [name for name in global_names(code) if name not in scope] if is_users else []
+        return f"{code_digest(code)} {missing}"
+
+    def virtual_subclasses(self) -> Iterator[Line]:
+        """Of each abstract class described so far. `register` changes neither of the two."""
+        classes = [one for one in self.objects if issubclass(type(one), type)]
+        classes += sorted(ATOMS | {tuple}, key=stable_name)
+        for base in [one for one in classes if issubclass(type(one), abc.ABCMeta)]:
+            with contextlib.suppress(TypeError):  # A protocol that does not answer this.
+                answers = [number for number, one in enumerate(classes) if issubclass(one, base)]
+                yield f"what is registered with {base.__qualname__}", str(answers)
+
+    def _refer(self, value: Any, depth: Depth) -> str:
+        kind = type(value)
+        if kind in ATOMS:
+            return kind.__name__ if depth is Depth.GUARDED else repr(value)
+        if kind is tuple:  # Whether two equal ones are the same is an accident.
+            return "tuple" if depth is Depth.GUARDED else self._each(value, depth)
+        if kind is types.FunctionType or issubclass(kind, type | types.ModuleType):
+            depth = Depth.NAMED
+        number = self._numbers.setdefault(id(value), len(self.objects))
+        if number == len(self.objects):
+            self.objects.append(value)
+        if (number, depth) not in self._described:
+            self._described.add((number, depth))
+            self._waiting.append((value, depth))
+            self._unguarded += depth is not Depth.GUARDED
+            if self._unguarded > _MOST_UNGUARDED_OBJECTS:
+                raise Unprovable(Why.OPAQUE_OBJECT, "its code holds too many objects to compare")
+        return f"#{number}"
+
+    def _each(self, values: Iterable[object], depth: Depth) -> str:
+        return f"({', '.join([self._refer(value, depth) for value in values])})"
+
+    def _about(self, label: str, obj: Any, depth: Depth) -> Iterator[Line]:
+        kind = type(obj)
+        if issubclass(kind, type):
+            yield from self._about_class(obj)
+        elif kind is types.FunctionType:
+            yield f"the function {obj.__qualname__}", self._function_text(obj)
+        elif issubclass(kind, types.ModuleType):
+            yield f"the module {obj.__name__}", self._module_text(obj)
+        else:
+            type_text = self._refer(kind, Depth.NAMED)
+            yield label, f"{type_text} {self._object_text(label, obj, depth)}"
+
+    def _about_class(self, cls: type) -> Iterator[Line]:
+        name = f"{cls.__module__}.{cls.__qualname__}"
+        if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE:
+            yield f"the class {name}", name
+            return
+        members = {one: value for one, value in vars(cls).items() if one not in BOOKKEEPING}
+        ancestry = self._each((type(cls), *cls.__bases__), Depth.NAMED)
+        # Dynamo puts its own constructor on each class of module that it meets.
+        is_module = issubclass(cls, torch.nn.Module)
+        listed = sorted(one for one in members if not (is_module and one in _MADE_AND_COPIED))
+        more = self._asked_about(cls) + self._pytree_text(cls)
+        yield f"the class {name}", f"{name} {ancestry} {listed} {more}"
+        if not is_library(str(cls.__module__)):
+            yield from _about_untraced_methods(cls, members)
+        for member in sorted(members):
+            is_special = member.startswith("__") and member not in _MADE_AND_COPIED
+            if is_special or member in self._names:
+                yield f"{cls.__qualname__}.{member}", self._refer(members[member], Depth.NAMED)
+
+    def _asked_about(self, owner: object) -> str:
+        """What is left out of a class or a function, unless the traced code asks for it."""
+        asked = [
+            getattr(owner, name, None) for name in _ON_REQUEST if self._names & _ON_REQUEST[name]
+        ]
+        return self._each(asked, Depth.NAMED)
+
+    def _pytree_text(self, cls: type) -> str:
+        node = torch.utils._pytree.SUPPORTED_NODES.get(cls) if self._uses_pytrees else None
+        return self._each([node.flatten_fn, node.unflatten_fn] if node else [], Depth.NAMED)
+
+    def _function_text(self, function: types.FunctionType) -> str:
+        held = [cell_contents(cell) for cell in function.__closure__ or ()]
+        marks = sorted(fields_of(function).items())
+        held += [one for name, one in marks if name in self._names or name.startswith("_")]
+        if is_library_function(function):  # Its own state is machinery, and the user's code is not.
+            held = [one for one in held if type(one) in (types.FunctionType, bool)]
+        module = function.__globals__.get("__name__")
+        is_loaded = getattr(sys.modules.get(str(module)), "__dict__", None) is function.__globals__
+        defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
+        return (
+            f"{module} {is_loaded} {function.__name__} {[name for name, _ in marks]} "
+            f"{self.code_text(function.__code__, function.__globals__)} "
+            f"{self._each((*defaults, *held), Depth.NAMED)} {self._asked_about(function)}"
+        )
+
+    def _module_text(self, module: types.ModuleType) -> str:
+        """Not every version guards that an attribute is missing from a module."""
+        members = vars(module) if type(module) is types.ModuleType else {}
+        present = [
+            name
+            for name in sorted(self._names.intersection(members))
+            if not issubclass(type(members[name]), types.ModuleType) and name[:2] != "__"
+        ]
+        return f"{module.__name__} {sys.modules.get(module.__name__) is module} {present}"
+
+    def _object_text(self, label: str, obj: Any, depth: Depth) -> str:
+        kind = type(obj)
+        package = str(kind.__module__).partition(".")[0]
+        held = Depth.NAMED if depth is Depth.GUARDED else depth
+        if kind is types.CodeType:
+            return self.code_text(obj, {})
+        if kind in _HOLDERS:
+            return self._each((getattr(obj, name) for name in _HOLDERS[kind]), held)
+        if issubclass(kind, NATIVE_CALLABLES):
+            owner = self._refer(getattr(obj, "__self__", None), Depth.GUARDED)
+            return f"{getattr(obj, '__module__', '')} {obj.__qualname__} {owner}"
+        if issubclass(kind, torch.Tensor):
+            if depth is Depth.WHOLE:
+                raise Unprovable(Why.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor")
+            return self._tensor_text(obj) if depth is Depth.GUARDED else ""
+        if (
+            custom_ops.is_operator(obj)
+            or package == "typing"
+            or issubclass(kind, types.GenericAlias)
+        ):
+            return str(obj)
+        if package == "triton" or issubclass(kind, torch._library.custom_ops.CustomOpDef):
+            return fingerprint(obj)
+        if issubclass(kind, torch._ops.OperatorBase) or (package == "numpy" and callable(obj)):
+            return str(getattr(obj, "__name__", ""))
+        if package == "numpy" and kind.__name__ != "ndarray":
+            return "" if depth is Depth.GUARDED else repr(obj)
+        if issubclass(kind, logging.Logger):
+            return f"{obj.name} {obj.getEffectiveLevel() if 'isEnabledFor' in self._names else ''}"
+        if kind is contextvars.ContextVar:
+            return f"{obj.name} {self._refer(obj.get(None), held)}"
+        if kind is weakref.ref:
+            return self._refer(obj(), depth)
+        if kind is types.CellType:
+            return self._refer(cell_contents(obj), depth)
+        if issubclass(kind, enum.Enum):
+            fields = {name: one for name, one in fields_of(obj).items() if name != "_sort_order_"}
+            return f"{list(fields)} {self._each(fields.values(), held)}"
+        return f"{self._contents_text(label, obj, depth)} {self._fields_text(obj, depth)}"
+
+    def _contents_text(self, label: str, obj: Any, depth: Depth) -> str:
+        """What the object holds in the part of it that is written in C."""
+        kind = type(obj)
+        if issubclass(kind, dict | types.MappingProxyType):
+            base: Any = next(
+                (one for one in (collections.OrderedDict, dict) if isinstance(obj, one)), kind
+            )
+            if is_a_namespace(obj, base):
+                return ""
+            if depth is not Depth.GUARDED:
+                return self._each(list(base.items(obj)), depth)
+            # A failed lookup is not always guarded.
+            keys = [key for key in base.keys(obj) if type(key) is not str or key not in BOOKKEEPING]
+            return str(sorted(map(stable_name, keys)))
+        if depth is Depth.GUARDED:
+            return ""
+        for base in (list, tuple, collections.deque):
+            if issubclass(kind, base):
+                return self._each(list(base.__iter__(obj)), depth)
+        if issubclass(kind, set | frozenset):
+            return self._each(sorted(obj, key=stable_name), depth)
+        for base in (int, float, str, bytes):
+            if issubclass(kind, base):
+                return str(base.__repr__(obj))
+        is_plain = kind in (types.SimpleNamespace, functools._lru_cache_wrapper) or not any(
+            type(vars(cls).get("__new__")) is types.BuiltinFunctionType for cls in kind.__mro__[:-1]
+        )
+        if depth is Depth.WHOLE and not is_plain:
+            raise Unprovable(Why.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}")
+        return ""
+
+    def _fields_text(self, obj: object, depth: Depth) -> str:
+        fields = fields_of(obj)
+        is_module = issubclass(type(obj), torch.nn.Module)
+        if depth is Depth.WHOLE:
+            chosen = sorted(fields)
+        elif depth is Depth.NAMED and not is_module and obj is not os.environ:
+            chosen = sorted(name for name in fields if name in self._names or name[:2] == "__")
+        else:
+            chosen = [name for name in ("__wrapped__",) if name in fields]
+        held = Depth.NAMED if depth is Depth.GUARDED else depth
+        text = f"{sorted(fields)} {self._each((fields[name] for name in chosen), held)}"
+        for name in _HOOKS if is_module else ():
+            text += self._each(list(fields.get(name, {}).values()), Depth.GUARDED)
+        return text
+
+    def _tensor_text(self, tensor: Any) -> str:
+        marks = [
+            f"{name} {sorted(map(repr, mark)) if isinstance(mark, set) else mark}"
+            if "dynamo" in name
+            else name
+            for name, mark in sorted(fields_of(tensor).items())
+            if "dynamo" in name or name in self._names
+        ]
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        address = tensor.untyped_storage()._cdata if is_dense else 0
+        storage = self._storages.setdefault(address, len(self._storages))
+        return (
+            f"{tensor.dtype} {tensor.device} {tensor.layout} {tensor.dim()} {tensor.requires_grad} "
+            f"{tensor.is_leaf} {storage} {marks}"
+        )
+
+
+def _about_untraced_methods(cls: type, members: Mapping[str, Any]) -> Iterator[Line]:
+    """Dynamo calls these instead of tracing them, so nothing that they read has a guard."""
+    is_constant = issubclass(cls, enum.Enum | type)
+    for name, member in sorted(members.items()):
+        label = f"{cls.__qualname__}.{name}"
+        if name in _DECIDE_MEMBERSHIP:
+            raise Unprovable(Why.UNCOVERED_CODE, f"{label} runs without being traced")
+        is_code = type(member) in (types.FunctionType, classmethod, staticmethod, property)
+        if name in _CLASS_HOOKS or (is_constant and is_code):
+            yield f"what {label} reads", fingerprint(member)

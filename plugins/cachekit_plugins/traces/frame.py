@@ -1,0 +1,133 @@
+"""One call that Dynamo has been asked to compile, and the key under which its traces are kept."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+
+from cachekit import Cache
+from cachekit.key import Key, digest, digest_facts
+from cachekit_plugins.fingerprints import toolchain
+from cachekit_plugins.layers import graph_checks, programs, ranks
+from cachekit_plugins.traces import configs
+from cachekit_plugins.traces.codes import code_digest
+from cachekit_plugins.traces.refusals import Unprovable, Why
+
+# Raise it when a trace that was stored before would now be refused.
+_REVISION = "1"
+
+
+class Frame:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """From the arguments of Dynamo's `_compile`, by name."""
+        self.arguments = arguments
+        self.code: CodeType = arguments["code"]
+        self.globals: dict[str, Any] = arguments["globals"]
+        self.locals: dict[str, Any] = dict(arguments["locals"])
+        self.backend = programs.backend_of(arguments["compiler_fn"])
+
+    @property
+    def name(self) -> str:
+        own = getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2]
+        passed_on = self.locals.get("args")  # By a decorator's wrapper.
+        first = passed_on[0] if type(passed_on) is tuple and passed_on else None
+        model = type(self.locals.get("self", first))
+        is_wrapped = issubclass(model, torch.nn.Module) and model.__name__ not in own
+        return f"{model.__name__} ({own})" if is_wrapped else own
+
+    @contextlib.contextmanager
+    def as_in_backend(self) -> Iterator[None]:
+        """With the options given to `torch.compile`, and outside inference mode if Dynamo is."""
+        outside_inference_mode = torch._dynamo.utils.maybe_disable_inference_mode()
+        with torch._inductor.config.patch(self.backend.config), outside_inference_mode:
+            yield
+
+    def sizes_seen(self) -> Any:
+        """Dynamo's record of this code's earlier inputs, from which it decides what is dynamic."""
+        pgo = torch._dynamo.pgo
+        takes_closure = "closure" in inspect.signature(pgo.CodeId.make).parameters
+        closure = [self.arguments["closure"]] if takes_closure else []
+        return pgo.get_code_state()[pgo.CodeId.make(self.code, *closure)].automatic_dynamic
+
+    def must_be_traced(self) -> bool:
+        """Whether Dynamo has something to say or to raise about this recompile."""
+        dynamo, size = torch._dynamo, self.arguments["cache_size"]
+        if dynamo.cache_size.exceeds_recompile_limit(size, self.arguments["compile_id"])[0]:
+            return True
+        return dynamo.cache_size.is_recompilation(size) and bool(
+            dynamo.config.error_on_recompile
+            or self.arguments["hooks"].guard_fail_fn
+            or dynamo.guards.is_recompiles_enabled()
+            or dynamo.guards.is_recompiles_verbose_enabled()
+        )
+
+    def require_ordinary(self) -> None:
+        """Refuse what can be told before tracing."""
+        if type(self.backend) is not torch._TorchCompileInductorWrapper:
+            raise Unprovable(Why.OTHER_BACKEND, "its backend is not torch.compile's Inductor")
+        if inspect.ismethod(self.arguments["compiler_fn"]):
+            raise Unprovable(Why.DISTRIBUTED, "DDP splits its graph by the buckets of this run")
+        with self.as_in_backend():
+            inductor = torch._inductor.config
+            if graph_checks.reason_to_stand_aside("aot") or not inductor.fx_graph_cache:
+                raise Unprovable(Why.SWITCHED_OFF, "its graphs are not shared")
+            if ranks.waiting_could_hang():
+                raise Unprovable(Why.DISTRIBUTED, "ranks talk to each other while they compile")
+            if inductor.triton.cudagraphs or getattr(inductor, "cudagraph_policy", None):
+                raise Unprovable(Why.CUDA_GRAPHS, "CUDA graphs are set up from the traced inputs")
+            modes = self._special_modes() | {"freezing": inductor.freezing}
+        if active := [name for name, value in modes.items() if value]:
+            raise Unprovable(Why.SPECIAL_MODE, f"it is compiled with {active[0]}")
+
+    def key(self, cache: Cache) -> tuple[Key, dict[str, str]]:
+        """With what went into it, by name. All that depends on the trace is checked later."""
+        dynamo = torch._dynamo
+        seen = sorted(f"{name} {entry}" for name, entry in self.sizes_seen().items())
+        code = code_digest(self.code)
+        raises_at_breaks = self.arguments["one_graph"], dynamo.utils._get_error_on_graph_break()
+        inputs = {
+            "its code": code[:12],
+            "model and inputs": digest(*programs.outline(self.locals, sizes=False))[:12],
+            "sizes seen before": digest(*seen)[:12] if seen else "none",
+            "fullgraph": str(raises_at_breaks),
+            "inference mode": str(torch.is_inference_mode_enabled()),
+            "options": configs.as_text(self.backend.config),
+            **configs.of_tracing(),
+        }
+        facts = {
+            "trace revision": _REVISION,
+            **toolchain.torch_facts(),
+            "numpy": str(getattr(sys.modules.get("numpy"), "__version__", "")),
+            **cache.plugins.fingerprint("trace", self.code),
+        }
+        key = cache.make_key("trace", self.name, [code, digest_facts(facts | inputs)], facts)
+        return dataclasses.replace(key, family=code[:16]), inputs
+
+    def _special_modes(self) -> dict[str, object]:
+        dynamo, arguments = torch._dynamo, self.arguments
+        autograd = torch._functorch._aot_autograd.utils
+        overrides = [f"debug_{what}_override" for what in ("backend", "dynamo_config")]
+        settings = ("repro_after", "verify_correctness", "debug_inductor_config_override")
+        return {
+            "export": arguments["export"],
+            "a precompile package": arguments.get("package"),
+            "a guard filter": arguments["hooks"].guard_filter_fn,
+            "a guard exporter": arguments["hooks"].guard_export_fn,
+            "a bytecode hook": dynamo.convert_frame._bytecode_hooks,
+            "a torch.func transform": torch._C._functorch.peek_interpreter_stack() is not None,
+            "forward-mode AD": torch.autograd.forward_ad._current_level >= 0,
+            "compiled autograd": dynamo.compiled_autograd.in_compiled_autograd_region,
+            "an outer trace": torch._guards.TracingContext.try_get() is not None,
+            "saved-tensor hooks": autograd.saved_tensors_hooks_are_inlineable(
+                autograd.top_saved_tensors_hooks()
+            ),
+            **{
+                name: getattr(dynamo.config, name, None)
+                for name in (*settings, *overrides, "_dynamic_shapes_spec")
+            },
+        }

@@ -1,0 +1,53 @@
+"""Pickles the parts of a trace. What is the user's stays out, and is found among live objects."""
+
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cachekit.messages import describe
+from cachekit_plugins.fingerprints.code import is_library
+from cachekit_plugins.traces.refusals import Unprovable, Why
+
+Reference = tuple[str, Any]
+
+
+def dumps(value: object, refer: Callable[[Any], Reference | None], why: Why) -> bytes:
+    """`refer` names each object that the reader has its own of."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> Reference | None:
+            return refer(obj)
+
+        def reducer_override(self, obj: Any) -> Any:
+            named = obj if isinstance(obj, type | types.FunctionType) else type(obj)
+            module = str(named.__module__)
+            if not is_library(module) and not module.startswith(f"{__package__}."):
+                raise pickle.PicklingError(f"it holds {module}.{named.__qualname__}")
+            if issubclass(type(obj), torch.Tensor):
+                raise pickle.PicklingError("it holds a tensor")
+            if type(obj) is torch._dynamo.source.DefaultsSource:  # torch 2.11 cannot load its own.
+                return type(obj), (obj.base, obj.idx_key, obj.is_kw)
+            return NotImplemented
+
+    written = io.BytesIO()
+    try:
+        Pickler(written, protocol=5).dump(value)
+    except Unprovable:
+        raise
+    except Exception as error:  # noqa: BLE001 - pickling raises many kinds
+        raise Unprovable(why, describe(error)) from None
+    return written.getvalue()
+
+
+def loads(data: bytes, resolve: Callable[[str, Any], object]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Reference) -> object:
+            return resolve(*reference)
+
+    # On torch 2.11, making one kind of source adds a guard to the current trace.
+    with torch._guards.tracing(torch._guards.TracingContext(None)):
+        return Unpickler(io.BytesIO(data)).load()

@@ -1,0 +1,249 @@
+"""Watches one ordinary trace, for what it depends on and what it makes. It changes nothing."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+import time
+import types
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from cachekit.messages import describe
+from cachekit.seams import Seams
+from cachekit_plugins.fingerprints.code import is_library
+from cachekit_plugins.fingerprints.graph import nodes_of
+from cachekit_plugins.traces import addresses, graph, guards
+from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.refusals import Unprovable, Why
+
+_GETTER = re.compile(r"(^|_)(get|is|has|are|current|count|enabled|version|find)(_|$)")
+_ENVIRONMENT_CODE = {
+    member.__code__: name
+    for name, member in vars(type(os.environ)).items()
+    if isinstance(member, types.FunctionType)
+}
+
+
+class Question(NamedTuple):
+    """A call that Dynamo makes while it traces, and whose answer it takes for a constant."""
+
+    module: str
+    name: str
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+
+
+@dataclasses.dataclass
+class Attempt:
+    """Dynamo starts over when it finds a graph break, and only its last attempt counts."""
+
+    output: Any = None
+    codes: list[types.CodeType] = dataclasses.field(default_factory=list)
+    users_codes: list[types.CodeType] = dataclasses.field(default_factory=list)
+    users_functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
+    variables: list[Any] = dataclasses.field(default_factory=list)  # Names read from `os.environ`.
+    probes: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # `hasattr` of a module.
+    calls_id: bool = False
+    addresses: set[int] = dataclasses.field(default_factory=set)
+    questions: list[Question] = dataclasses.field(default_factory=list)
+    resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
+    made_globals: dict[str, object] = dataclasses.field(default_factory=dict)
+    imports: dict[str, str] = dataclasses.field(default_factory=dict)
+    graphs: list[graph.Seen] = dataclasses.field(default_factory=list)
+    recipe: guards.Recipe | None = None
+    refusal: Unprovable | None = None
+
+    def refuse(self, why: Why, detail: str) -> None:
+        self.refusal = self.refusal or Unprovable(why, detail)
+
+
+class Recording:
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.attempt = Attempt()
+        self.globals_before = set(frame.globals)
+        self.started = time.monotonic()
+        self.backend_seconds = 0.0
+
+
+current: ContextVar[Recording | None] = ContextVar("cachekit_recording", default=None)
+
+
+@contextlib.contextmanager
+def _noting() -> Iterator[Attempt]:
+    """An error of ours must not reach Dynamo in the middle of a trace."""
+    recording = current.get()
+    attempt = recording.attempt if recording else Attempt()
+    try:
+        yield attempt
+    except Unprovable as refusal:
+        attempt.refuse(refusal.why, str(refusal))
+    except Exception as error:  # noqa: BLE001 - the frame is traced as usual
+        attempt.refuse(Why.SPECIAL_MODE, f"its trace could not be followed ({describe(error)})")
+
+
+def _constant(variable: Any) -> Any:
+    """Without making Dynamo look at a value that it has not, which would add a guard."""
+    if not variable.is_realized() or not variable.is_python_constant():
+        raise LookupError
+    return variable.as_python_constant()
+
+
+def _note_question(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> None:
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
+    is_torchs = _GETTER.search(name) and module.startswith(("torch", "importlib"))
+    # Not the recursion limit: `inspect` asks for it, and a compile raises it as it goes.
+    if not is_torchs and (module, name) != ("sys", "get_int_max_str_digits"):
+        return
+    try:
+        keywords = tuple((word, _constant(one)) for word, one in kwargs.items())
+        question = Question(module, name, tuple(map(_constant, args)), keywords)
+    except LookupError:  # It is about a tensor, which has guards.
+        return
+    if not hasattr(sys.modules.get(module), name):
+        raise Unprovable(Why.CONSTANT_RESULT, f"{module}.{name} cannot be asked again")
+    if question not in attempt.questions:
+        attempt.questions.append(question)
+
+
+def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator: Any) -> None:
+    attempt.codes.append(code)
+    if not is_library(str(translator.f_globals.get("__name__"))):
+        attempt.users_codes.append(code)
+        variable = vars(translator.funcvar).get("vt", translator.funcvar)  # A generator wraps it.
+        if type(function := vars(variable).get("fn")) is types.FunctionType:
+            attempt.users_functions.append(function)
+    if (method := _ENVIRONMENT_CODE.get(code)) == "__getitem__":
+        attempt.variables.append(symbolic_locals["key"])
+    elif method:
+        raise Unprovable(Why.WHOLE_ENVIRONMENT, f"it calls os.environ.{method}")
+
+
+def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
+    try:
+        attempt.variables = sorted({str(_constant(name)) for name in attempt.variables})
+    except LookupError:
+        raise Unprovable(Why.WHOLE_ENVIRONMENT, "a variable's name is not a constant") from None
+    attempt.made_globals |= {hook.name: frame.globals[hook.name] for hook in output.cleanups}
+    attempt.imports = dict(output.import_sources)
+    attempt.recipe = guards.recipe_of(frame, output)
+
+
+def attach(seams: Seams) -> None:
+    dynamo = torch._dynamo
+    translators, variables = dynamo.symbolic_convert, dynamo.variables
+
+    def start_attempt(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if recording := current.get():
+            recording.attempt = Attempt(output=self)
+
+    def inline(
+        original: Any,
+        self: Any,
+        parent: Any,
+        code: Any,
+        symbolic_locals: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        original(self, parent, code, symbolic_locals, *args, **kwargs)
+        with _noting() as attempt:
+            _note_inlined(attempt, code, symbolic_locals, self)
+
+    def call_function(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return original(self, tx, args, kwargs)
+        finally:
+            with _noting() as attempt:
+                _note_question(attempt, self.as_python_constant(), args, kwargs)
+
+    def call_id(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        with _noting() as attempt, contextlib.suppress(LookupError):
+            attempt.calls_id = True
+            attempt.addresses.add(_constant(result))
+        return result
+
+    def module_has(original: Any, self: Any, tx: Any, name: str) -> Any:
+        with _noting() as attempt:
+            module = self.value.__name__
+            if sys.modules.get(module) is not self.value:
+                raise Unprovable(Why.CONSTANT_RESULT, f"{module} cannot be asked again")
+            attempt.probes.add((module, name))
+        return original(self, tx, name)
+
+    def call_str(original: Any, self: Any, tx: Any, arg: Any) -> Any:
+        with _noting() as attempt:
+            if isinstance(arg, variables.UserDefinedObjectVariable):
+                attempt.refuse(Why.CONSTANT_RESULT, "str() of an object may run untraced")
+        return original(self, tx, arg)
+
+    def store_as_constant(original: Any, tx: Any, fn: Any, name: str, *args: Any, **kw: Any) -> Any:
+        with _noting() as attempt:
+            attempt.refuse(Why.CONSTANT_RESULT, f"{name} is marked with assume_constant_result")
+        return original(tx, fn, name, *args, **kw)
+
+    def comptime(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with _noting() as attempt:
+            attempt.refuse(Why.CONSTANT_RESULT, "it runs a comptime callback")
+        return original(*args, **kwargs)
+
+    def make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+        resume = original(cls, code, *args, **kwargs)
+        recording = current.get()
+        if recording and code is recording.frame.code and not kwargs:
+            recording.attempt.resumes[id(resume)] = (resume, args)
+        return resume
+
+    def cache_globally(original: Any, self: Any, name: str, value: Any) -> Any:
+        instructions = original(self, name, value)
+        with _noting() as attempt:
+            attempt.made_globals[instructions[-1].argval] = value
+        return instructions
+
+    def call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any:
+        recording, started = current.get(), time.monotonic()
+        if recording is None:
+            return original(self, gm, example_inputs)
+        with _noting() as attempt:
+            attempt.graphs.append(graph.inspect_graph(self, gm, example_inputs))
+            # Not by `gm.code`: torch's key differs once that has been generated.
+            for node in nodes_of(gm) if attempt.addresses else ():
+                addresses.require_absent(attempt.addresses, node.format_node(), "its graph")
+        try:
+            return original(self, gm, example_inputs)
+        finally:
+            recording.backend_seconds += time.monotonic() - started
+
+    def build_guards(
+        original: Any, self: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, f_code, output_graph, *args, **kwargs)
+        recording = current.get()
+        if recording and output_graph is recording.attempt.output:
+            with _noting() as attempt:
+                _note_end(recording.frame, attempt, output_graph)
+
+    seams.wrap(dynamo.output_graph.OutputGraph, "__init__", start_attempt)
+    seams.wrap(translators.InliningInstructionTranslator, "__init__", inline)
+    seams.wrap(variables.TorchInGraphFunctionVariable, "call_function", call_function)
+    seams.wrap(variables.SkipFunctionVariable, "call_function", call_function)
+    seams.wrap(variables.PolyfilledFunctionVariable, "call_function", call_function)
+    seams.wrap(variables.BuiltinVariable, "call_id", call_id)
+    if not hasattr(variables.builtin, "generic_str"):  # That one traces `__str__`.
+        seams.wrap(variables.BuiltinVariable, "call_str", call_str)
+    seams.wrap(variables.PythonModuleVariable, "call_obj_hasattr", module_has)
+    seams.wrap(variables.functions, "invoke_and_store_as_constant", store_as_constant)
+    seams.wrap(variables.misc.ComptimeVariable, "call_function", comptime)
+    seams.wrap(dynamo.resume_execution.ContinueExecutionCache, "lookup", make_resume)
+    seams.wrap(dynamo.codegen.PyCodegen, "setup_globally_cached", cache_globally)
+    seams.wrap(dynamo.output_graph.OutputGraph, "call_user_compiler", call_backend)
+    seams.wrap(dynamo.guards.CheckFunctionManager, "__init__", build_guards)

@@ -1,0 +1,96 @@
+"""Runs many small programs, each in a fork of its own with empty folders, and compares with eager.
+
+A program defines `f`, and may define `run(f)`, `OPTIONS` for `torch.compile`, and `NOTES`.
+"""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+from probe import report
+from torch._dynamo.utils import counters
+
+import cachekit
+
+HEADER = """\
+import collections, contextlib, contextvars, dataclasses, enum, functools, importlib.metadata
+import math, os, sys, types
+import torch
+import torch.nn.functional as F
+from torch import nn
+X = torch.linspace(-2, 2, 12).reshape(3, 4)
+def run(f): return f(X.clone())
+"""
+# Every operator runs as it does in eager, so that no program waits for a C++ compiler.
+torch._inductor.config.fallback_by_default = True
+torch._inductor.config.compile_threads = 1
+
+
+def plain(result):
+    def leaf(value):
+        if isinstance(value, torch.Tensor):
+            return [
+                str(value.dtype),
+                value.requires_grad,
+                value.double().round(decimals=4).tolist(),
+            ]
+        return repr(value)
+
+    return [leaf(value) for value in torch.utils._pytree.tree_leaves(result)]
+
+
+def made_names(module):
+    return sorted(name for name in vars(module) if name[:2] == "__" and name[-2:] != "__")
+
+
+def play(tag, source):
+    folder = Path(tempfile.mkdtemp())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    torch.compiler.config.cache_key_tag = tag
+    program, *others = source.split("# file ")
+    for name, _, text in (one.partition("\n") for one in ["program\n" + program, *others]):
+        (folder / f"{name}.py").write_text(HEADER + text)
+    sys.path.insert(0, str(folder))
+    torch.manual_seed(0)
+    module = importlib.import_module("program")
+    counters.clear()
+    got = plain(module.run(torch.compile(module.f, **getattr(module, "OPTIONS", {}))))
+    findings = {
+        "got": got,
+        "traced": counters["stats"]["calls_captured"],
+        "made_names": made_names(module),
+        "notes": list(getattr(module, "NOTES", ())),
+    }
+    with torch.compiler.set_stance("force_eager"):
+        findings["eager"] = plain(module.run(module.f))
+    if storing := sys.modules.get("cachekit_plugins.traces.storing"):
+        storing.give_up_waiting()  # A fork ends without `atexit`.
+    stats = cachekit.stats()
+    return {**findings, "faults": stats["faults"], "trace": stats["kinds"].get("trace", {})}
+
+
+def in_a_fork(tag, source):
+    with tempfile.TemporaryFile("w+") as answer:
+        if (child := os.fork()) == 0:
+            print(f"program: {tag}", file=sys.stderr)
+            try:
+                json.dump(play(tag, source), answer)
+            except BaseException:  # noqa: BLE001 - the test shows it
+                json.dump({"error": traceback.format_exc()}, answer)
+            answer.flush()
+            os._exit(0)
+        os.waitpid(child, 0)
+        answer.seek(0)
+        return json.load(answer)
+
+
+# Once, what each first compile would set up. The tag keeps it from being a hit.
+with torch.compiler.config.patch(cache_key_tag=str(os.getpid())):
+    torch.compile(lambda x: x.sin())(torch.ones(2))  # A backward would forbid one in the forks.
+cachekit.flush()
+report(results=[in_a_fork(*case) for case in json.loads(Path(sys.argv[1]).read_text())])

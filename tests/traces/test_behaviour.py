@@ -1,0 +1,98 @@
+"""What a user and an operator see of the layer."""
+
+import re
+from pathlib import Path
+
+from cachekit.admin import listing
+from cachekit.admin.target import Target
+from tests.helpers import latest_causes
+from tests.traces.playing import play, version, was_served
+
+RECOMPILES = """
+NOTES = []
+f = lambda x: x.sin() * x.shape[0]
+def run(f):
+    results = []
+    for x in (X, <<|X.double(), X[:2], torch.ones(7, 4), X>>):
+        results.append(f(x))
+        NOTES.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    return results"""
+# The writer's trace imports `lib`. The reader's gets as far as that, and then differs.
+IMPORTS = """
+import lib
+def f(x): return lib.g(x) if lib.USED else x.cos()
+# file lib
+USED = True
+def g(x): return <<x * K|x.sin()>>
+K = 2"""
+# Arithmetic on an address cannot be seen.
+UNSEEN = """
+class C: pass
+others, c = [C() for _ in range(<<1|999>>)], C()
+f = lambda x: x.sin() + id(c) // 8 % 100003"""
+
+
+def cases(side, **sources):
+    return [(name, version(source, side)) for name, source in sources.items()]
+
+
+def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path):
+    sources = {"recompiles": RECOMPILES, "imports": IMPORTS}
+    play(machine, cases(0, **sources), CACHEKIT_LABELS="team=vision")
+    without = play(machine, cases(1, **sources), CACHEKIT_TRACES=0, CACHEKIT_MODE="read-only")
+    reader = play(machine, cases(1, **sources))
+    (stock, stock_missed), (hit, missed) = without.report["results"], reader.report["results"]
+    assert all(one["got"] == one["eager"] for one in (hit, missed))
+
+    assert stock["notes"] == [1, 2, 3, 3, 3]
+    assert hit["notes"] == [0, 1, 2, 2, 2] and hit["trace"]["hits"] == 1
+
+    def kinds_of_names(result):
+        return sorted(re.sub(r"_\d.*", "", name) for name in result["made_names"])
+
+    assert missed["trace"]["miss_reasons"] == {"changed": 1}
+    assert kinds_of_names(missed) == kinds_of_names(stock_missed) != []
+
+    target = Target.open(str(tmp_path / "store"))
+    rows = listing.rows(target, listing.Selection(labels=[("team", "vision")]))
+    assert {row.name for row in rows if row.kind == "trace"} == {"<lambda>", "f"}
+    assert "the function g" in str(latest_causes(tmp_path / "store", kind="trace"))
+
+
+def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
+    sources = {"same": "f = lambda x: x.sin()", "unseen": UNSEEN}
+    play(machine, cases(0, **sources))
+    run = play(machine, cases(1, **sources), CACHEKIT_TRACES="check", CACHEKIT_MODE="read-only")
+    same, unseen = run.report["results"]
+    for one in (same, unseen):
+        assert one["got"] == one["eager"] and not was_served(one)
+        assert one["trace"]["miss_reasons"] == {"checked": 1}
+    assert (same["faults"], unseen["faults"]) == (0, 1)
+    (warning,) = run.warnings
+    assert "would have been served, but differs from a new trace in its graph" in warning
+
+    env = {"CACHEKIT_TRACES": "check", "CACHEKIT_STRICT": 1}
+    (strict,) = play(machine, cases(1, unseen=UNSEEN), may_raise=True, **env).report["results"]
+    assert "would have been served" in strict["error"]
+
+
+def test_on_a_torch_that_it_does_not_know_only_this_layer_turns_off(machine):
+    program = (
+        "import torch; torch.__version__ = type(torch.__version__)('2.17.0')\n"
+        "import matmul, probe; matmul.step(); probe.report()"
+    )
+    run = machine(CACHEKIT_TRACES=1).run(["-c", program])
+    (warning,) = run.warnings
+    assert "turned off traces" in warning and list(run.report["cachekit"]["layers_off"]) == [
+        "traces"
+    ]
+    assert run.count("aot", "uploads") == 1 and run.count("trace", "misses") == 0
+
+
+def test_nothing_outside_its_folder_imports_it():
+    root = Path(__file__).parents[2]
+    sources = [*root.glob("cachekit/**/*.py"), *root.glob("plugins/**/*.py")]
+    importing = re.compile(r"cachekit_plugins(\.| import .*)traces")
+    assert {path.parent.name for path in sources if importing.search(path.read_text())} == {
+        "traces"
+    }
