@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-quick test-gpu lint warm-start
+.PHONY: demo test test-quick test-gpu lint bench bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -26,8 +27,12 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-warm-start: $(VENV)/.demo
-	@$(BIN)/python -m scripts.warm_start
+bench: $(VENV)/.bench
+	@$(BIN)/python -m scripts.bench --publish $(BENCH_ARGS)
+
+# `warm-start` is another name for the quick form.
+bench-quick warm-start: $(VENV)/.bench
+	@$(BIN)/python -m scripts.bench --quick $(BENCH_ARGS)
 
 $(VENV)/.torch:
 	@echo "Installing $(TORCH) into $(VENV). This takes a few minutes and several GB, once."
@@ -35,6 +40,6 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install $(TORCH)
 	@touch $@
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

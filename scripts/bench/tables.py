@@ -1,0 +1,148 @@
+"""The benchmark's results as Markdown."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scripts.bench.rows import ROWS
+
+FIRST, WHOLE = "first_step_seconds", "process_seconds"
+_STOCK, _EMPTY, _TRACES = "stock warm disk", "cachekit, empty", "traces, empty"
+_PUBLISHED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
+_TITLES = {"gpt2": "GPT-2", "gpt2-deep": "GPT-2, 60 layers", "llama": "Llama", "resnet": "ResNet"}
+
+
+class Case:
+    def __init__(self, name: str, results: Mapping[str, Any]) -> None:
+        model, step, *more = name.split()
+        words = ["training"] if step == "training" else []
+        words += [flag.partition("=")[2] for flag in more]
+        self.title = " ".join([_TITLES.get(model, model), *words])
+        self.is_resnet, self.on_gpu = model == "resnet", "--device=cuda" in more
+        self.samples, self.bytes = results["samples"], results["bytes"]
+
+    def values(self, row: str, figure: str) -> list[float]:
+        return [sample[figure] for sample in self.samples[row]]
+
+    def median(self, row: str, figure: str = FIRST) -> float:
+        return statistics.median(self.values(row, figure))
+
+    def ratio(self, row: str, other: str, figure: str = FIRST) -> float:
+        return self.median(row, figure) / self.median(other, figure)
+
+    def extra_megabytes(self, row: str) -> float:
+        return (self.median(row, "peak_bytes") - self.median(_STOCK, "peak_bytes")) / 1e6
+
+
+class Figure(NamedTuple):
+    of: Callable[[Case], float]
+    limit: float | Callable[[Case], float] | None = None
+    digits: int = 2
+
+
+_FIGURES = {
+    "empty / stock warm disk: 0.8": Figure(lambda c: c.ratio(_EMPTY, _STOCK), 0.8),
+    "the same, whole process: 1.0": Figure(lambda c: c.ratio(_EMPTY, _STOCK, WHOLE), 1.0),
+    "empty / PyTorch's Redis: 0.15, on a GPU 0.8": Figure(
+        lambda c: c.ratio(_EMPTY, "PyTorch's Redis"), lambda c: 0.8 if c.on_gpu else 0.15
+    ),
+    "cold, with / without: 1.03": Figure(lambda c: c.ratio("cachekit, cold", "cold"), 1.03),
+    "traces, empty / stock warm disk: 0.45, ResNet 0.7, on a GPU 0.6": Figure(
+        lambda c: c.ratio(_TRACES, _STOCK),
+        lambda c: 0.6 if c.on_gpu else 0.7 if c.is_resnet else 0.45,
+    ),
+    "the same, whole process: 0.85": Figure(lambda c: c.ratio(_TRACES, _STOCK, WHOLE), 0.85),
+    "traces, empty / PyTorch's Redis": Figure(lambda c: c.ratio(_TRACES, "PyTorch's Redis")),
+    "cold, with traces / without: 1.1": Figure(
+        lambda c: c.ratio("traces, cold", "cachekit, cold"), 1.1
+    ),
+    "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), digits=0),
+    "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), digits=0),
+    "the same for an unknown program": Figure(
+        lambda c: c.median("unknown program", "reads"), digits=0
+    ),
+    "bytes of graph entries / PyTorch's: 0.2": Figure(
+        lambda c: c.bytes["graphs"] / c.bytes["torch graphs"], 0.2
+    ),
+    "all entries, MB": Figure(lambda c: c.bytes["entries"] / 1e6),
+    "all entries with traces, MB": Figure(lambda c: c.bytes["entries with traces"] / 1e6),
+    "peak memory over stock, MB: 30 and twice the entries": Figure(
+        lambda c: c.extra_megabytes(_EMPTY), lambda c: 30 + 2 * c.bytes["entries"] / 1e6, 0
+    ),
+    "the same with traces": Figure(lambda c: c.extra_megabytes(_TRACES), digits=0),
+    "seconds in our code": Figure(lambda c: c.median("sampled", "own_seconds")),
+    "the same, with traces": Figure(lambda c: c.median("traces, sampled", "own_seconds")),
+    "calls of our code in later steps: 0": Figure(
+        lambda c: sum(
+            c.median(row, "own_calls_in_later_steps") for row in ("sampled", "traces, sampled")
+        ),
+        0,
+        0,
+    ),
+}
+
+
+def cases_of(results: Mapping[str, Any]) -> list[Case]:
+    return [Case(name, one) for name, one in results["cases"].items()]
+
+
+def _table(corner: str, cases: list[Case], rows: Iterable[tuple[str, list[str]]]) -> str:
+    lines = [[corner, *(case.title for case in cases)]]
+    lines += [[name, *cells] for name, cells in rows if any(cells)]
+    head, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([head, "|---" * (1 + len(cases)) + "|", *body])
+
+
+def _seconds(case: Case, row: str, figure: str) -> str:
+    if row not in case.samples:
+        return ""
+    values = case.values(row, figure)
+    spread = f" ±{(max(values) - min(values)) / 2:.1f}" if len(values) > 1 else ""
+    return f"{statistics.median(values):.1f}{spread}"
+
+
+def _cell(case: Case, figure: Figure) -> str:
+    try:
+        value = figure.of(case)
+    except KeyError:  # That row was not run for this case.
+        return ""
+    limit = figure.limit(case) if callable(figure.limit) else figure.limit
+    text = f"{value:.{figure.digits}f}"
+    return f"**{text}**" if limit is not None and value > limit else text
+
+
+def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
+    (whole, part), (stock_whole, stock_part) = (
+        map(statistics.median, zip(*imports[name], strict=True))
+        for name in ("configured", "not installed")
+    )
+    added = part - stock_part
+    return (
+        f"Configured, cachekit adds {added * 1000:.0f} ms to an `import torch` of "
+        f"{stock_whole:.2f} s,\nwhich is a ratio of {1 + added / stock_whole:.3f} (target: 1.02). "
+        f"The medians of {len(imports['configured'])} whole imports,\nwith cachekit and where it "
+        f"is not installed, give {whole / stock_whole:.3f}."
+    )
+
+
+def render(results: Mapping[str, Any]) -> str:
+    cases = cases_of(results)
+    timed = [name for name, row in ROWS.items() if not row.once]
+    figures = [(name, [_cell(case, one) for case in cases]) for name, one in _FIGURES.items()]
+    parts = [f"Measured on {results['machine']}."]
+    for corner, figure in (("seconds to the first step", FIRST), ("seconds of the process", WHOLE)):
+        rows = [(row, [_seconds(case, row, figure) for case in cases]) for row in timed]
+        parts.append(_table(corner, cases, rows))
+    parts.append(_table("figure: target (**missed**)", cases, figures))
+    if imports := results.get("import"):
+        parts.append(_import_cost(imports))
+    return "\n\n".join(parts) + "\n"
+
+
+def publish(text: str, page: Path) -> None:
+    written, places = _PUBLISHED.subn(lambda _: text, page.read_text())
+    if not places:
+        raise RuntimeError(f"{page} has no <!-- make bench --> section")
+    page.write_text(written)
