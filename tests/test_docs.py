@@ -13,6 +13,7 @@ from cachekit.admin.listing import Row
 from cachekit.cli import app
 from cachekit.cli.output import Exit
 from cachekit.reasons import Miss, Skip
+from cachekit_plugins.traces.refusals import Why
 from scripts.machines import PROJECT
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("cachekit_")]
@@ -41,6 +42,7 @@ DOCUMENTED_IN = {
         *Row._fields,
         *(str(code.value) for code in Exit),
     ],
+    "traces.md": [why.value for why in Why],
     "architecture.md": [layer.name for layer in plugins.installed().layers()],
 }
 
