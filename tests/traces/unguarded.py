@@ -143,6 +143,12 @@ c, d = C(), C()
 R = {<<d|c>>}
 f = lambda x: x * (3 if c in R else 2)""",
     "str of a module": "n = nn.Dropout(<<0.5|0.25>>)\nf = lambda x: x * len(str(n))",
+    "global that __repr__ reads, in an f-string": """
+K = '<<ab|abc>>'
+class C:
+    def __repr__(self): return K
+c = C()
+f = lambda x: x * len(f'{c!s}')""",
     "global that an enum's method reads": """
 K = <<2|3>>
 class E(enum.Enum):

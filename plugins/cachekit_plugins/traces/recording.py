@@ -136,6 +136,12 @@ def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
     attempt.recipe = guards.recipe_of(frame, output)
 
 
+def _runs_str_untraced(builtin: Any) -> bool:
+    """`generic_str` traces it. torch 2.13 has that function, but does not use it for `str()`."""
+    call_str = getattr(builtin, "call_str", None)
+    return call_str is not None and "generic_str" not in call_str.__code__.co_names
+
+
 def attach(seams: Seams) -> None:
     dynamo = torch._dynamo
     translators, variables = dynamo.symbolic_convert, dynamo.variables
@@ -238,7 +244,7 @@ def attach(seams: Seams) -> None:
     seams.wrap(variables.SkipFunctionVariable, "call_function", call_function)
     seams.wrap(variables.PolyfilledFunctionVariable, "call_function", call_function)
     seams.wrap(variables.BuiltinVariable, "call_id", call_id)
-    if not hasattr(variables.builtin, "generic_str"):  # That one traces `__str__`.
+    if _runs_str_untraced(variables.BuiltinVariable):
         seams.wrap(variables.BuiltinVariable, "call_str", call_str)
     seams.wrap(variables.PythonModuleVariable, "call_obj_hasattr", module_has)
     seams.wrap(variables.functions, "invoke_and_store_as_constant", store_as_constant)
