@@ -28,7 +28,7 @@ def _layout(inputs: Sequence[Any], places: list[int]) -> str:
             runs.append([])
         runs[-1].append(place)
         reached = max(reached, end)
-    overlapping = sorted(place for run in runs if len(run) > 1 for place in run)
+    overlapping = any(len(run) > 1 for run in runs)
     # Once some overlap, all are cut again from one base, at the offsets that were traced.
     offsets = [str(inputs[place].storage_offset()) for place in places if overlapping]
     return f"{places} {sorted(map(sorted, runs))} {offsets}"

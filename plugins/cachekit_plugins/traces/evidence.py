@@ -24,6 +24,8 @@ from cachekit_plugins.traces.recording import Question
 from cachekit_plugins.traces.refusals import Unprovable
 
 DIGEST_BYTES = 16
+# What `Evidence.lines` raises when something that it describes is not there to be read.
+READ_ERRORS = (AttributeError, LookupError, ImportError, TypeError, ValueError)
 _ONE_CARD = re.compile(r"\b(uuid|pci_\w+)=[^,)]*")
 
 
@@ -96,8 +98,8 @@ class Evidence:
                 at += DIGEST_BYTES
         except Unprovable as refusal:
             return str(refusal)
-        except (AttributeError, LookupError, ImportError, TypeError, ValueError):
-            return f"what follows {label}"  # It is no longer there to be read.
+        except READ_ERRORS:
+            return f"what follows {label}"
         finally:
             lines.close()  # type: ignore[attr-defined]
         return None if at == len(expected) else label

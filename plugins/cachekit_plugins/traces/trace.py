@@ -14,7 +14,7 @@ from cachekit.key import digest
 from cachekit_plugins.layers import graph_keys
 from cachekit_plugins.traces import addresses, bytecode, graph, guards, made_globals, pickling
 from cachekit_plugins.traces.codes import code_digest, quoted_names
-from cachekit_plugins.traces.evidence import Dependencies, Evidence, digest_of
+from cachekit_plugins.traces.evidence import READ_ERRORS, Dependencies, Evidence, digest_of
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.recording import Attempt, Recording
 from cachekit_plugins.traces.refusals import Unprovable, Why
@@ -53,7 +53,7 @@ def prove(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     evidence = Evidence(cache, frame, dependencies)
     try:
         lines = [text for _, text in evidence.lines()]
-    except (AttributeError, LookupError, ImportError, TypeError, ValueError) as error:
+    except READ_ERRORS as error:
         raise Unprovable(
             Why.UNPORTABLE_GUARD, f"a guard cannot be built again ({error!r})"
         ) from None
