@@ -41,6 +41,11 @@ def graph_counts(run):
     return counts.get("autograd_cache_hit", 0), counts.get("fxgraph_cache_hit", 0), misses
 
 
+def by_kind(run, counter):
+    """For the graphs and their C++. How many ISA probes torch runs depends on the host's CPU."""
+    return [run.count(kind, counter) for kind in ("aot", "fx", "cpp")]
+
+
 def assert_warm(run):
     aot_hits, fx_hits, misses = graph_counts(run)
     assert run.compiler_runs == []

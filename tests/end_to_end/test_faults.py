@@ -8,7 +8,7 @@ import pytest
 from cachekit import entry
 from scripts import store_faults
 from scripts.faulty_link import FaultyLink
-from tests.helpers import assert_warm, graph_counts, load
+from tests.helpers import assert_warm, by_kind, graph_counts, load
 
 SECRET = "the fleet's own secret"
 
@@ -44,7 +44,7 @@ def test_what_was_built_while_the_store_was_down_is_uploaded_by_the_next_run(mac
     server.kill()
     assert builder.play("pointwise").compiler_runs
     server.start()
-    assert builder.play("pointwise").report["cachekit"]["uploads"] == 3
+    assert by_kind(builder.play("pointwise"), "uploads") == [1, 1, 1]
 
     reader = machine(CACHEKIT_URL=server.url)
     assert_warm(reader.play("pointwise"))

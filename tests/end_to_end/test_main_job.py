@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from scripts.machines import PROJECT
-from tests.helpers import assert_warm, graph_counts, latest_causes
+from tests.helpers import assert_warm, by_kind, graph_counts, latest_causes
 
 PROBING = {"TORCHINDUCTOR_VEC_ISA_OK": ""}
 
@@ -53,12 +53,12 @@ def test_a_training_step(machine):
 def test_an_entry_never_crosses_cpu_capabilities(machine):
     """Each is written while the other is in the store; the last has it on its own disk too."""
     vectorised, scalar = machine(), machine(ATEN_CPU_CAPABILITY="default")
-    assert vectorised.play("pointwise").report["cachekit"]["uploads"] == 3
+    assert by_kind(vectorised.play("pointwise"), "uploads") == [1, 1, 1]
     run = scalar.play("pointwise")
-    assert run.report["cachekit"]["hits"] == 0 and run.compiler_runs
+    assert by_kind(run, "hits") == [0, 0, 0] and run.compiler_runs
 
     run = scalar.play("pointwise", ATEN_CPU_CAPABILITY="avx2")
-    assert graph_counts(run) == (0, 0, 2) and run.report["cachekit"]["hits"] == 0
+    assert graph_counts(run) == (0, 0, 2) and by_kind(run, "hits") == [0, 0, 0]
     assert any(" -o " in command for command in run.compiler_runs)
 
 

@@ -21,18 +21,23 @@ def function(x):
     return x.cos() + 1
 
 
+def totals():
+    """Without the ISA probes, whose number depends on the host's CPU."""
+    kinds = [counts for kind, counts in cachekit.stats()["kinds"].items() if kind != "isa_probe"]
+    return {total: sum(one[total] for one in kinds) for total in ("hits", "misses", "uploads")}
+
+
 def run(name, context=None, **options):
     torch._dynamo.reset()
     counters.clear()
-    before = cachekit.stats()
+    before = totals()
     x = torch.randn(16)
     with context or contextlib.nullcontext():
         torch.testing.assert_close(torch.compile(function, options=options)(x), function(x))
     cachekit.flush()
-    after = cachekit.stats()
     findings[name] = {
         "graph_hit": counters["aot_autograd"]["autograd_cache_hit"] == 1,
-        **{total: after[total] - before[total] for total in ("hits", "misses", "uploads")},
+        **{total: count - before[total] for total, count in totals().items()},
     }
 
 
