@@ -11,6 +11,8 @@ from cachekit.errors import SettingsError
 from cachekit.messages import warn_once
 
 PREFIX = "CACHEKIT_"
+DEFAULT_TTL = 14 * 86400
+UNLIMITED_SIZE = 2**62
 TORCH_SWITCHES = tuple(
     f"TORCHINDUCTOR_{cache}_REMOTE_CACHE" for cache in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
 )
@@ -26,7 +28,7 @@ class Settings:
     secret: bytes | None = field(default=None, repr=False)
     namespace: str = "default"
     labels: Mapping[str, str] = field(default_factory=dict)
-    ttl: int | None = 14 * 86400
+    ttl: int | None = DEFAULT_TTL
     summary: bool = True
     strict: bool = False
     explain: bool = False
@@ -80,6 +82,11 @@ PARSERS: dict[str, Callable[[object], Any]] = {
 }
 # A default in place of one of these would be weaker than what the user asked for.
 _PROTECTIVE = ("url", "mode", "secret", "secret_file", "namespace", "disable")
+# A default in place of one of these could delete what the user meant to keep.
+_WHEN_NOT_UNDERSTOOD = {
+    "ttl": (None, "What this job uses does not expire"),
+    "max_directory_size": (UNLIMITED_SIZE, "No size cap is applied"),
+}
 
 
 class UnsafeEnvironment(SettingsError):
@@ -175,7 +182,10 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
         except ValueError as error:
             if name in _PROTECTIVE:
                 raise UnsafeEnvironment(f"{variable(name)}: {error}") from None
-            warn_once(name, f"{variable(name)}: {error}. The default is used.")
+            effect = "The default is used"
+            if name in _WHEN_NOT_UNDERSTOOD:
+                chosen[name], effect = _WHEN_NOT_UNDERSTOOD[name]
+            warn_once(name, f"{variable(name)}: {error}. {effect}.")
     if not _merge_secrets(chosen):
         raise UnsafeEnvironment("CACHEKIT_SECRET and CACHEKIT_SECRET_FILE differ; set only one")
 

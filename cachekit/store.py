@@ -32,7 +32,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
-        """Replace whatever is under `key`, so that no reader sees a part of `value`."""
+        """Replace whatever is under `key`, so that no reader sees a part of `value`.
+
+        If the key already has a longer life than `ttl`, it keeps that.
+        """
 
     @abc.abstractmethod
     def delete(self, keys: Sequence[str]) -> None:

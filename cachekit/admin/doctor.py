@@ -51,6 +51,8 @@ def _shown(name: str, value: object) -> str:
         return ",".join(f"{label}={text}" for label, text in value.items()) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
+    if value == settings.UNLIMITED_SIZE:
+        return "unlimited"
     if isinstance(value, int | float):
         return format_size(value) if name.endswith("size") else messages.format_duration(value)
     return str(value or ("never" if name == "ttl" else "none"))

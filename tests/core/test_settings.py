@@ -52,8 +52,6 @@ def test_values_as_typed(name, typed, expected, said):
 @pytest.mark.parametrize(
     ("name", "typed"),
     [
-        *(("TTL", text) for text in ("soon", "0", "-1", "1 30", "1,5d", "3 months", "1e9", "1M5")),
-        ("TTL", "6M"),
         ("TIMEOUT", "nan"),
         ("SUMMARY", "maybe"),
         ("MAX_ENTRY_SIZE", "big"),
@@ -64,6 +62,15 @@ def test_a_bad_harmless_variable_warns_and_takes_its_default(name, typed, said):
     assert getattr(load(**{name: typed}), name.lower()) == getattr(load(), name.lower())
     (warning,) = said()
     assert f"CACHEKIT_{name}" in warning
+
+
+@pytest.mark.parametrize(
+    "typed", ["soon", "0", "-1", "1 30", "1,5d", "3 months", "1e9", "1M5", "6M"]
+)
+def test_a_bad_lifetime_warns_and_expires_nothing(typed, said):
+    assert load(TTL=typed).ttl is None
+    (warning,) = said()
+    assert "CACHEKIT_TTL" in warning and "does not expire" in warning
 
 
 @pytest.mark.parametrize(

@@ -12,5 +12,5 @@ def cachekit_open_store(url: str, settings: Settings) -> Store | None:
     if address := redis_url.parse(url):
         return RedisStore(address)
     if location := directory_url.parse(url):
-        return DirectoryStore(*location, max_size=settings.max_directory_size)
+        return DirectoryStore(*location, max_size=settings.max_directory_size, ttl=settings.ttl)
     return None

@@ -1,6 +1,7 @@
 """A store in a folder: one file per value, published by rename, so that no lock is needed.
 
-A set is a folder of empty files. A file's modification time is its last use.
+A set is a folder of empty files. A file's modification time is its last use, and
+`directory_lifetimes` says how long it lives after that.
 """
 
 import contextlib
@@ -12,9 +13,10 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from cachekit import Store, StoreError
+from cachekit import Store, StoreError, hints
 from cachekit.key import STORABLE, digest
-from cachekit_plugins.stores import directory_trim
+from cachekit.settings import DEFAULT_TTL
+from cachekit_plugins.stores import directory_lifetimes, directory_trim
 from cachekit_plugins.stores.directory_url import PRIVATE
 
 _READ_CHUNK_BYTES = 256 * 1024
@@ -24,10 +26,13 @@ _NO_SUCH_VALUE = (FileNotFoundError, NotADirectoryError)
 
 
 class DirectoryStore(Store):
-    def __init__(self, root: str, umask: int = PRIVATE, *, max_size: int) -> None:
+    def __init__(
+        self, root: str, umask: int = PRIVATE, *, max_size: int, ttl: int | None = DEFAULT_TTL
+    ) -> None:
+        """`ttl` is this process's setting. It bears only on items with no recorded lifetime."""
         self._root = root
         self._umask = umask
-        self._trimmer = directory_trim.Trimmer(root, max_size)
+        self._trimmer = directory_trim.Trimmer(root, max_size, ttl)
 
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]
@@ -38,17 +43,20 @@ class DirectoryStore(Store):
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
         path = self._path(key)
         with self._explained(writing=True):
+            self._extend_life(path, ttl)
             self._replace(path, value)
-            self._trimmer.after_write(len(value), ttl, self._publish)
+            # `doctor` writes hints, and must not apply its own size cap to the store of a job.
+            if hints.purpose_of(key) is None:
+                self._trimmer.after_write(len(value), ttl, self._publish)
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         with self._explained(writing=True):
-            return [_mark_used(self._path(key)) for key in keys]
+            return [self._touch(self._path(key), ttl) for key in keys]
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._explained(writing=True):
             for key in keys:
-                directory_trim.remove(self._path(key))
+                directory_trim.remove_item(self._path(key))
 
     def scan(self, prefix: str) -> Iterator[str]:
         start = prefix.replace(":", "+")
@@ -78,6 +86,7 @@ class DirectoryStore(Store):
                 if os.path.isfile(folder):
                     directory_trim.remove(folder)
                 with contextlib.suppress(FileNotFoundError):  # Evicted while we were adding to it.
+                    self._extend_life(folder, ttl)
                     self._make_folder(folder)
                     for member in members:
                         self._publish(os.path.join(folder, _file_name(member)), b"")
@@ -93,6 +102,7 @@ class DirectoryStore(Store):
                         directory_trim.remove(os.path.join(folder, name))
                 with contextlib.suppress(OSError):  # Unless members are left.
                     os.rmdir(folder)
+                    directory_trim.remove(directory_lifetimes.record_of(folder))
 
     def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
         lock, me = f"{key}:lock", uuid.uuid4().hex
@@ -132,6 +142,17 @@ class DirectoryStore(Store):
         with contextlib.suppress(OSError):
             facts["permissions"] = stat.filemode(os.stat(self._root).st_mode)
         return facts
+
+    def _touch(self, path: str, ttl: int | None) -> bool:
+        exists = _mark_used(path)
+        if exists:
+            self._extend_life(path, ttl)
+        return exists
+
+    def _extend_life(self, path: str, ttl: int | None) -> None:
+        self._make_folder(os.path.dirname(path))
+        with contextlib.suppress(PermissionError):  # Another user's file in a shared folder.
+            directory_lifetimes.extend(path, ttl, 0o666 & ~self._umask)
 
     def _may_take_over(self, key: str, lapsed_holder: str, age: float, seconds: float) -> bool:
         """Of all who find a lease lapsed, one wins. If it dies too, a later round has one."""

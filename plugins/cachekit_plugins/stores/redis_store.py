@@ -60,7 +60,12 @@ class RedisStore(Store):
         return [b"".join(chunks[key]) if key in chunks else None for key in keys]
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
-        self._write([("SET", key, value, *(("EX", ttl) if ttl else ()))])
+        before, _ = self._write([("TTL", key), ("SET", key, value, *(("EX", ttl) if ttl else ()))])
+        # SET has replaced the lifetime too, and a longer one that another job gave must stand.
+        if ttl and before == _NO_EXPIRY:
+            self._write([("PERSIST", key)])
+        elif ttl and before > ttl:
+            self._write([("EXPIRE", key, before)])
 
     def delete(self, keys: Sequence[str]) -> None:
         self._write([("UNLINK", key) for key in keys])
