@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from cachekit.prefetch import Prefetch
 from cachekit.reasons import Miss, Skip
 from cachekit.remote import Remote
 from cachekit.settings import Settings
-from cachekit.writer import Job, Refresh, Upload, Writer
+from cachekit.writer import Job, Note, Refresh, Upload, Writer
 
 T = TypeVar("T")
 
@@ -128,6 +129,14 @@ class Cache:
         self.local().put(key, blob, built_here=False)
         if not self.settings.read_only:
             self.submit(Refresh(key))
+
+    def withdraw(self, key: Key) -> None:
+        """Delete an entry that has been found wrong: here, and in the store if we may write."""
+        self.prefetch.drop(key)
+        self.local().delete(key)
+        if not self.settings.read_only:
+            self.submit(Note(lambda store: store.delete([str(key)]), frees_space=True))
+            self._flush_unasked()  # In strict mode the job ends next.
 
     def submit(self, job: Job) -> None:
         self.remote.open()
@@ -232,6 +241,8 @@ class Cache:
         self._inherited_outage = None
         self._remote = Remote(self.settings, open_store, self._report_store_fault)
         self._writer = Writer(self._remote, self.settings, self.emit)
+        # Not from the job's generator, which every rank may have seeded alike.
+        self.audits = random.SystemRandom().random() < self.settings.audit
         self.leases = Leases(self)
         self.fleet = FleetReport(self)
         self.needs = Needs(self)

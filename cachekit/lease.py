@@ -135,6 +135,14 @@ class Leases:
                     scope.remove(held)
                     self._end(held)
 
+    def holds_any(self) -> bool:
+        return bool(self._working_on)
+
+    def release_all(self) -> None:
+        """For a compile that turns out to need the processes that wait for it."""
+        for held in list(self._working_on):
+            self._end(held)
+
     def _scope_for(self, stage: int) -> list[_Held] | None:
         """None if no lease of this stage may be taken now."""
         settings = self._cache.settings

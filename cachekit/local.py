@@ -61,6 +61,10 @@ class Local:
             if key.variant:
                 self._store.add_members({key.index: [key.variant]}, MAX_MEMBERS, ttl)
 
+    def delete(self, key: Key) -> None:
+        with self._forgiving():
+            self._store.delete([key.hint("built"), str(key)])
+
     def touch(self, key: Key) -> bool:
         """Record a use, and tell whether this machine built the entry."""
         names = [key.hint("built"), str(key), *([key.index] if key.variant else [])]

@@ -33,6 +33,7 @@ class Lookup:
     def __init__(self, cache: Cache, kind: str) -> None:
         self._cache = cache
         self._kind = kind
+        self.parent: Lookup | None = None
         self.key: Key | None = None
         self.entry: Entry | None = None
         self.reason: Miss | None = None

@@ -19,13 +19,16 @@ class Miss(str, Enum):
     RANKS_COMMUNICATE = "ranks_communicate"
     UNCACHEABLE = "uncacheable"
     NO_KEY_FACTS = "no_key_facts"
+    UNACCOUNTED_CODE = "unaccounted_code"
     CHANGED = "changed"
     CHECKED = "checked"
+    AUDITED = "audited"
 
 
 class Skip(str, Enum):
     READ_ONLY = "read_only"
     REFUSED = "refused"
+    UNRECORDED_CONDITION = "unrecorded_condition"
     VETOED = "vetoed"
     TOO_LARGE = "too_large"
     QUEUE_FULL = "queue_full"
@@ -35,7 +38,7 @@ class Skip(str, Enum):
 
 MEANING: dict[str, str] = {
     Miss.ABSENT: "nothing like it was stored",
-    Miss.GUARD_FAILED: "it is stored for other input sizes",
+    Miss.GUARD_FAILED: "it is stored for other input sizes or conditions",
     Miss.INCOMPLETE: "a graph that it needs is missing",
     Miss.STORE_UNAVAILABLE: "the store could not be reached",
     Miss.DAMAGED: "the entry is damaged",
@@ -49,6 +52,8 @@ MEANING: dict[str, str] = {
     Miss.RANKS_COMMUNICATE: "ranks talk to each other while they compile it",
     Miss.UNCACHEABLE: "torch makes no key for this graph",
     Miss.NO_KEY_FACTS: "what it depends on could not be found out",
+    Miss.UNACCOUNTED_CODE: "it depends on code that cannot be accounted for",
     Miss.CHANGED: "this has changed since it was traced",
     Miss.CHECKED: "it is traced anyway, to be compared",
+    Miss.AUDITED: "it is compiled anyway, to be compared",
 }

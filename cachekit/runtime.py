@@ -50,6 +50,7 @@ def enable(
     strict: bool | None = None,
     explain: bool | None = None,
     traces: bool | str | None = None,
+    audit: bool | float | str | None = None,
     wait: float | str | timedelta | None = None,
     timeout: float | str | timedelta | None = None,
     flush_timeout: float | str | timedelta | None = None,

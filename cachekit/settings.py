@@ -39,6 +39,7 @@ class Settings:
     flush_timeout: float = 30.0
     max_entry_size: int = 256 * 10**6
     max_directory_size: int = 10 * 10**9
+    audit: float = 0.0  # The share of processes that audit.
 
     @property
     def read_only(self) -> bool:
@@ -74,6 +75,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "strict": values.boolean,
     "explain": values.boolean,
     "traces": values.switch_or_check,
+    "audit": values.fraction,
     "wait": values.seconds_or_off,
     "timeout": values.seconds,
     "flush_timeout": values.seconds,

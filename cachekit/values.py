@@ -4,6 +4,7 @@ Each parser takes text or the natural Python type, and raises ValueError with th
 caller adds the name of the setting.
 """
 
+import contextlib
 import difflib
 import math
 import os
@@ -64,6 +65,18 @@ def switch_or_check(value: object) -> str:
         return "on" if boolean(value) else "off"
     except ValueError as error:
         raise ValueError(f"{error}, nor check") from None
+
+
+def fraction(value: object) -> float:
+    """From 0 to 1, as a number or a percentage. On is 1, and off is 0."""
+    word = clean(str(value)).lower()
+    with contextlib.suppress(ValueError):
+        return float(boolean(word))
+    with contextlib.suppress(ValueError):
+        share = float(word[:-1]) / 100 if word.endswith("%") else float(word)
+        if 0 <= share <= 1:
+            return share
+    raise ValueError(f"{word!r} is not on, off, or a fraction from 0 to 1, such as 0.01 or 1%")
 
 
 def seconds(value: object) -> float:

@@ -1,14 +1,20 @@
 """What the compiler reads from an operator that is not torch's own."""
 
+import functools
 import mmap
+import re
 import sys
+import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachekit import Refused, op_registrations
+from cachekit_plugins.fingerprints.libraries import has_user_code, is_library_function
 from cachekit_plugins.fingerprints.toolchain import file_digest
+from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen
 
-# Covered by the build of torch. A namespace that is missing here costs time, never correctness.
+# Their operators are covered by the build of torch, unless a user's code is among their rules. A
+# namespace that is missing here costs time, never correctness.
 TORCH_NAMESPACES = frozenset(
     """_c10d_functional _c10d_functional_autograd _dtensor _inductor_test _native _native_aot
     _quantized _test aten c10d c10d_functional coor debug_mode_ops debugprims device_mesh export
@@ -19,6 +25,18 @@ TORCH_NAMESPACES = frozenset(
 # Kernels under these dispatch keys run while tracing. Those of a device run only in the step.
 _TRACED_KEYS = ("Autograd", "Autocast", "Composite", "Meta", "Func", "ADInplace", "Python")
 _DEFINITION_RULES = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn")
+# Any graph may come to use these without naming them, so their overrides count in every key.
+_CORE_NAMESPACES = ("aten", "prims", "prim")
+
+
+class Rules(NamedTuple):
+    """The parts of one overload, by the stage that reads them."""
+
+    signature: list[Any]
+    traced: list[Any]  # AOTAutograd runs these, and the FX graph shows what they did.
+    fake: list[Any]  # Both AOTAutograd and Inductor run these.
+    lowering: list[Any]
+    run_time: list[Any]
 
 
 def is_operator(obj: object) -> bool:
@@ -33,7 +51,17 @@ def overloads(op: Any) -> list[Any]:
 
 
 def is_custom(op: Any) -> bool:
-    return str(op).partition(".")[0] not in TORCH_NAMESPACES
+    """Users define operators in torch's namespaces too, such as `quantization`."""
+    namespace = str(op).partition(".")[0]
+    if namespace not in TORCH_NAMESPACES:
+        return True
+    return namespace not in _CORE_NAMESPACES and any(
+        _is_defined_in_python(one) and has_user_code(_python_code(one)) for one in overloads(op)
+    )
+
+
+def is_custom_operator(obj: object) -> bool:
+    return is_operator(obj) and is_custom(obj)
 
 
 def used_by(nodes: Iterable[Any]) -> dict[str, list[Any]]:
@@ -44,39 +72,52 @@ def used_by(nodes: Iterable[Any]) -> dict[str, list[Any]]:
     return {str(op): overloads(op) for op in candidates.values() if is_custom(op)}
 
 
-def named_in(names: Iterable[str]) -> list[Any]:
-    """The custom operators that code with these attribute names could reach through `torch.ops`."""
+def overrides_a_traced_kernel(registration: str) -> bool:
+    """Whether it belongs to one of torch's own operators, and runs while a graph is traced."""
+    namespace, name, key = registration.split("/", 2)
+    is_torchs = namespace in _CORE_NAMESPACES or (
+        namespace in TORCH_NAMESPACES
+        and f"{namespace}::{name}" not in sys.modules["torch.library"]._defs
+    )
+    return is_torchs and (_is_traced(key) or key.startswith(op_registrations.PY_IMPL))
+
+
+def require_overrides_were_seen() -> None:
+    """A kernel that was registered before cachekit was on shows only by the file that did it."""
+    _require_seen(op_registrations.version())
+
+
+@functools.lru_cache(maxsize=1)
+def _require_seen(version: tuple[int, int]) -> None:
     import torch
 
-    words = set(names)
-    known = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-    pairs = sorted(name.split("::") for name in known)
-    return [
-        getattr(getattr(torch.ops, namespace), name)
-        for namespace, name in pairs
-        if namespace in words and name in words and namespace not in TORCH_NAMESPACES
-    ]
+    seen = op_registrations.kernels()
+    for registration in [one for one in list(torch.library._impls) if not one.endswith("/Meta")]:
+        if registration not in seen and overrides_a_traced_kernel(registration):
+            namespace, name, key = registration.split("/", 2)
+            if not _was_registered_by_torch(f"{namespace}::{name}", key):
+                raise _registered_unseen(f"{namespace}::{name}", key)
 
 
-def describe(op: Any) -> tuple[list[Any], list[Any]]:
-    """The parts of one overload: those that tracing runs, and those that only the step runs."""
+def describe(op: Any) -> Rules:
     from torch._library import custom_ops, simple_registry
 
     name = op.name()
-    traced: list[Any] = [str(op._schema), sorted(map(str, op.tags))]
-    traced += [(str(key), rule) for key, rule in sorted(op.py_kernels.items(), key=_key_text)]
-    traced += list(op.python_key_table.values())
-
     registered = simple_registry.singleton.find(name)
     fake = registered.fake_impl.kernel
-    traced += [fake and fake.func, registered.torch_dispatch_rules._data]
-    traced.append(str(getattr(getattr(registered, "effect", None), "effect", None)))
+    effect = getattr(getattr(registered, "effect", None), "effect", None)
+    rules = Rules([str(op._schema), sorted(map(str, op.tags)), str(effect)], [], [], [], [])
+    rules.lowering.extend(_inductors_rules(op))
+    rules.fake.append(fake and fake.func)
+    rules.traced.extend((str(k), rule) for k, rule in sorted(op.py_kernels.items(), key=_key_text))
+    rules.traced.extend([*op.python_key_table.values(), registered.torch_dispatch_rules._data])
 
     run_time: list[Any] = []
     definition = custom_ops.OPDEFS.get(name)
     if definition is not None:
-        traced += [getattr(definition, rule) for rule in _DEFINITION_RULES]
-        traced += [value for field, value in vars(definition).items() if "autocast" in field]
+        rules.fake[:] = [definition._abstract_fn]
+        rules.traced.extend(getattr(definition, rule) for rule in _DEFINITION_RULES)
+        rules.traced.extend(one for field, one in vars(definition).items() if "autocast" in field)
         run_time.append(definition._init_fn)
 
     python_keys = _python_dispatch_keys(name)
@@ -85,17 +126,69 @@ def describe(op: Any) -> tuple[list[Any], list[Any]]:
         if not _is_traced(key):
             run_time += [] if definition else [kernel]
         elif definition is not None and key in ("Autograd", "Meta", "ADInplaceOrView"):
-            continue  # Generated from the rules above.
+            # torch generates these from the rules above, unless a user has replaced one.
+            rules.traced.extend([kernel] if _is_users_own(kernel) else [])
+        elif key == "Meta" and fake:
+            continue
         elif kernel is not None:
-            traced.append((key, kernel))
-        elif definition is None and not (key == "Meta" and fake):
-            raise Refused(
-                f"the {key or 'composite'} kernel of {name} was registered before cachekit was "
-                "turned on (call enable() earlier, or set CACHEKIT_URL)"
-            )
+            (rules.fake if key == "Meta" else rules.traced).append((key, kernel))
+        elif definition is None:
+            raise _registered_unseen(name, key)
     if definition is None:
-        traced += _native_parts(name, python_keys)
-    return traced, run_time
+        rules.fake.extend(_native_parts(name, python_keys))
+    # A device's kernel runs in the compiler only on constants. Its globals are often caches and
+    # workspaces that differ between runs, so only its own code counts.
+    rules.run_time.extend(getattr(kernel, "__code__", None) for kernel in run_time)
+    return rules
+
+
+def _is_users_own(kernel: object) -> bool:
+    is_torchs = type(kernel) is types.FunctionType and is_library_function(kernel)
+    return kernel is not None and not is_torchs
+
+
+def _registered_unseen(name: str, key: str) -> Refused:
+    return RegisteredUnseen(
+        f"the {key or 'composite'} kernel of {name} was registered before cachekit was "
+        "turned on (call enable() earlier, or set CACHEKIT_URL)"
+    )
+
+
+@functools.cache
+def _was_registered_by_torch(name: str, key: str) -> bool:
+    import torch
+
+    start = key or "CompositeImplicitAutograd"
+    lines = [one for one in torch._C._dispatch_dump(name).splitlines() if one.startswith(start)]
+    files = re.findall(r"registered at (.*?\.py|<\w+>):", " ".join(lines))
+    return all(file.startswith(torch.__path__[0] + "/") for file in files)
+
+
+def _is_defined_in_python(op: Any) -> bool:
+    return op.name() in sys.modules["torch.library"]._defs
+
+
+def _python_code(op: Any) -> list[Any]:
+    from torch._library import custom_ops, simple_registry
+
+    name = op.name()
+    definition, fake = custom_ops.OPDEFS.get(name), simple_registry.singleton.find(name).fake_impl
+    prefix = name.replace("::", "/")
+    return [
+        [getattr(definition, rule, None) for rule in ("_init_fn", *_DEFINITION_RULES)],
+        [op_registrations.kernel(f"{prefix}/{key}") for key in _python_dispatch_keys(name)],
+        [fake.kernel and fake.kernel.func, *op.py_kernels.values()],
+    ]
+
+
+def _inductors_rules(op: Any) -> list[Any]:
+    lowerings = getattr(sys.modules.get("torch._inductor.lowering"), "lowerings", {})
+    decomposition = sys.modules.get("torch._inductor.decomposition")
+    lowering = lowerings.get(op)
+    # Inductor adds a plain call of the operator to its table when it first meets it.
+    if getattr(lowering, "_is_fallback_handler", False) and not has_user_code(lowering):
+        lowering = None
+    return [lowering, getattr(decomposition, "decompositions", {}).get(op)]
 
 
 def _key_text(item: tuple[object, object]) -> str:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from cachekit_plugins.fingerprints import (
     aliasing,
     ambient,
+    distributed,
     extensions,
     gpu,
     host,
+    inputs,
+    overrides,
     patches,
     toolchain,
 )
@@ -27,15 +30,20 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     from torch._inductor import config
 
     nodes = list(nodes_of(subject.graph_module))
-    values = values_of(subject.example_inputs, nodes)
+    values = extensions.with_inner_values(values_of(subject.example_inputs, nodes))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     devices = {tensor.device.type for tensor in tensors}
+    is_aot = kind == "aot"
+    placed = distributed.facts(nodes, values)
     facts = {
         **toolchain.torch_facts(),
-        **ambient.facts(before_autograd=kind == "aot"),
-        **extensions.facts(nodes, tensors),
-        **patches.facts(),
-        **(aliasing.facts(subject.example_inputs) if kind == "aot" else {}),
+        **ambient.facts(before_autograd=is_aot),
+        **extensions.facts(nodes, tensors, before_autograd=is_aot),
+        **overrides.facts(before_autograd=is_aot, sharded=distributed.PLACEMENT in placed),
+        **patches.facts(before_autograd=is_aot),
+        **inputs.facts(subject.example_inputs, nodes, values),
+        **placed,
+        **(aliasing.facts(subject.example_inputs) if is_aot else {}),
     }
     # A graph with no C++ in it is shared between hosts with different CPUs.
     if not devices or "cpu" in devices or config.cpp_wrapper:

@@ -8,7 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from cachekit_plugins.fingerprints.code import fingerprint, is_library, is_library_function
+from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
+from cachekit_plugins.fingerprints.libraries import has_user_code, is_library
 
 _MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._VF"),
@@ -31,9 +32,13 @@ _SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
 _judged: dict[str, tuple[dict[str, Any], list[str]]] = {}
 
 
-def facts() -> dict[str, str]:
+def facts(*, before_autograd: bool = True) -> dict[str, str]:
     """Empty for an untouched torch."""
-    return {f"patched {name}": fingerprint(value) for name, value in _replaced()}
+    replaced = {f"patched {name}": value for name, value in _replaced()}
+    return {
+        name: fingerprint(value, name) if before_autograd else fingerprint_if_known(value)
+        for name, value in replaced.items()
+    }
 
 
 def _replaced() -> Iterator[tuple[str, Any]]:
@@ -59,7 +64,7 @@ def _replaced() -> Iterator[tuple[str, Any]]:
 def _is_out_of_place(name: str, value: Any) -> bool:
     kind = type(value)
     if kind is types.FunctionType:
-        if not is_library_function(value):
+        if has_user_code(value):
             return True
     elif kind not in _NATIVE:
         if kind in (functools.partial, functools.partialmethod):

@@ -7,6 +7,7 @@ from cachekit import Layer, hookimpl
 def cachekit_layers() -> list[Layer]:
     # Here and not above: the command line loads every plugin, and needs no layer.
     from cachekit_plugins.layers import (
+        audit,
         best_configs,
         bundles,
         cpp,
@@ -23,6 +24,7 @@ def cachekit_layers() -> list[Layer]:
         leases,
         privacy,
         programs,
+        rank_reads,
         shape_profiles,
         timings,
         triton_autotune,
@@ -36,12 +38,14 @@ def cachekit_layers() -> list[Layer]:
         privacy.LAYER,
         workers.LAYER,
         idle_workers.LAYER,
+        rank_reads.LAYER,
         graph_keys.LAYER,
         hashing.LAYER,
         bundles.LAYER,
         cpp.LAYER,
         cpp_header.LAYER,
         isa_probes.LAYER,
+        audit.LAYER,
         graphs.LAYER,
         leases.LAYER,
         triton_files.LAYER,

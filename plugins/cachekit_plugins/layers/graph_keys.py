@@ -12,30 +12,36 @@ from cachekit import Cache, Event, Layer
 from cachekit.key import Key, digest_facts
 from cachekit.reasons import Miss
 from cachekit.seams import SeamMismatch, Seams
+from cachekit_plugins.fingerprints import overrides
 from cachekit_plugins.fingerprints.graph import GraphSubject
 from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 from cachekit_plugins.layers import graph_inputs
 from cachekit_plugins.layers.graph_checks import guards_are_skipped
+from cachekit_plugins.layers.graph_conditions import Start
 
 _OLDEST_TORCH = (2, 11)
 _REMEMBERED_KEYS = 2000
 
 
 @dataclass
-class _Made:
+class Made:
     """What is known of a graph whose key was made in this process."""
 
     facts: dict[str, str] | None  # None if they could not be had.
+    start: Start | None = None
+    unaccounted: str = ""  # The code that kept the facts from being had.
+    unshared: str = ""  # Why the finished graph cannot be shared.
     name: str = ""
     family: str = ""
     inputs: dict[str, str] = field(default_factory=dict)
 
 
-_just_made: ContextVar[_Made | None] = ContextVar("cachekit_graph", default=None)
+_just_made: ContextVar[Made | None] = ContextVar("cachekit_graph", default=None)
 # With torch's own record of the latest key, which holds the graph and goes after the lookup.
-_details: ContextVar[tuple[_Made, Any] | None] = ContextVar("cachekit_key_details", default=None)
+_details: ContextVar[tuple[Made, Any] | None] = ContextVar("cachekit_key_details", default=None)
 # A training graph is saved at its first backward, long after its key was made, on another thread.
-_made: dict[str, _Made] = {}
+_made: dict[str, Made] = {}
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -43,20 +49,20 @@ def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
 
     An FX key that an AOTAutograd entry names was not made here; the latter's key vouches for it.
     """
-    made = _made.get(torch_key) or _Made({}, torch_key)
+    made = _made.get(torch_key) or Made({}, name=torch_key)
     if made.facts is None:
         return None
     return replace(cache.make_key(kind, made.name, [torch_key], made.facts), family=made.family)
 
 
+def made_here(torch_key: str) -> Made | None:
+    """None if its compile began before the cache was turned on, or in another process."""
+    return _made.get(torch_key)
+
+
 def latest_name() -> str:
     """Of the graph that was looked up last, whose kernels have no better name of their own."""
     return next(reversed(_made.values())).name if _made else ""
-
-
-def was_made_here(torch_key: str) -> bool:
-    """False for a graph whose compile began before the cache was turned on."""
-    return torch_key in _made
 
 
 def inputs_of(torch_key: str) -> dict[str, str]:
@@ -76,21 +82,26 @@ def _remember(torch_key: str) -> None:
     if len(_made) >= _REMEMBERED_KEYS:
         _made.pop(next(iter(_made)), None)
     _made.pop(torch_key, None)  # To the end, as the latest.
-    _made[torch_key] = _just_made.get() or _Made(None)
+    _made[torch_key] = _just_made.get() or Made(None)
     _just_made.set(None)
 
 
-def _gather(cache: Cache, kind: str, subject: GraphSubject) -> dict[str, str] | None:
+def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Made:
     try:
         facts = cache.plugins.fingerprint(kind, subject)
+        if kind == "aot":
+            facts |= overrides.of_decompositions(details.aot_config.decompositions)
+        start = Start(subject, is_backward=bool(details.fx_kwargs.get("is_backward")))
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
+        if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
+            return Made(None, unaccounted=str(error))  # No warning: the next layer serves.
         cache.report_missing_facts(kind, error)
-        return None
+        return Made(None)
     if cache.signer:  # What an unsigned job compiled may hold kernels that it fetched.
         facts["signer"] = cache.signer
     if guards_are_skipped():
         facts["guards"] = "skipped"
-    return facts
+    return Made(facts, start)
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
@@ -102,11 +113,10 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     ) -> None:
         original(self, gm, example_inputs, *args, **kwargs)
         kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
-        facts = _gather(cache, kind, GraphSubject(gm, example_inputs))
+        made = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
         # With no facts, a key that never comes again: torch can still save and load the graph.
-        self.cachekit_facts = uuid.uuid4().hex if facts is None else digest_facts(facts)
+        self.cachekit_facts = uuid.uuid4().hex if made.facts is None else digest_facts(made.facts)
         _drop_what_only_locates(self)
-        made = _Made(facts)
         _details.set((made, self))
         _just_made.set(made)
         with cache.contained(kind, "describe a graph"):
@@ -157,9 +167,15 @@ def _count_uncacheable(cache: Cache, kind: str, why: str) -> None:
     cache.emit(Event("miss", kind, reason=Miss.UNCACHEABLE.value, detail=why[:500]))
 
 
+def _remember_rules(cache: Cache, module: ModuleType, seams: Seams) -> None:
+    overrides.remember_table(module)
+
+
 LAYER = Layer(
     "graph_keys",
     {
+        overrides.LOWERINGS: _remember_rules,
+        overrides.DECOMPOSITIONS: _remember_rules,
         "torch._inductor.codecache": _attach_fx,
         "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
     },

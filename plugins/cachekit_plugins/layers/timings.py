@@ -12,6 +12,7 @@ from cachekit.key import Key
 from cachekit.seams import Seams
 from cachekit_plugins import switches
 from cachekit_plugins.fingerprints.ambient import precision_facts
+from cachekit_plugins.layers import rank_reads
 
 _FILE = "value.json"
 
@@ -56,9 +57,10 @@ def _attach_timings(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             answers[slot] = cache.load(key, lambda files: [float(t) for t in _decode(files)])
         if stored := answers[slot]:
             return dict(zip(choices, stored, strict=True))
-        started = time.monotonic()
+        started, reads = time.monotonic(), rank_reads.mark()
         timings = original(self, choices, op, inputs, benchmark, *args, **kwargs)
-        if benchmark is not None:
+        # A rank that found the timings of a collective would leave the others waiting in it.
+        if benchmark is not None and rank_reads.COLLECTIVE not in rank_reads.since(reads):
             seconds = time.monotonic() - started
             cache.save(key, lambda: _encode([timings[choice] for choice in choices]), seconds)
         return timings

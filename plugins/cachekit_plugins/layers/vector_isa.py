@@ -39,6 +39,10 @@ def required_host(graphs: Iterable[Any]) -> str:
     return next((str(getattr(graph, _HOST)) for graph in graphs if hasattr(graph, _HOST)), "")
 
 
+def width_of(graph: Any) -> str | None:
+    return getattr(graph, _ISA, None)
+
+
 def fits_host(required: str) -> bool:
     return not required or required == digest_facts(host.cpu_facts())
 

@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
-from cachekit_plugins.fingerprints.code import fingerprint
+from cachekit_plugins.fingerprints.code import fingerprint_if_known
 from cachekit_plugins.switches import live_settings
+from cachekit_plugins.traces.objects import stable_name
 
 _PLAIN = (type(None), bool, int, float, str)
 _LEFT_OUT = (
@@ -23,7 +24,8 @@ def as_text(value: Any) -> str:
         return str(texts if type(value) in (list, tuple) else sorted(texts))
     if callable(getattr(value, "uuid", None)) and (uuid := value.uuid()) is not None:
         return repr(uuid)
-    return fingerprint(value)
+    # Dynamo only tells these apart. What runs in a later stage is among the facts of the graph.
+    return f"{stable_name(value)} {fingerprint_if_known(value)}"
 
 
 def of_tracing() -> dict[str, str]:

@@ -22,14 +22,10 @@ from typing import Any
 
 import torch
 
-from cachekit_plugins.fingerprints import custom_ops
-from cachekit_plugins.fingerprints.code import (
-    fingerprint,
-    global_names,
-    is_library,
-    is_library_function,
-    nested_code,
-)
+from cachekit_plugins.fingerprints import custom_ops, distributed
+from cachekit_plugins.fingerprints.code import fingerprint
+from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
+from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.objects import (
     ATOMS,
@@ -39,6 +35,7 @@ from cachekit_plugins.traces.objects import (
     fields_of,
     is_a_namespace,
     stable_name,
+    unguarded_properties,
 )
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
@@ -68,6 +65,8 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
 _DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
 _CLASS_HOOKS = ("__subclasshook__", "__class_getitem__")
+# These have run by the time that a class is traced, and what they made is described.
+_MAKE_THE_CLASS = ("__new__", "__init__", "__prepare__", "__setattr__", "__delattr__")
 _ON_REQUEST = {
     "__annotations__": {
         *("__annotations__", "annotation", "return_annotation", "get_type_hints", "get_annotations")
@@ -108,6 +107,15 @@ class Description:
         is_users = scope and not is_library(str(scope.get("__name__")))
         missing = [name for name in global_names(code) if name not in scope] if is_users else []
         return f"{code_digest(code)} {missing}"
+
+    def builtins(self, scope: Mapping[str, Any]) -> Iterator[Line]:
+        """Dynamo guards a name in `builtins` only if it is there, and can be called."""
+        members = torch._dynamo.output_graph.get_builtins_dict(scope)
+        named = sorted(self._names.intersection(members).difference(vars(types.ModuleType(""))))
+        yield "the names in builtins", str(named)
+        for name in named:
+            if not callable(members[name]):
+                yield from self.lines(f"the builtin {name}", members[name], Depth.WHOLE)
 
     def virtual_subclasses(self) -> Iterator[Line]:
         """Of each abstract class described so far. `register` changes neither of the two."""
@@ -229,11 +237,13 @@ class Description:
         ):
             return str(obj)
         if package == "triton" or issubclass(kind, torch._library.custom_ops.CustomOpDef):
-            return fingerprint(obj)
+            return fingerprint(obj, label)
         if issubclass(kind, torch._ops.OperatorBase) or (package == "numpy" and callable(obj)):
             return str(getattr(obj, "__name__", ""))
         if package == "numpy" and kind.__name__ != "ndarray":
             return "" if depth is Depth.GUARDED else repr(obj)
+        if distributed.is_group_or_mesh(obj):
+            return distributed.standing_in(obj)
         if issubclass(kind, logging.Logger):
             return f"{obj.name} {obj.getEffectiveLevel() if 'isEnabledFor' in self._names else ''}"
         if kind is contextvars.ContextVar:
@@ -258,9 +268,9 @@ class Description:
                 return ""
             if depth is not Depth.GUARDED:
                 return self._each(list(base.items(obj)), depth)
-            # A failed lookup is not always guarded.
+            # A failed lookup is not always guarded, nor is the order of a dict that is copied.
             keys = [key for key in base.keys(obj) if type(key) is not str or key not in BOOKKEEPING]
-            return str(sorted(map(stable_name, keys)))
+            return str(list(map(stable_name, keys)))
         if depth is Depth.GUARDED:
             return ""
         for base in (list, tuple, collections.deque):
@@ -303,6 +313,7 @@ class Description:
         ]
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         address = tensor.untyped_storage()._cdata if is_dense else 0
+        marks += unguarded_properties(tensor, self._names) if is_dense else []
         storage = self._storages.setdefault(address, len(self._storages))
         return (
             f"{tensor.dtype} {tensor.device} {tensor.layout} {tensor.dim()} {tensor.requires_grad} "
@@ -318,5 +329,5 @@ def _about_untraced_methods(cls: type, members: Mapping[str, Any]) -> Iterator[L
         if name in _DECIDE_MEMBERSHIP:
             raise Unprovable(Why.UNCOVERED_CODE, f"{label} runs without being traced")
         is_code = type(member) in (types.FunctionType, classmethod, staticmethod, property)
-        if name in _CLASS_HOOKS or (is_constant and is_code):
-            yield f"what {label} reads", fingerprint(member)
+        if name in _CLASS_HOOKS or (is_constant and is_code and name not in _MAKE_THE_CLASS):
+            yield f"what {label} reads", fingerprint(member, label)

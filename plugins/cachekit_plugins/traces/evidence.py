@@ -16,10 +16,12 @@ from typing import Any
 import torch
 
 from cachekit import Cache
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import graph, guards, pickling
 from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.made_globals import Installation, fresh_names
+from cachekit_plugins.traces.objects import outward_shape
 from cachekit_plugins.traces.recording import Question
 from cachekit_plugins.traces.refusals import Unprovable
 
@@ -73,6 +75,7 @@ class Evidence:
             "a global or builtin that it uses",
             self.description.code_text(frame.code, frame.globals),
         )
+        yield from self.description.builtins(frame.globals)
         for name in self._needs.variables:
             yield f"the variable {name}", repr(os.environ.get(name))
         with torch._C.DisableTorchFunction():
@@ -96,7 +99,7 @@ class Evidence:
                 if digest_of(text) != expected[at : at + DIGEST_BYTES]:
                     return label
                 at += DIGEST_BYTES
-        except Unprovable as refusal:
+        except (Unprovable, Unaccounted) as refusal:
             return str(refusal)
         except READ_ERRORS:
             return f"what follows {label}"
@@ -118,7 +121,9 @@ class Evidence:
             if not check.source.name:  # The guard is on the state of the process.
                 continue
             # Some versions give the guard on a missing attribute that attribute as its source.
-            is_probe = check.method == "HASATTR" and not check.keywords and not check.arguments
+            is_probe = (
+                check.method.endswith("HASATTR") and not check.keywords and not check.arguments
+            )
             if is_probe and hasattr(check.source, "member"):
                 yield from self._describe(check.source.base, values, described)
                 if not hasattr(values.of(check.source.base), check.source.member):
@@ -126,8 +131,11 @@ class Evidence:
                     continue
             yield from self._describe(check.source, values, described)
             value, label = values.of(check.source), check.source.name
-            if check.method in guards.BY_VALUE:
+            method = check.method.removeprefix(guards.LEFT_OUT)
+            if method in guards.BY_VALUE or check.method == guards.LEFT_OUT + "ID_MATCH":
                 yield from self.description.lines(label, value, Depth.WHOLE)
+            elif method != check.method:  # There is no text of a guard to compare.
+                yield label, outward_shape(value)
             elif check.method == "TENSOR_MATCH" and check.source in sizes:
                 yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
 

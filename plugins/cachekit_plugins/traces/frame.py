@@ -19,7 +19,7 @@ from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
 # Raise it when a trace that was stored before would now be refused.
-_REVISION = "1"
+_REVISION = "2"
 
 
 class Frame:

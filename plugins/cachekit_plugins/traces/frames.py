@@ -4,7 +4,7 @@ import inspect
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,8 @@ from cachekit.messages import describe
 from cachekit.reasons import Miss
 from cachekit.seams import SeamMismatch, Seams
 from cachekit_plugins.fingerprints.toolchain import torch_release
-from cachekit_plugins.layers import programs
-from cachekit_plugins.traces import guards, recording, refusals, storing
+from cachekit_plugins.layers import audit, programs
+from cachekit_plugins.traces import comparing, guards, recording, refusals, storing
 from cachekit_plugins.traces.evidence import Evidence
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.refusals import Unprovable
@@ -30,10 +30,13 @@ _ARGUMENTS = (
 )
 
 
-def _look_up(
-    cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]
-) -> tuple[Any, Trace | None]:
-    """What to return to Dynamo, if anything; and the trace that is right for this call."""
+class _Outcome(NamedTuple):
+    served: Any = None  # What to return to Dynamo.
+    withheld: Trace | None = None  # It would have been served, and is to be compared instead.
+    audited: Key | None = None
+
+
+def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _Outcome:
     chosen: list[tuple[Trace, Evidence]] = []
     differences: dict[str, str] = {}
 
@@ -55,12 +58,12 @@ def _look_up(
             if lookup.find_variant(key, accept) is None:
                 if lookup.reason is Miss.GUARD_FAILED:
                     lookup.miss(Miss.CHANGED, next(iter(differences.values())))
-            elif cache.settings.traces == "check":
-                lookup.miss(Miss.CHECKED)
+            elif (is_audited := audit.is_wanted(cache)) or cache.settings.traces == "check":
+                lookup.miss(Miss.AUDITED if is_audited else Miss.CHECKED)
                 lookup.inputs = None
-                return None, chosen[0][0]
+                return _Outcome(None, chosen[0][0], lookup.key if is_audited else None)
             elif (result := install(cache, frame, *chosen[0])) is not None:
-                return result, chosen[0][0]
+                return _Outcome(result)
             else:
                 lookup.miss(Miss.INCOMPLETE, "its graph is missing or did not load")
         except Exception as error:  # noqa: BLE001 - the frame is traced instead
@@ -68,18 +71,7 @@ def _look_up(
         finally:
             for _, evidence in chosen:
                 evidence.installation.undo()
-    return None, None
-
-
-def _compare(cache: Cache, name: str, stored: Trace, fresh: Trace | Unprovable) -> None:
-    if isinstance(fresh, Unprovable):
-        what = f"a new trace, which is refused ({fresh})"
-    elif parts := [part for part, text in fresh.outcome.items() if stored.outcome[part] != text]:
-        what = f"a new trace in its {' and '.join(parts)}"
-    else:
-        return
-    text = f"the stored trace of {name} would have been served, but differs from {what}."
-    cache.report_fault(f"check {name}", "trace", text, reason="differs")
+    return _Outcome()
 
 
 def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
@@ -104,11 +96,9 @@ def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
         return compile_frame()
     programs.begin_first_frame(cache, frame.code, frame.locals)
     with collector.sparing():
-        served, stored = (
-            (None, None) if frame.must_be_traced() else _look_up(cache, frame, key, inputs)
-        )
-    if served is not None:
-        return served
+        found = _Outcome() if frame.must_be_traced() else _look_up(cache, frame, key, inputs)
+    if found.served is not None:
+        return found.served
 
     result, record = _trace(frame, compile_frame)
     if result.guarded_code is None:  # Dynamo skips this frame.
@@ -118,12 +108,15 @@ def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
     with cache.contained("trace", "store a trace"), collector.sparing():
         try:
             fresh = prove(cache, record, result.guarded_code)
-            storing.store(cache, record, key, inputs, fresh, ended)
+            if not found.audited:
+                storing.store(cache, record, key, inputs, fresh, ended)
         except Unprovable as refusal:
             fresh = refusal
             refusals.report(cache, frame.name, refusal)
-    if stored and fresh:
-        _compare(cache, frame.name, stored, fresh)
+    if found.withheld and fresh and found.audited:
+        comparing.run_audit(cache, found.audited, found.withheld, fresh)
+    elif found.withheld and fresh:
+        comparing.check(cache, frame.name, found.withheld, fresh)
     return result
 
 

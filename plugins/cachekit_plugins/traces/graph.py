@@ -10,15 +10,14 @@ import torch
 from cachekit import Cache
 from cachekit.messages import describe
 from cachekit.reasons import Miss
-from cachekit_plugins.fingerprints import custom_ops, extensions
-from cachekit_plugins.fingerprints.code import is_library, is_library_function
+from cachekit_plugins.fingerprints import custom_ops, distributed, extensions
 from cachekit_plugins.fingerprints.graph import GraphSubject, nodes_of, values_of
+from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
 from cachekit_plugins.layers.graphs import GraphLookup
 from cachekit_plugins.traces import configs
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
-_COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp", "symm_mem", "device_mesh")
 
 
 @dataclasses.dataclass
@@ -33,6 +32,7 @@ class Outline:
 class Seen:
     outline: Outline
     kernels: list[Any]
+    text: str
     torch_keys: list[str] = dataclasses.field(default_factory=list)
     entry: Any = None  # Once torch has loaded or saved it.
 
@@ -62,7 +62,9 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> Seen:
     outline = Outline(
         sorted({str(one.device) for one in tensors}), sorted(custom_ops.used_by(nodes))
     )
-    return Seen(outline, extensions.triton_kernels(nodes))
+    # Not by `graph_module.code`: torch's key differs once that has been generated.
+    text = "\n".join(node.format_node() or "" for node in nodes)
+    return Seen(outline, extensions.triton_kernels(nodes), text)
 
 
 def _require_plain(node: Any) -> None:
@@ -74,7 +76,7 @@ def _require_plain(node: Any) -> None:
     torch.fx.node.map_aggregate((node.args, node.kwargs), parts.append)
     for part in filter(callable, parts):
         if custom_ops.is_operator(part):
-            if str(part).startswith(_COLLECTIVES):
+            if str(part).startswith(distributed.COLLECTIVES):
                 raise Unprovable(Why.DISTRIBUTED, f"its graph calls the collective {part}")
         elif not _is_librarys(part):
             name = getattr(part, "__qualname__", type(part).__qualname__)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ _BY_TEXT = frozenset(
     RANGE_ITERATOR_MATCH SEQUENCE_LENGTH SET_CONTAINS SET_NOT_CONTAINS SHAPE_ENV TENSOR_MATCH
     TORCH_FUNCTION_STATE TUPLE_ITERATOR_LEN TYPE_MATCH WEAKREF_ALIVE""".split()  # noqa: SIM905
 )
+# Starts the method of a check that Dynamo asked for and then left out. It is only described.
+LEFT_OUT = "left out: "
 _IDENTITY = re.compile(r"(___check_(?:obj|type)_id\(.*?, )(\d+)\)(?:, type=.*)?$", re.DOTALL)
 _ADDRESS_OR_VERSION = re.compile(r" at 0x[0-9a-f]+|(?<=___dict_version)(\(.*\)) == \d+$")
 _REMARK = re.compile(r"\s*(  # | \(HINT: ).*|\s+$", re.DOTALL)
@@ -62,7 +64,7 @@ def _live_state(frame: Frame) -> dict[str, Any]:
     }
 
 
-def recipe_of(frame: Frame, output: Any) -> Recipe:
+def recipe_of(frame: Frame, output: Any, left_out: Iterable[tuple[Any, str]]) -> Recipe:
     """From an `OutputGraph` whose guards have just been built."""
     names = {field.name for field in dataclasses.fields(OutputGraphGuardsState)}
     state = {
@@ -79,7 +81,9 @@ def recipe_of(frame: Frame, output: Any) -> Recipe:
     state["_aotautograd_guards"] = list(output.aotautograd_guards)
     shapes = [one for one in output.guards if one.create_fn_name() == "SHAPE_ENV"]
     shape_guards = [text for one in shapes for text in one.code_list or ()]
-    return Recipe([_check_of(guard) for guard in output.guards], shape_guards, state)
+    checks = [_check_of(guard) for guard in output.guards]
+    checks += [Check(source, LEFT_OUT + method, (), {}) for source, method in left_out]
+    return Recipe(checks, shape_guards, state)
 
 
 def _check_of(guard: Any) -> Check:
@@ -104,7 +108,7 @@ class _Rebuilt(dynamo_guards.CheckFunctionManager):  # type: ignore[misc]
 def rebuild(recipe: Recipe, frame: Frame) -> tuple[Any, dict[int, tuple[str, object]]]:
     """A guard manager that holds for the live values, and the objects that it names by id."""
     guards = GuardsSet()
-    for check in recipe.checks:
+    for check in [one for one in recipe.checks if not one.method.startswith(LEFT_OUT)]:
         create = getattr(dynamo_guards.GuardBuilder, check.method)
         if check.arguments or check.keywords:
             create = functools.partial(create, *check.arguments, **check.keywords)

@@ -1,9 +1,12 @@
 """Looks into live objects without running their code."""
 
+import collections
 import enum
+import operator
 import os
 import sys
 import types
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -57,6 +60,50 @@ def is_a_namespace(mapping: Any, base: Any) -> bool:
     marks = ("__builtins__", "__spec__", "__module__")
     is_shared = mapping is sys.modules or mapping is getattr(os.environ, "_data", None)
     return is_shared or any(base.__contains__(mapping, mark) for mark in marks)
+
+
+def outward_shape(value: Any) -> str:
+    """What a guard on a type, a length or a constant would have compared."""
+    if isinstance(value, torch.Tensor):
+        return f"{value.shape} {value.layout is torch.strided and value.stride()}"
+    sized = (tuple, list, set, frozenset, collections.deque)
+    lengths = [base.__len__(value) for base in sized if issubclass(type(value), base)]
+    return repr(value) if type(value) in ATOMS else str(lengths)
+
+
+def unguarded_properties(tensor: Any, names: Collection[str]) -> list[str]:
+    """Those that the traced code names, of the ones that Dynamo folds into constants."""
+    return [
+        f"{asked} {read(tensor)}"
+        for group, read in _TENSOR_PROPERTIES.items()
+        if (asked := [name for name in group if name in names])
+    ]
+
+
+def _base_of(tensor: Any) -> object:
+    base = tensor._base
+    return base is not None and (outward_shape(base), base.dtype, base.requires_grad)
+
+
+def _place_in_storage(tensor: Any) -> object:
+    return tensor.storage_offset(), tensor.untyped_storage().nbytes()
+
+
+_BY_STORAGE = (
+    *("storage", "untyped_storage", "_typed_storage", "storage_offset", "sym_storage_offset"),
+    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_", "resize_"),
+)
+_TENSOR_PROPERTIES: dict[tuple[str, ...], Callable[[Any], object]] = {
+    ("_base", "_is_view"): _base_of,
+    (*_BY_STORAGE, "_base", "is_set_to"): _place_in_storage,
+    ("_version",): lambda tensor: tensor.is_inference() or tensor._version,
+    ("grad_fn",): lambda tensor: type(tensor.grad_fn).__name__,
+    **{(name,): operator.methodcaller(name) for name in ("is_inference", "is_pinned", "is_shared")},
+    **{
+        (name,): lambda tensor, name=name: getattr(tensor, name, None)
+        for name in ("retains_grad", "output_nr")
+    },
+}
 
 
 def stable_name(item: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cachekit.messages import describe
-from cachekit_plugins.fingerprints.code import is_library
+from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
 Reference = tuple[str, Any]

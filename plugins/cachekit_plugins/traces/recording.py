@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -15,9 +15,8 @@ import torch
 
 from cachekit.messages import describe
 from cachekit.seams import Seams
-from cachekit_plugins.fingerprints.code import is_library
-from cachekit_plugins.fingerprints.graph import nodes_of
-from cachekit_plugins.traces import addresses, graph, guards
+from cachekit_plugins.fingerprints.libraries import is_library
+from cachekit_plugins.traces import addresses, graph, guards, set_order
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
@@ -48,6 +47,7 @@ class Attempt:
     users_functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
     variables: list[Any] = dataclasses.field(default_factory=list)  # Names read from `os.environ`.
     probes: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # `hasattr` of a module.
+    left_out: dict[tuple[Any, str], None] = dataclasses.field(default_factory=dict)  # Guards.
     calls_id: bool = False
     addresses: set[int] = dataclasses.field(default_factory=set)
     questions: list[Question] = dataclasses.field(default_factory=list)
@@ -133,7 +133,23 @@ def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
         raise Unprovable(Why.WHOLE_ENVIRONMENT, "a variable's name is not a constant") from None
     attempt.made_globals |= {hook.name: frame.globals[hook.name] for hook in output.cleanups}
     attempt.imports = dict(output.import_sources)
-    attempt.recipe = guards.recipe_of(frame, output)
+    attempt.recipe = guards.recipe_of(frame, output, attempt.left_out)
+
+
+def _note_guards(attempt: Attempt, asked_for: tuple[Any, ...]) -> None:
+    """Dynamo drops those on signatures, annotations and the standard library's globals."""
+    all_dropped = getattr(attempt.output.tracing_context.guards_context, "skip_install", False)
+    for guard in asked_for:
+        source = guard.originating_source
+        if all_dropped or torch._dynamo.source.is_from_skip_guard_source(source):
+            attempt.left_out[source, guard.create_fn_name()] = None
+
+
+def _note_set(reveals_order: Callable[[], bool]) -> None:
+    with _noting() as attempt:
+        if attempt.output and not attempt.recipe and reveals_order():
+            where = attempt.output.current_tx.f_code.co_name
+            attempt.refuse(Why.SET_ORDER, f"{where} goes through a set, in the order of its hashes")
 
 
 def _runs_str_untraced(builtin: Any) -> bool:
@@ -221,13 +237,17 @@ def attach(seams: Seams) -> None:
             return original(self, gm, example_inputs)
         with _noting() as attempt:
             attempt.graphs.append(graph.inspect_graph(self, gm, example_inputs))
-            # Not by `gm.code`: torch's key differs once that has been generated.
-            for node in nodes_of(gm) if attempt.addresses else ():
-                addresses.require_absent(attempt.addresses, node.format_node(), "its graph")
+            addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
         try:
             return original(self, gm, example_inputs)
         finally:
             recording.backend_seconds += time.monotonic() - started
+
+    def install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:
+        original(*guards, **kwargs)
+        with _noting() as attempt:
+            if attempt.output:
+                _note_guards(attempt, guards)
 
     def build_guards(
         original: Any, self: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any
@@ -252,4 +272,6 @@ def attach(seams: Seams) -> None:
     seams.wrap(dynamo.resume_execution.ContinueExecutionCache, "lookup", make_resume)
     seams.wrap(dynamo.codegen.PyCodegen, "setup_globally_cached", cache_globally)
     seams.wrap(dynamo.output_graph.OutputGraph, "call_user_compiler", call_backend)
+    seams.wrap(dynamo.guards, "install_guard", install_guard)
+    set_order.attach(seams, _note_set)
     seams.wrap(dynamo.guards.CheckFunctionManager, "__init__", build_guards)

@@ -17,6 +17,8 @@ class Why(str, Enum):
     SPECIAL_INPUT = "special_input"
     OPAQUE_OBJECT = "opaque_object"
     UNCOVERED_CODE = "uncovered_code"
+    UNACCOUNTED_CODE = "unaccounted_code"
+    SET_ORDER = "set_order"
     WHOLE_ENVIRONMENT = "whole_environment"
     UNPORTABLE_GUARD = "unportable_guard"
     UNPORTABLE_GLOBAL = "unportable_global"

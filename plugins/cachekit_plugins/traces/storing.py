@@ -10,7 +10,7 @@ from cachekit import Cache
 from cachekit.explanation import INPUTS_FILE, inputs_file
 from cachekit.key import Key, digest
 from cachekit.seams import Seams
-from cachekit_plugins.layers import graph_keys
+from cachekit_plugins.layers import graph_conditions, graph_keys
 from cachekit_plugins.traces import refusals
 from cachekit_plugins.traces.recording import Recording, current
 from cachekit_plugins.traces.refusals import Unprovable, Why
@@ -34,6 +34,9 @@ def store(
 
     def finish(entry: Any) -> None:
         seconds = traced_seconds
+        if why := (graph_conditions.of(entry) or {}).get("unshared"):
+            refusals.report(cache, key.name, Unprovable(Why.UNCACHED_GRAPH, why))
+            return
         if entry is not None:
             trace.graph_guards = entry.guards_expr or ""
             seconds += (entry.forward_time_taken_ns + entry.backward_time_taken_ns) / 1e9

@@ -11,6 +11,8 @@ import torch
 from cachekit import Cache
 from cachekit.entry import Files
 from cachekit.key import digest
+from cachekit_plugins.fingerprints.inputs import DYNAMIC_FLOATS
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers import graph_keys
 from cachekit_plugins.traces import addresses, bytecode, graph, guards, made_globals, pickling
 from cachekit_plugins.traces.codes import code_digest, quoted_names
@@ -20,7 +22,10 @@ from cachekit_plugins.traces.recording import Attempt, Recording
 from cachekit_plugins.traces.refusals import Unprovable, Why
 
 _FILE = "trace.pickle"
-_NOT_OF_THE_STAND_IN = ("signer", "triton kernels")  # The key has one; the description the other.
+COMPARED = ("graph", "bytecode", "guards")
+GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"  # Of the outcome too, for the audit.
+# The key has the first, the description the second, and the last only marks a newer entry.
+_NOT_OF_THE_STAND_IN = ("signer", "triton kernels", DYNAMIC_FLOATS)
 
 
 @dataclasses.dataclass
@@ -53,6 +58,8 @@ def prove(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     evidence = Evidence(cache, frame, dependencies)
     try:
         lines = [text for _, text in evidence.lines()]
+    except Unaccounted as error:
+        raise Unprovable(Why.UNACCOUNTED_CODE, str(error)) from None
     except READ_ERRORS as error:
         raise Unprovable(
             Why.UNPORTABLE_GUARD, f"a guard cannot be built again ({error!r})"
@@ -68,10 +75,13 @@ def prove(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     graph_key = seen.torch_key if seen else None
     kinds = {name: one.kind for name, one in made.items()}
     names = tuple(kinds.get(name, name) for name in guarded_code.code.co_names)
+    shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
     outcome = {
         "graph": str(graph_key),
         "bytecode": code_digest(guarded_code.code.replace(co_names=names)),
-        "guards": digest(expected, *attempt.recipe.shape_guards if attempt.recipe else ()),
+        "guards": digest(expected, *shape_guards),
+        SHAPE_GUARDS: digest(*shape_guards),
+        GRAPH_TEXT: seen.text if seen else "",
     }
     sizes_seen = pickle.loads(pickle.dumps(dict(frame.sizes_seen())))  # Dynamo changes it in place.
     return Trace(dependencies, expected, code, sizes_seen, graph_key, outcome=outcome)
@@ -176,6 +186,9 @@ def _require_covered(frame: Frame, attempt: Attempt, evidence: Evidence) -> None
 
 def _require_same_graph_key(cache: Cache, seen: graph.Seen, evidence: Evidence) -> None:
     key = graph_keys.key_for(cache, "aot", str(seen.torch_key))
+    made = graph_keys.made_here(str(seen.torch_key))
+    if made and made.unaccounted:
+        raise Unprovable(Why.UNACCOUNTED_CODE, made.unaccounted)
     if key is None:
         raise Unprovable(Why.UNCACHED_GRAPH, "what its graph depends on could not be found out")
     for name in sorted({*key.facts, *evidence.graph_facts}.difference(_NOT_OF_THE_STAND_IN)):

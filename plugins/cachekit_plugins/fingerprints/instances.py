@@ -1,0 +1,202 @@
+"""The whole state of one object, as the parts that a fingerprint goes on to read."""
+
+import _thread
+import collections
+import contextvars
+import decimal
+import functools
+import gc
+import hashlib
+import logging
+import operator
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from cachekit_plugins.fingerprints import custom_ops, libraries
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+from cachekit_plugins.handles.tensors import storage_bytes
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
+_TRITON_FIELDS = (
+    *("fn", "do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug"),
+    *("configs", "keys", "reset_to_zero", "restore_value", "kwargs", "value", "name"),
+    *("num_warps", "num_stages", "num_ctas", "maxnreg"),
+)
+# These callbacks run while a kernel's call is traced, and the graph holds their results.
+_TRITON_CALLBACKS = ("values", "early_config_prune", "perf_model", "configs_top_k", "pre_hook")
+_WHOLE_IN_THEIR_REPR = re.compile(
+    r"torch\.(dtype|device|layout|memory_format|qscheme|[fi]info)|types\.(GenericAlias|UnionType)"
+    r"|(typing|typing_extensions|sympy|numpy\.dtypes)\..*"
+)
+# Every key holds what users have put into the tables of rules. The counters decide nothing.
+_KNOWN_BY_NAME = (
+    ("torch._inductor.lowering", "lowerings"),
+    ("torch._inductor.decomposition", "decompositions"),
+    ("torch._dynamo.utils", "counters"),
+    ("sys", "stdout"),
+    ("sys", "stderr"),
+)
+
+
+def _fields(*names: str) -> Callable[[Any], Iterable[Any]]:
+    return lambda obj: [getattr(obj, name) for name in names]
+
+
+def _pairs(base: Any) -> Callable[[Any], Iterable[Any]]:
+    return lambda obj: [part for item in base.items(obj) for part in item]
+
+
+def _memoised(function: Any) -> Iterable[Any]:
+    """With its results, which may stem from an earlier state of what the function reads."""
+    if not libraries.has_user_code(function.__wrapped__):
+        return ()
+    held = [one for one in gc.get_referents(function) if not isinstance(one, type)]
+    # A bounded cache has already given its keys and results, and its dict holds only their links.
+    is_bounded = function.cache_info().maxsize is not None
+    return [one for one in held if not (is_bounded and _holds_links(one))]
+
+
+def _holds_links(table: object) -> bool:
+    values = table.values() if type(table) is dict else ()
+    return any(type(one).__name__ == "_lru_list_elem" for one in values)
+
+
+# How to read the part of an object that is kept in C. No other native class is accounted for.
+_NATIVE_STATE: dict[type, Callable[[Any], Iterable[Any]]] = {
+    **dict.fromkeys((object, types.SimpleNamespace, _thread._local), _fields()),
+    **dict.fromkeys((_thread.LockType, _thread.RLock), _fields()),
+    **{base: base.__iter__ for base in (list, tuple, set, frozenset, collections.deque)},
+    **{base: _pairs(base) for base in (dict, collections.OrderedDict, types.MappingProxyType)},
+    **{
+        base: lambda obj, base=base: [base.__repr__(obj)]
+        for base in (int, float, str, bytes, bytearray, decimal.Decimal)
+    },
+    **dict.fromkeys(
+        (operator.attrgetter, operator.itemgetter, collections._tuplegetter),  # type: ignore[attr-defined]
+        lambda obj: obj.__reduce__()[1],
+    ),
+    **dict.fromkeys((staticmethod, classmethod), _fields("__func__")),
+    collections.defaultdict: _fields("default_factory"),
+    contextvars.ContextVar: lambda variable: [variable.get(None)],
+    functools._lru_cache_wrapper: _memoised,
+    functools.partial: _fields("func", "args", "keywords"),
+    property: _fields("fget", "fset", "fdel"),
+    re.Pattern: _fields("pattern", "flags"),
+    slice: _fields("start", "stop", "step"),
+    types.MethodType: _fields("__func__", "__self__"),
+    weakref.ref: lambda reference: [reference()],
+}
+
+
+def without_order(value: Any) -> Any:
+    """A set of plain values in a form that is the same in every process. Else `value` itself."""
+    if type(value) not in (set, frozenset):
+        return value
+    is_plain = all(type(one) in ATOMS or _is_whole_in_its_repr(one) for one in value)
+    if is_plain or all(map(custom_ops.is_operator, value)):
+        return sorted(value, key=repr)
+    return value
+
+
+def parts(obj: Any) -> Iterator[Any]:
+    import torch
+
+    kind = type(obj)
+    package = str(kind.__module__).partition(".")[0]
+    if name := _name_if_known(obj):
+        yield name
+    elif _is_whole_in_its_repr(obj):
+        yield repr(obj)
+    elif issubclass(kind, torch._library.custom_ops.CustomOpDef):
+        yield obj._opoverload
+    elif custom_ops.is_operator(obj):
+        yield str(obj)
+        for overload in custom_ops.overloads(obj) if custom_ops.is_custom(obj) else ():
+            yield from custom_ops.describe(overload)
+    elif issubclass(kind, torch._ops.HigherOrderOperator):
+        yield from (kind, obj.name())
+    elif issubclass(kind, torch.Tensor):
+        yield from _tensor_parts(obj)
+    elif package == "triton" and hasattr(obj, "__dict__"):
+        yield from (vars(obj).get(name) for name in (*_TRITON_FIELDS, *_TRITON_CALLBACKS))
+    elif package == "numpy" and hasattr(obj, "tobytes") and not obj.dtype.hasobject:
+        yield from (str(obj.dtype), obj.shape, hashlib.sha256(obj.tobytes()).digest())
+    elif package == "numpy" and callable(obj):
+        name = f"numpy.{getattr(obj, '__module__', '')}.{obj.__name__}"
+        if not libraries.is_self_contained(name):
+            raise Unaccounted(name)
+        yield name
+    elif kind is logging.Logger:
+        yield obj.getEffectiveLevel()
+    else:
+        yield from _state(obj)
+
+
+def launched_kernel(kernel: Any) -> Any:
+    """What counts of a Triton kernel once its call is in a graph."""
+    if not hasattr(kernel, "configs"):
+        return kernel
+    configs = [config.all_kwargs() for config in kernel.configs]
+    return [configs, [vars(kernel).get(name) for name in _TRITON_FIELDS if name != "configs"]]
+
+
+def tensor_digest(tensor: Any) -> str:
+    import torch
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with unset_fake_temporarily(), _disable_current_modes():
+        data = tensor.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+        return hashlib.sha256(storage_bytes(data.untyped_storage())).hexdigest()[:40]
+
+
+def _name_if_known(obj: object) -> str | None:
+    for module, name in _KNOWN_BY_NAME:
+        if getattr(sys.modules.get(module), name, None) is obj:
+            return name
+    return None
+
+
+def _is_whole_in_its_repr(obj: object) -> bool:
+    kind = type(obj)
+    is_pybind_enum = "__entries" in vars(kind) and libraries.is_library(kind.__module__)
+    return is_pybind_enum or bool(
+        _WHOLE_IN_THEIR_REPR.fullmatch(f"{kind.__module__}.{kind.__name__}")
+    )
+
+
+def _state(obj: Any) -> Iterator[Any]:
+    kind = type(obj)
+    if kind not in _NATIVE_STATE and not (libraries.is_native(kind) and issubclass(kind, tuple)):
+        yield kind
+    for cls in kind.__mro__:
+        if cls in _NATIVE_STATE:
+            contents = list(_NATIVE_STATE[cls](obj))
+            yield from (len(contents), *contents)
+        elif libraries.is_native(cls) and not issubclass(cls, tuple) and cls.__module__ != "typing":
+            raise Unaccounted(f"an object of the native class {cls.__module__}.{cls.__qualname__}")
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if type(slot) is types.MemberDescriptorType:
+                try:
+                    yield from (slot.__name__, slot.__get__(obj))
+                except AttributeError:
+                    continue
+    if issubclass(kind, _thread._local):
+        yield _thread._local.__getattribute__(obj, "__dict__")
+    elif kind.__dictoffset__:
+        yield object.__getattribute__(obj, "__dict__")
+
+
+def _tensor_parts(tensor: Any) -> Iterator[Any]:
+    import torch
+
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized:
+        raise Unaccounted(f"the contents of a {type(tensor).__qualname__}")
+    yield from (tensor.dtype, tuple(tensor.shape), tensor.device, tensor.requires_grad)
+    yield from (tensor.stride() if tensor.layout is torch.strided else None, vars(tensor))
+    if not tensor.is_meta:
+        yield tensor_digest(tensor)

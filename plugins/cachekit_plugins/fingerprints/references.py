@@ -1,0 +1,135 @@
+"""What a function's bytecode reads from outside itself, as dotted names such as `helpers.scale`."""
+
+import dis
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+class Import(NamedTuple):
+    module: str
+    members: tuple[str, ...] | None
+    level: int
+
+
+class Reference(NamedTuple):
+    """One load of a global, a free variable or an import, with the attributes taken from it."""
+
+    root: str | Import
+    is_global: bool
+    attributes: tuple[str, ...]
+    only_membership: bool  # It is the right side of `in`, so its order does not count.
+    literal: str | None  # It is at once called or indexed with this string.
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from nested_code(const)
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    """Of nested code too. Without those that start with `__`, such as the ones Dynamo makes."""
+    steps = (step for one in nested_code(code) for step in dis.get_instructions(one))
+    loaded = {step.argval for step in steps if step.opname in _GLOBALS}
+    return tuple(sorted(name for name in loaded if not name.startswith("__")))
+
+
+@functools.lru_cache(maxsize=4096)
+def references(code: types.CodeType) -> list[Reference]:
+    """Of nested code too, in the order of the bytecode."""
+    steps = _steps(code)
+    imported = _imported_names(steps)
+    found = []
+    for index, step in enumerate(steps):
+        names = _loaded_names(step)
+        for name in names:
+            roots: list[tuple[str | Import, tuple[str, ...]]] = [*imported.get(name, ())]
+            is_global = step.opname in _GLOBALS
+            if is_global or name in code.co_freevars:
+                roots.append((name, ()))
+            # One instruction may load two names, and what follows it applies to the last.
+            after = steps[index + 1 :] if roots and name == names[-1] else []
+            count = next((n for n, one in enumerate(after) if one.opname not in _ATTRIBUTES), 0)
+            taken, use = tuple(one.argval for one in after[:count]), after[count : count + 4]
+            is_membership = bool(use) and use[0].opname == "CONTAINS_OP"
+            found += [
+                Reference(root, is_global, path + taken, is_membership, _literal(use))
+                for root, path in roots
+            ]
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def builds_sets(code: types.CodeType) -> bool:
+    """Whether it makes a set for more than a test of membership, and so may depend on its order."""
+    steps = _steps(code)
+    return any(
+        following.opname != "CONTAINS_OP"
+        for step, following in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        if step.opname == "BUILD_SET"
+        or (step.opname in _CONSTANTS and type(step.argval) is frozenset)
+        or (step.opname in _GLOBALS and step.argval in ("set", "frozenset"))
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def assigned_free_variables(code: types.CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in _steps(code) if step.opname == "STORE_DEREF")
+
+
+def _steps(code: types.CodeType) -> list[dis.Instruction]:
+    steps = (step for one in nested_code(code) for step in dis.get_instructions(one))
+    return [step for step in steps if step.opname not in _NO_EFFECT]
+
+
+def _names(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if type(step.argval) is tuple else (step.argval,)
+
+
+def _loaded_names(step: dis.Instruction) -> tuple[str, ...]:
+    if step.opname == "STORE_FAST_LOAD_FAST":
+        return _names(step)[1:]
+    is_variable = step.opname.startswith("LOAD_FAST") or step.opname.endswith("DEREF")
+    is_load = step.opname in _GLOBALS or (is_variable and step.opname.startswith("LOAD"))
+    return _names(step) if is_load else ()
+
+
+def _imported_names(
+    steps: Sequence[dis.Instruction],
+) -> dict[str, list[tuple[Import, tuple[str, ...]]]]:
+    """What the `import` statements inside the function bind to each name."""
+    bound: dict[str, list[tuple[Import, tuple[str, ...]]]] = {}
+    for index, step in enumerate(steps):
+        if step.opname != "IMPORT_NAME":
+            continue
+        statement = Import(step.argval, steps[index - 1].argval, steps[index - 2].argval)
+        path: tuple[str, ...] = ()
+        names_left = len(statement.members or [None])
+        for later in steps[index + 1 :]:
+            if later.opname == "IMPORT_FROM":
+                path += (later.argval,)
+            elif later.opname.startswith("STORE_"):
+                bound.setdefault(_names(later)[0], []).append((statement, path))
+                path, names_left = (), names_left - 1
+                if not names_left:
+                    break
+    return bound
+
+
+def _literal(use: Sequence[dis.Instruction]) -> str | None:
+    count = next((n for n, step in enumerate(use) if step.opname not in _CONSTANTS), 0)
+    if not count or type(use[0].argval) is not str:
+        return None
+    end = use[count]
+    is_call = end.opname.startswith("CALL") and end.arg == count
+    is_index = count == 1 and (end.opname == "BINARY_SUBSCR" or end.argrepr == "[]")
+    return use[0].argval if is_call or is_index else None

@@ -1,0 +1,80 @@
+"""Notices when a trace depends on the order of a set, which follows from a process's hashes."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from cachekit.seams import Seams
+
+_REVEAL_THE_ORDER = ("unpack_var_sequence", "tp_iter_impl", "pop", "repr_impl", "tp_repr_impl")
+# What these take from a set ends in a set or in a truth value. That set is watched in its turn.
+_BLIND_INSTRUCTIONS = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP")
+_BLIND_FUNCTIONS = ("call_set", "call_frozenset", "_iter_operand_keys", "_operand_keys", "call_len")
+
+
+def _has_the_same_hash_everywhere(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_has_the_same_hash_everywhere, value))
+    return type(value) in (bool, int, float)
+
+
+def _has_a_fixed_order(variable: Any) -> bool:
+    if "Ordered" in type(variable).__name__ or "DictKey" in type(variable).__name__:
+        return True
+    items = [key.vt for key in variable.items]
+    return len(items) < 2 or all(
+        one.is_realized()
+        and one.is_python_constant()
+        and _has_the_same_hash_everywhere(one.as_python_constant())
+        for one in items
+    )
+
+
+def _is_blind_to_order(frame: FrameType | None) -> bool:
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    is_polyfill = translator.f_globals.get("__name__") == "torch._dynamo.polyfills"
+    if is_polyfill and translator.f_code.co_name.startswith("set_"):
+        return True
+    while frame and frame.f_code.co_name not in ("step", *_BLIND_FUNCTIONS):
+        frame = frame.f_back
+    is_in_blind_function = frame is not None and frame.f_code.co_name != "step"
+    return is_in_blind_function or translator.current_instruction.opname in _BLIND_INSTRUCTIONS
+
+
+def attach(seams: Seams, check: Callable[[Callable[[], bool]], None]) -> None:
+    """`check` is given a function that tells whether the order of a set has just been revealed."""
+    variables = torch._dynamo.variables
+    home = getattr(variables, "sets", variables.dicts)
+    base = getattr(home, "BaseSetVariable", home.SetVariable)
+
+    def watch(variable: Any) -> None:
+        check(lambda: not _has_a_fixed_order(variable) and not _is_blind_to_order(sys._getframe()))
+
+    def reveal(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        watch(self)
+        return original(self, *args, **kwargs)
+
+    def of_a_set(original: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "pop":
+            watch(self)
+        return original(self, tx, name, *args, **kwargs)
+
+    # Such as `str.join`, which Dynamo runs on a real set.
+    def of_a_constant(
+        original: Any, self: Any, tx: Any, name: str, args: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        result = original(self, tx, name, args, *rest, **kwargs)
+        for one in args if isinstance(self.value, str | bytes) else ():
+            if one.is_realized() and isinstance(one.realize(), base):
+                watch(one.realize())
+        return result
+
+    seams.require(base, "unpack_var_sequence")
+    for name in _REVEAL_THE_ORDER:
+        if owner := next((one for one in (base, home.SetVariable) if hasattr(one, name)), None):
+            seams.wrap(owner, name, reveal)
+    seams.wrap(home.SetVariable, "call_method", of_a_set)
+    seams.wrap(variables.ConstantVariable, "call_method", of_a_constant)
