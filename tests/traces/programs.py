@@ -234,6 +234,7 @@ def run(f):
 def run(f):
     with torch.inference_mode(), torch.autocast('cpu'): return f(X + <<0|1>>)""",
     "default device": "torch.set_default_device('cpu')\nf = lambda x: x + torch.ones(4)\ndef run(f): return f(X + <<0|1>>)",
+    "sets that are only asked": "S = {'a', 'b', 'c'}\nf = lambda x: x * len({'a', 'd', 'e'} | set(['f'])) + ('a' in {'a', 'b'}) + sum({1, 2, 3})\ndef run(f): return f(X + <<0|1>>)",
     "after reset": "f = lambda x: x * 2\ndef run(f):\n    first = f(X + <<0|1>>)\n    torch._dynamo.reset()\n    return first, f(X)",
     "returned objects": "@dataclasses.dataclass\nclass Out:\n    y: object\n    how: object\nf = lambda x: Out(x * 2, (torch.relu, torch.int8, Out))\ndef run(f): return (out := f(X + <<0|1>>)).y, out.how[1], out.how[2] is Out, out.how[0] is torch.relu",
 }
@@ -251,6 +252,20 @@ REFUSED = {
     "id in a guard": (
         "constant_result",
         "class C: pass\nc = C()\nD = {<<|id(c): 1>>}\nf = lambda x: x * (3 if id(c) in D else 2)",
+    ),
+    "loop over a set": (
+        "set_order",
+        "f = lambda x: x * <<2|3>> + sum(len(name) for name in {'a', 'bb', 'ccc'})",
+    ),
+    "joined set": ("set_order", "S = {'a', 'bb'}\nf = lambda x: x * <<2|3>> + len(''.join(S))"),
+    "taken from a set": ("set_order", "f = lambda x: x * <<2|3>> + len({'a', 'b', 'c'}.pop())"),
+    "enum's method that reads a file": (
+        "unaccounted_code",
+        "class E(enum.Enum):\n    A = 1\n    def k(self): return open\nf = lambda x: x * <<2|3>> + E.A.value",
+    ),
+    "float that torch specialises late": (
+        "uncached_graph",
+        "OPTIONS = {'dynamic': True}\nf = lambda x, k: (x * k, k / 4)\ndef run(f): return f(X, <<2.0|3.0>>)",
     ),
     "hash": ("constant_result", "f = lambda x: x * <<2|3>> + hash('a') % 2"),
     "allow_in_graph": (

@@ -6,7 +6,7 @@ from pathlib import Path
 from cachekit.admin import listing
 from cachekit.admin.target import Target
 from tests.helpers import latest_causes
-from tests.traces.playing import play, version, was_served
+from tests.playing import play, version, was_served
 
 RECOMPILES = """
 NOTES = []

@@ -207,3 +207,59 @@ def f(x):
     "bound method of a dict": "g = {'k': <<2|3>>}.get\nf = lambda x: x * g('k')",
     "nested compile": "K = <<2|3>>\ng = torch.compile(lambda x: x * K)\nf = lambda x: g(x) + 1",
 }
+
+_TWO_ORDERS = "A, B = X, X.cos()\ndef run(f): return f(<<{'p': A, 'q': B}|{'q': B, 'p': A}>>)\n"
+_ROWS = "ALL = torch.arange(24.).reshape(6, 4).clone()\n"
+
+# Each of these must be served as it was, and must miss once it is edited.
+CHECKED = {
+    "order of an unpacked dict": _TWO_ORDERS + "f = lambda d: torch.stack([*{**d}.values()])",
+    "order of a copied dict": _TWO_ORDERS + "f = lambda d: torch.stack([*d.copy().values()])",
+    "order of keywords": _TWO_ORDERS
+    + "def g(**named): return torch.stack([*named.values()])\nf = lambda d: g(**d)",
+    "order of a module's keywords": """
+class Inner(nn.Module):
+    def forward(self, **named): return torch.stack([*named.values()])
+class Outer(nn.Module):
+    def __init__(self): super().__init__(); self.inner = Inner()
+    def forward(self, **named): return self.inner(**named) + 1
+f, A, B = Outer(), X, X.cos()
+def run(f): return f(<<p=A, q=B|q=B, p=A>>)""",
+    "order of merged settings": """
+STAGES = <<{'add': 3, 'mul': 2}|{'mul': 2, 'add': 3}>>
+def f(x):
+    for how, k in {**STAGES}.items(): x = getattr(x, how)(k)
+    return x""",
+    "order of an update": """
+STAGES = <<{'add': 3, 'mul': 2}|{'mul': 2, 'add': 3}>>
+def f(x):
+    merged = {}
+    merged.update(STAGES)
+    for how, k in merged.items(): x = getattr(x, how)(k)
+    return x""",
+    "default in a signature": "S = inspect.signature(lambda k=<<2|3>>: 0)\nf = lambda x: x + S.parameters['k'].default",
+    "default in kept parameters": "P = inspect.signature(lambda k=<<2|3>>: 0).parameters\nf = lambda x: x + P['k'].default",
+    "bound signature": "S = inspect.signature(lambda <<p, q|q, p>>: 0)\nf = lambda x: x + S.bind(4, 7).arguments['q']",
+    "names in a signature": "S = inspect.signature(lambda p<<|, bias=0>>: 0)\nf = lambda x: x.cos() + ('bias' in S.parameters)",
+    "signature in a module": """
+class N(nn.Module):
+    def __init__(self): super().__init__(); self.takes = inspect.signature(lambda p<<|, gain=1>>: 0)
+    def forward(self, x): return x.cos() + sum(k for name, k in [('gain', 3)] if name in self.takes.parameters)
+f = N()""",
+    "annotation": "def g(p: <<2|3>>): pass\nf = lambda x: x + g.__annotations__['p']",
+    "global of the standard library": """
+import colorsys
+colorsys.ONE_THIRD = <<0.25|0.125>>
+f = lambda x: x + colorsys.hls_to_rgb(0.2, 0.5, 0.5)[2]""",
+    "constant in builtins": "import builtins\nbuiltins.GAIN = <<2|3>>\nf = lambda x: x * GAIN",
+    "whether it is a view": _ROWS
+    + "f = lambda x: x.cos() + (x._base is None)\ndef run(f): return f(ALL<<|[:]>>)",
+    "shape of its base": _ROWS
+    + "f = lambda x: x + x._base.numel()\ndef run(f): return f(ALL[:<<4|5>>].clone()[:2])",
+    "offset in its storage": _ROWS
+    + "f = lambda x: x.as_strided([2], [1]).cos()\ndef run(f): return f(ALL[<<0:2|2:4>>])",
+    "size of its storage": _ROWS
+    + "f = lambda x: x + x.untyped_storage().size()\ndef run(f): return f(ALL[:<<4|5>>].clone()[:2])",
+    "rank": "join(<<0|1>>, 2)\nf = lambda x: x.cos() + torch.distributed.get_rank()",
+    "world size": "join(0, <<2|4>>)\nf = lambda x: x + torch.distributed.get_world_size()",
+}

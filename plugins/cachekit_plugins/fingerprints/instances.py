@@ -29,8 +29,8 @@ _TRITON_FIELDS = (
 # These callbacks run while a kernel's call is traced, and the graph holds their results.
 _TRITON_CALLBACKS = ("values", "early_config_prune", "perf_model", "configs_top_k", "pre_hook")
 _WHOLE_IN_THEIR_REPR = re.compile(
-    r"torch\.(dtype|device|layout|memory_format|qscheme|[fi]info)|types\.(GenericAlias|UnionType)"
-    r"|(typing|typing_extensions|sympy|numpy\.dtypes)\..*"
+    r"torch\.(dtype|device|layout|memory_format|qscheme|[fi]info|DispatchKeySet)"
+    r"|types\.(GenericAlias|UnionType)|(typing|typing_extensions|sympy|numpy\.dtypes)\..*"
 )
 # Every key holds what users have put into the tables of rules. The counters decide nothing.
 _KNOWN_BY_NAME = (
@@ -178,7 +178,7 @@ def _state(obj: Any) -> Iterator[Any]:
             contents = list(_NATIVE_STATE[cls](obj))
             yield from (len(contents), *contents)
         elif libraries.is_native(cls) and not issubclass(cls, tuple) and cls.__module__ != "typing":
-            raise Unaccounted(f"an object of the native class {cls.__module__}.{cls.__qualname__}")
+            raise Unaccounted(f"the native state of a {kind.__module__}.{kind.__qualname__}")
         for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
             if type(slot) is types.MemberDescriptorType:
                 try:

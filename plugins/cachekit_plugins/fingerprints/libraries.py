@@ -26,11 +26,12 @@ _SELF_CONTAINED = re.compile(
     | triton\.(language\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
     | torch\._VariableFunctionsClass\.(?!from_file).*
     | torch\.(Tensor|Size|Sym[A-Z]\w+|sym_\w+|dtype|device|layout|memory_format|[fi]info|Tag)(\..*)?
+    | torch\.(DispatchKey\w*|_utils\._(get|set)_obj_state)
     | torch\.(_check\w*|_assert|is_tensor|(is|get)_autocast\w+|get_default_(dtype|device))
     | torch\.(is_grad_enabled|is_inference_mode_enabled|are_deterministic_algorithms_enabled)
     | torch\._C\.(_nn|_fft|_linalg|_special|_functorch|_?Tensor\w+|_Function\w+|DispatchKey\w*)\b.*
     | torch\._C\.(_AutoDispatch\w+|_?Disable\w+|_(Ex|In)cludeDispatchKeyGuard|Tag)\b.*
-    | torch\._C\._disabled_torch_(function|dispatch)_impl
+    | torch\._C\.(_disabled_torch_(function|dispatch)_impl|_log_api_usage_once)
     | torch\.(amp|autograd|cuda\.amp|cpu\.amp|fft|functional|fx|library|linalg|nn|overrides)\..*
     | torch\.(return_types|special|_decomp|_functorch|_higher_order_ops|_inductor|_jit_internal)\..*
     | torch\.(_library|_meta_registrations|_ops|_prims|_prims_common|_refs|_subclasses|_tensor)\..*

@@ -1,8 +1,10 @@
 """Runs many small programs, each in a fork of its own with empty folders, and compares with eager.
 
-A program defines `f`, and may define `run(f)`, `OPTIONS` for `torch.compile`, and `NOTES`.
+A program defines `f`, and may define `run(f)`, `OPTIONS` for `torch.compile`, and `NOTES`. If
+it changes the compiler, `expected` is what `f` should then compute.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -19,12 +21,21 @@ import cachekit
 
 HEADER = """\
 import collections, contextlib, contextvars, dataclasses, enum, functools, importlib.metadata
-import math, os, sys, types
+import argparse, inspect, math, os, sys, types
 import torch
 import torch.nn.functional as F
 from torch import nn
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 def run(f): return f(X.clone())
+def gradient(f): return torch.autograd.grad(f(x := X.clone().requires_grad_()).sum(), x)
+def using_backward(rule, name='cases::copy'):
+    def copy(x: torch.Tensor) -> torch.Tensor: return x + 0
+    op = torch.library.custom_op(name, copy, mutates_args=())
+    op.register_fake(torch.empty_like); op.register_autograd(rule)
+    return lambda x: op(x).cos()
+def join(rank, size):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+    torch.distributed.init_process_group('fake', store=FakeStore(), rank=rank, world_size=size)
 """
 # Every operator runs as it does in eager, so that no program waits for a C++ compiler.
 torch._inductor.config.fallback_by_default = True
@@ -67,11 +78,12 @@ def play(tag, source):
         "notes": list(getattr(module, "NOTES", ())),
     }
     with torch.compiler.set_stance("force_eager"):
-        findings["eager"] = plain(module.run(module.f))
+        findings["eager"] = plain(module.run(getattr(module, "expected", module.f)))
     if storing := sys.modules.get("cachekit_plugins.traces.storing"):
         storing.give_up_waiting()  # A fork ends without `atexit`.
     stats = cachekit.stats()
-    return {**findings, "faults": stats["faults"], "trace": stats["kinds"].get("trace", {})}
+    kinds = {kind: stats["kinds"].get(kind, {}) for kind in ("trace", "aot", "fx")}
+    return {**findings, **kinds, "faults": stats["faults"]}
 
 
 def in_a_fork(tag, source):
@@ -93,4 +105,5 @@ def in_a_fork(tag, source):
 with torch.compiler.config.patch(cache_key_tag=str(os.getpid())):
     torch.compile(lambda x: x.sin())(torch.ones(2))  # A backward would forbid one in the forks.
 cachekit.flush()
+gc.freeze()
 report(results=[in_a_fork(*case) for case in json.loads(Path(sys.argv[1]).read_text())])
