@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from cachekit_plugins.fingerprints.code import fingerprint
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 
 def digest_of(source, filename="model.py"):
@@ -49,6 +50,9 @@ EDITS = {
     "module's weights": "m = torch.nn.PReLU(init=EDIT)\ndef f(x): return m(x)",
     "dtype": "D = [0, 0, torch.half, torch.float][EDIT]\ndef f(x): return x.to(D)",
     "torch function": "g = [0, 0, torch.sin, torch.cos][EDIT]\ndef f(x): return g(x)",
+    "annotation": "def g(x: EDIT): pass\ndef f(): return g.__annotations__['x']",
+    "type hints": "import typing\nclass C: n: EDIT\ndef f(): return typing.get_type_hints(C)",
+    "docstring": "class C: 'EDIT'\ndef f(): return int(C.__doc__)",
     "variable": "import os\nos.environ['POWER'] = 'EDIT'\ndef f(x): return os.getenv('POWER')",
 }
 
@@ -59,6 +63,34 @@ def test_an_edit_changes_it_and_a_comment_or_another_folder_does_not(name, monke
     before, after = (EDITS[name].replace("EDIT", number) for number in "23")
     assert digest_of(before) != digest_of(after)
     assert digest_of(before) == digest_of(f"# A comment.\n\n{before}", "/elsewhere/model.py")
+
+
+@pytest.mark.parametrize(
+    ("owner", "read"),
+    [
+        ("torch.Tensor", "x.gain"),
+        ("torch.nn.Module", "torch.nn.Linear.gain"),
+        ("torch.nn.functional.relu", "torch.nn.functional.relu.gain"),
+        ("torch.ops.aten.sin", "torch.ops.aten.sin.gain"),
+        ("torch.ops.aten.sin.default", "getattr(op, 'gain')"),
+        ("log", "log.gain"),
+    ],
+)
+def test_a_value_that_is_hung_on_a_librarys_object_counts(owner, read, monkeypatch):
+    setup = "import logging\nlog = logging.getLogger('a')\nop = torch.ops.aten.sin.default\n"
+    scope = {"torch": torch}
+    exec(setup, scope)
+    digests = []
+    for gain in (2, 3, [2], [3], 2):
+        monkeypatch.setattr(eval(owner, scope), "gain", gain, raising=False)
+        digests.append(digest_of(f"{setup}def f(x): return {read}"))
+    assert len(set(digests)) == 4
+    assert digests[0] == digests[-1]
+
+
+def test_a_logger_that_is_looked_up_as_the_code_runs_is_not_accounted_for():
+    with pytest.raises(Unaccounted, match=r"logging\.getLogger"):
+        digest_of("import logging\ndef f(x): return x * logging.getLogger().level")
 
 
 def test_what_the_code_does_not_name_does_not_count():

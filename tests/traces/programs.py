@@ -258,6 +258,11 @@ REFUSED = {
         "f = lambda x: x * <<2|3>> + sum(len(name) for name in {'a', 'bb', 'ccc'})",
     ),
     "joined set": ("set_order", "S = {'a', 'bb'}\nf = lambda x: x * <<2|3>> + len(''.join(S))"),
+    "unpacked set": ("set_order", "f = lambda x: x * <<2|3>> + len([*{'a', 'bb', 'ccc'}][0])"),
+    "keys from a set": (
+        "set_order",
+        "S = {'a', 'bb'}\nf = lambda x: x * <<2|3>> + len(next(iter(dict.fromkeys(S))))",
+    ),
     "taken from a set": ("set_order", "f = lambda x: x * <<2|3>> + len({'a', 'b', 'c'}.pop())"),
     "enum's method that reads a file": (
         "unaccounted_code",

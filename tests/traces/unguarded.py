@@ -237,6 +237,11 @@ def f(x):
     merged.update(STAGES)
     for how, k in merged.items(): x = getattr(x, how)(k)
     return x""",
+    "order of a dict with a class's key": """
+STAGES = {'__module__': 0, '__spec__': 0, **<<{'add': 3, 'mul': 2}|{'mul': 2, 'add': 3}>>}
+def f(x):
+    for how, k in {**STAGES}.items(): x = getattr(x, how)(k) if k else x
+    return x""",
     "default in a signature": "S = inspect.signature(lambda k=<<2|3>>: 0)\nf = lambda x: x + S.parameters['k'].default",
     "default in kept parameters": "P = inspect.signature(lambda k=<<2|3>>: 0).parameters\nf = lambda x: x + P['k'].default",
     "bound signature": "S = inspect.signature(lambda <<p, q|q, p>>: 0)\nf = lambda x: x + S.bind(4, 7).arguments['q']",

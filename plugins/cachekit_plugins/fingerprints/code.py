@@ -14,11 +14,18 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cachekit.messages import describe
-from cachekit_plugins.fingerprints import distributed, gpu, instances, libraries, references
+from cachekit_plugins.fingerprints import (
+    distributed,
+    gpu,
+    instances,
+    libraries,
+    on_request,
+    references,
+)
 from cachekit_plugins.fingerprints.references import Import, Reference
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 
@@ -48,8 +55,8 @@ def fingerprint(root: object, what: str = "") -> str:
     queue: list[Any] = [root]  # Also keeps each object alive, and so its id unique.
     numbers = {id(root): 0}
     try:
-        for obj in queue:
-            for part in _parts(obj):
+        for parts in _walk(queue):
+            for part in parts:
                 if type(part) in instances.ATOMS:
                     hasher.update(f"{part!r},".encode("utf-8", "backslashreplace"))
                     continue
@@ -74,6 +81,26 @@ def fingerprint_if_known(root: object) -> str:
         return fingerprint(root)
     except Unaccounted:
         return "as the graph records it"
+
+
+def _walk(queue: list[Any]) -> Iterator[Iterable[Any]]:
+    """The parts of each object in `queue`, to which the caller adds the objects among them."""
+    # Tensors come to a rule as its arguments, so nothing in the rule need lead to their class.
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    names: set[str] = set()
+    given = set()
+    done = 0
+    while done < len(queue):
+        while done < len(queue):
+            obj, done = queue[done], done + 1
+            if type(obj) is types.CodeType:
+                names |= on_request.names_in(obj)
+            yield _parts(obj)
+        for number, obj in enumerate([tensor_class, *queue]):
+            for name, value in on_request.attributes(obj, names):
+                if (number, name) not in given:
+                    given.add((number, name))
+                    yield number, name, value
 
 
 def _parts(obj: Any) -> Iterator[Any]:
@@ -205,7 +232,7 @@ def _native_function_parts(function: Any) -> Iterator[Any]:
 def _class_parts(cls: type) -> Iterator[Any]:
     name = f"{cls.__module__}.{cls.__qualname__}"
     members = {one: value for one, value in vars(cls).items() if one not in _CLASS_BOOKKEEPING}
-    if libraries.is_native(cls) or (libraries.is_library(name) and libraries.is_exported(cls)):
+    if libraries.is_library_class(cls):
         yield from _library_parts(name)
         yield from _patched_members(cls)
     else:

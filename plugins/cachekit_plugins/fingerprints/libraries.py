@@ -21,7 +21,7 @@ _SELF_CONTAINED = re.compile(
     | _?(fractions|functools|heapq|itertools|json|math|numbers|operator|re|reprlib|string)\..*
     | _?(struct|textwrap|types|typing|typing_extensions|warnings|sympy)\..*
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
-    | logging\.(getLogger|debug|info|warning|error|exception)
+    | logging\.(debug|info|warning|error|exception)
     | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|get[a-z_]+$)).*
     | triton\.(language\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
     | torch\._VariableFunctionsClass\.(?!from_file).*
@@ -125,8 +125,16 @@ def is_exported(cls: type) -> bool:
     return is_native(cls) or module.get(cls.__name__) is cls
 
 
+def is_library_class(cls: type) -> bool:
+    """Whether the class counts by its name, since its code cannot or need not be read."""
+    return is_native(cls) or (is_library(str(cls.__module__)) and is_exported(cls))
+
+
+def is_mutable(cls: type) -> bool:
+    immutable, on_the_heap = 1 << 8, 1 << 9
+    return cls.__flags__ & (immutable | on_the_heap) == on_the_heap
+
+
 def is_native(cls: type) -> bool:
     """Whether the class is written in C, where its instances may keep state of their own."""
-    immutable, on_the_heap = 1 << 8, 1 << 9
-    has_native_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
-    return cls.__flags__ & (immutable | on_the_heap) != on_the_heap or has_native_new
+    return not is_mutable(cls) or type(vars(cls).get("__new__")) is types.BuiltinFunctionType

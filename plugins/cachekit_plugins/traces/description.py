@@ -24,7 +24,8 @@ import torch
 
 from cachekit_plugins.fingerprints import custom_ops, distributed
 from cachekit_plugins.fingerprints.code import fingerprint
-from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
+from cachekit_plugins.fingerprints.libraries import is_library, is_library_function, is_mutable
+from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.objects import (
@@ -67,13 +68,6 @@ _DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
 _CLASS_HOOKS = ("__subclasshook__", "__class_getitem__")
 # These have run by the time that a class is traced, and what they made is described.
 _MAKE_THE_CLASS = ("__new__", "__init__", "__prepare__", "__setattr__", "__delattr__")
-_ON_REQUEST = {
-    "__annotations__": {
-        *("__annotations__", "annotation", "return_annotation", "get_type_hints", "get_annotations")
-    },
-    **{name: {name} for name in ("__doc__", "__module__", "__name__", "__qualname__")},
-}
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _MOST_UNGUARDED_OBJECTS = 100_000
 
 
@@ -162,7 +156,7 @@ class Description:
 
     def _about_class(self, cls: type) -> Iterator[Line]:
         name = f"{cls.__module__}.{cls.__qualname__}"
-        if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE:
+        if not is_mutable(cls):
             yield f"the class {name}", name
             return
         members = {one: value for one, value in vars(cls).items() if one not in BOOKKEEPING}
@@ -182,7 +176,9 @@ class Description:
     def _asked_about(self, owner: object) -> str:
         """What is left out of a class or a function, unless the traced code asks for it."""
         asked = [
-            getattr(owner, name, None) for name in _ON_REQUEST if self._names & _ON_REQUEST[name]
+            getattr(owner, name, None)
+            for name, ways in ABOUT_THE_SOURCE.items()
+            if self._names & ways
         ]
         return self._each(asked, Depth.NAMED)
 

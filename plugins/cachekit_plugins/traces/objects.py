@@ -1,7 +1,9 @@
 """Looks into live objects without running their code."""
 
+import builtins
 import collections
 import enum
+import importlib.machinery
 import operator
 import os
 import sys
@@ -57,9 +59,14 @@ def cell_contents(cell: types.CellType) -> object:
 
 def is_a_namespace(mapping: Any, base: Any) -> bool:
     """The dict of a module or a class, or the environment. Each is described in its own way."""
-    marks = ("__builtins__", "__spec__", "__module__")
-    is_shared = mapping is sys.modules or mapping is getattr(os.environ, "_data", None)
-    return is_shared or any(base.__contains__(mapping, mark) for mark in marks)
+    if mapping is sys.modules or mapping is getattr(os.environ, "_data", None):
+        return True
+    if base is types.MappingProxyType:
+        return "__module__" in mapping and "__doc__" in mapping
+    builtins_of_it = base.get(mapping, "__builtins__")
+    return any(one is builtins or one is vars(builtins) for one in (builtins_of_it, mapping)) or (
+        isinstance(base.get(mapping, "__spec__"), importlib.machinery.ModuleSpec)
+    )
 
 
 def outward_shape(value: Any) -> str:

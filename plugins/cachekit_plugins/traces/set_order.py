@@ -13,6 +13,7 @@ _REVEAL_THE_ORDER = ("unpack_var_sequence", "tp_iter_impl", "pop", "repr_impl", 
 # What these take from a set ends in a set or in a truth value. That set is watched in its turn.
 _BLIND_INSTRUCTIONS = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP")
 _BLIND_FUNCTIONS = ("call_set", "call_frozenset", "_iter_operand_keys", "_operand_keys", "call_len")
+_BOOKKEEPERS = ("torch._dynamo.side_effects",)
 
 
 def _has_the_same_hash_everywhere(value: object) -> bool:
@@ -72,7 +73,17 @@ def attach(seams: Seams, check: Callable[[Callable[[], bool]], None]) -> None:
                 watch(one.realize())
         return result
 
+    # Dynamo has shortcuts that go straight to a set's items, as in `list.extend`.
+    def get_items(variable: Any) -> Any:
+        if sys._getframe(1).f_globals["__name__"] not in (__name__, home.__name__, *_BOOKKEEPERS):
+            watch(variable)
+        return vars(variable)["items"]
+
+    def set_items(variable: Any, items: Any) -> None:
+        vars(variable)["items"] = items
+
     seams.require(base, "unpack_var_sequence")
+    seams.set(base, "items", property(get_items, set_items))
     for name in _REVEAL_THE_ORDER:
         if owner := next((one for one in (base, home.SetVariable) if hasattr(one, name)), None):
             seams.wrap(owner, name, reveal)
