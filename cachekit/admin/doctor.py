@@ -51,6 +51,8 @@ def _shown(name: str, value: object) -> str:
         return ",".join(f"{label}={text}" for label, text in value.items()) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
+    if name == "audit":
+        return f"{value:g}" if value else "off"
     if value == settings.UNLIMITED_SIZE:
         return "unlimited"
     if isinstance(value, int | float):

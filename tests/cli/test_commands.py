@@ -270,8 +270,10 @@ def test_doctor(server, cli, monkeypatch):
     )
     monkeypatch.setenv("CACHEKIT_URL", f"redis://job:hunter2@127.0.0.1:{server.port}")
     monkeypatch.setenv("CACHEKIT_TTL", "7d")
+    monkeypatch.setenv("CACHEKIT_AUDIT", "5%")
     result = cli("doctor", "--json")
     assert result.code == 1 and "hunter2" not in result.out
+    assert result.json["settings"]["audit"]["value"] == "0.05"
     assert result.json["settings"]["ttl"] == {"value": "7d", "source": "CACHEKIT_TTL"}
     assert "CACHEKIT_MODE=read-only" in checks(result)["rights"]["fix"]
     assert "maxmemory" in checks(result)["eviction"]["fix"]
