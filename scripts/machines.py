@@ -73,7 +73,7 @@ class Machine:
             **(env or {}),
         }
         # Beside the programs and not on PYTHONPATH, so that the checkout stays out of sight.
-        for name in ("probe.py", "workload.py", "models.py"):
+        for name in ("probe.py", "workload.py", "models.py", "nullgpu/device_log.py"):
             self.copy_in(PROJECT / "scripts" / name)
 
     def copy_in(self, program: Path) -> str:
