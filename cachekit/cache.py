@@ -6,11 +6,12 @@ import contextlib
 import functools
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cachekit import entry, seal
+from cachekit import entry, relay, seal
 from cachekit.entry import Entry, Files
 from cachekit.errors import CachekitError, EntryError, Refused, StoreError
 from cachekit.events import Counters, Event
@@ -27,6 +28,7 @@ from cachekit.prefetch import Prefetch
 from cachekit.reasons import Miss, Skip
 from cachekit.remote import Remote
 from cachekit.settings import Settings
+from cachekit.store import Store
 from cachekit.writer import Job, Note, Refresh, Upload, Writer
 
 T = TypeVar("T")
@@ -56,6 +58,7 @@ class Cache:
         # A process that may end without running `atexit` has to finish each upload at once.
         self.synchronous = settings.strict
         self._local: Local | None = None
+        self._parent_relay: relay.Address | None = None
         self._connect()
 
     def key(
@@ -185,6 +188,18 @@ class Cache:
         """Do not wait for a store that the parent process has already waited for."""
         self._inherited_outage = outage
 
+    def relay_address(self) -> relay.Address:
+        """For compile workers, which then use this process's connections."""
+        with self._relay_lock:
+            self._relay = self._relay or relay.Relay(self.remote.for_background)
+        return self._relay.address
+
+    def use_relay(self, address: relay.Address) -> None:
+        if address != self._parent_relay:
+            self.close()
+            self._parent_relay = address
+            self._connect()
+
     @property
     def remote(self) -> Remote:
         # Not at the fork itself, where starting the breaker's thread would be unsafe.
@@ -236,10 +251,16 @@ class Cache:
     def _flush_unasked(self) -> bool:
         return self.flush(0 if self.remote.has_cost_enough else None)
 
+    def _open_store(self) -> Store:
+        if self._parent_relay:
+            return relay.RelayedStore(self._parent_relay)
+        return self.plugins.open_store(self.settings.url, self.settings)
+
     def _connect(self) -> None:
-        open_store = functools.partial(self.plugins.open_store, self.settings.url, self.settings)
         self._inherited_outage = None
-        self._remote = Remote(self.settings, open_store, self._report_store_fault)
+        self._relay: relay.Relay | None = None
+        self._relay_lock = threading.Lock()
+        self._remote = Remote(self.settings, self._open_store, self._report_store_fault)
         self._writer = Writer(self._remote, self.settings, self.emit)
         # Not from the job's generator, which every rank may have seeded alike.
         self.audits = random.SystemRandom().random() < self.settings.audit

@@ -64,6 +64,16 @@ def cachekit_rehydrate(token: Token) -> object | None:
     """
 
 
+@hookspec
+def cachekit_repair(kernel: Any) -> None:
+    """Make a kernel whole again, in place, after torch has unpickled it from a graph entry.
+
+    torch's own pickle has no tokens: it leaves None for a lock, and keeps the writer's paths.
+    Every plugin is called, the built-in rules first, before the kernel is loaded onto a device.
+    If this raises, the kernel is set aside and comes from the layers below.
+    """
+
+
 @hookspec(firstresult=True)
 def cachekit_should_store(header: Mapping[str, Any]) -> bool | None:
     """Return False to keep this entry out of every store. Raising does the same."""

@@ -89,6 +89,9 @@ class Plugins:
             raise CachekitError(f"no installed plugin knows the rule {token.rule!r}")
         return obj
 
+    def repair(self, kernel: object) -> None:
+        self._hooks.cachekit_repair(kernel=kernel)
+
     def should_store(self, header: Mapping[str, Any]) -> bool:
         hook = self._hooks.cachekit_should_store
         return all(_call(one, header=header) is not False for one in hook.get_hookimpls())

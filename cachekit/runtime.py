@@ -20,6 +20,7 @@ from cachekit.settings import Settings
 if TYPE_CHECKING:
     from cachekit.cache import Cache
     from cachekit.layer import AttachedLayers
+    from cachekit.relay import Address
 
 
 class _Process:
@@ -151,13 +152,15 @@ def start_from_environment() -> None:
         _process.cancel_waiting += [when_imported(name, start) for name in COMPILER_PACKAGES]
 
 
-def serve_parent(chosen: Settings, outage: StoreError | None) -> None:
+def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> Cache | None:
     """In a compile worker, before each job: work as the parent process does now."""
     messages.mute()
     _start(chosen)
     if _process.cache:
+        _process.cache.use_relay(relay)
         _process.cache.synchronous = True  # Inductor kills its workers.
         _process.cache.inherit_outage(outage)
+    return _process.cache
 
 
 def _start(chosen: Settings) -> None:

@@ -97,7 +97,7 @@ class Seams:
     def _rebind(self, package: str, name: str, original: object, patched: object) -> None:
         """Reach the copies made by `from module import name`."""
         start = f"{package}."
-        for module_name in [one for one in list(sys.modules) if one.startswith(start)]:
+        for module_name in [package, *(one for one in list(sys.modules) if one.startswith(start))]:
             module = sys.modules.get(module_name)
             if type(module) is type(sys) and vars(module).get(name) is original:
                 self.set(module, name, patched)

@@ -17,7 +17,7 @@ from scripts.machines import Machine
 
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
-REQUIREMENTS = ("redis-server", "valkey-server", "triton", "gpu")
+REQUIREMENTS = ("redis-server", "valkey-server", "triton", "null-gpu", "gpu")
 
 settings.register_profile(
     "seeded",
@@ -47,12 +47,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def need(request):
-    def skip_without(requirement, present):
+    def skip_without(requirement, present, why=""):
         if present:
             return
         if requirement in request.config.getoption("--require"):
-            pytest.fail(f"{requirement} is required, and missing")
-        pytest.skip(f"needs {requirement}")
+            pytest.fail(f"{requirement} is required, and missing{why}")
+        pytest.skip(f"needs {requirement}{why}")
 
     return skip_without
 
@@ -149,7 +149,8 @@ def machine(tmp_path, headers):
     """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`.
 
     A `quick` one compiles sooner: it takes the ISA probes for granted, and borrows a header. It
-    still runs the compiler to find that header, so a miss cannot pass for a hit.
+    still runs the compiler to find that header, so a miss cannot pass for a hit. A variable that
+    is given as None is unset.
     """
     numbers = itertools.count()
 
@@ -157,6 +158,8 @@ def machine(tmp_path, headers):
         defaults = {"CACHEKIT_URL": tmp_path / "store", **(QUICK if quick else {})}
         chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
         new = ProgramMachine(tmp_path / f"machine{next(numbers)}", chosen, python)
+        for name in [name for name, value in env.items() if value is None]:
+            new.env.pop(name, None)
         shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
         if quick:
             inductor = new.root / "tmp" / f"torchinductor_{new.root.name}"

@@ -20,7 +20,8 @@ def get_or_compile(cache, compile_, name="example", stage=0):
     key = key_of(cache, name)
     with cache.leases.scope():
         with cache.lookup("test") as lookup:
-            cache.leases.claim(key, stage=stage)
+            if cache.leases.holds_any():
+                cache.leases.claim(key, stage=stage)
             if not lookup.find(key, mutable=True):
                 cache.leases.share(
                     key, lambda: lookup.find(key, mutable=True), stage=stage, holders=2

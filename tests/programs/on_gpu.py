@@ -1,95 +1,128 @@
-"""One case of the GPU suite. Counts tuning benchmarks, and compares with eager."""
+"""Runs the named cases of the GPU suite, on the device that `DEVICE` names.
 
-import contextlib
+No two cases have a kernel in common, so each one's hits are its own.
+"""
+
 import copy
+import os
 import sys
 
+import gpu_kernels
+import models
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
+from gpu_steps import check, events, measure
 from probe import report
-from torch._dynamo.utils import counters
+from torch.nn.attention.flex_attention import flex_attention
 
-case = sys.argv[1]
-device = sys.argv[2] if len(sys.argv) > 2 else "cuda"
+torch.cuda.set_device(int(os.environ.get("DEVICE", 0)))
 torch.manual_seed(0)
-x = torch.randn(2048, 1024, device=device)
-weight = torch.randn(1024, 1024, device=device) / 32
-eager_benchmarks = []
+X = torch.randn(512, 1024).cuda()
+HALF = (torch.randn(256, 256) / 16).half().cuda()
+HEADS = torch.randn(1, 2, 128, 64).half().cuda()
+FEW_TEMPLATES = {"max_autotune": True, "test_configs.max_mm_configs": 3}
+TEMPLATES_ONLY = {**FEW_TEMPLATES, "max_autotune_gemm_backends": "TRITON"}
+IN_A_GRAPH, IN_EAGER = gpu_kernels.tuned_add(key=()), gpu_kernels.tuned_add((64, 256, 512))
 
 
-def counting_benchmark(call, quantiles):
-    eager_benchmarks.append(1)
-    return triton.testing.do_bench(call, quantiles=quantiles)
-
-
-def add_one_kernel(x_ptr, out_ptr, size, BLOCK: tl.constexpr):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < size
-    tl.store(out_ptr + offsets, tl.load(x_ptr + offsets, mask) + 1, mask)
-
-
-CONFIGS = [triton.Config({"BLOCK": block}) for block in (128, 1024)]
-in_graph = triton.autotune(CONFIGS, key=[])(triton.jit(add_one_kernel))
-in_eager = triton.autotune(CONFIGS, key=["size"], do_bench=counting_benchmark)(
-    triton.jit(add_one_kernel)
-)
-
-
-def add_one(kernel, x):
-    out, size = torch.empty_like(x), x.numel()
-    kernel[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](x, out, size)
-    return out
-
-
-def pointwise(x):
-    return x.sin() * 2 + 1
-
-
-def reduction(x):
-    return x.softmax(1)
-
-
-def matmul(x):
-    return (x @ weight).relu()
-
-
-def compare(function, expected=None, **options):
+def compare(function, *inputs, expected=None, tolerance=1e-2, **options):
     compiled = torch.compile(function, **options)
-    for _ in range(3):  # CUDA graphs warm up, record, then replay.
-        torch.testing.assert_close(compiled(x), (expected or function)(x), atol=1e-3, rtol=1e-3)
+    named = {f"input {n}": one for n, one in enumerate(inputs) if torch.is_tensor(one)}
+    return check(
+        lambda: compiled(*inputs), lambda: (expected or function)(*inputs), tolerance, **named
+    )
+
+
+def compare_gradients(model, loss_of):
+    reference, compiled = copy.deepcopy(model), torch.compile(model)
+
+    def gradients(one):
+        one.zero_grad()
+        loss_of(one).backward()
+        return [parameter.grad for parameter in one.parameters()]
+
+    named = dict(model.named_parameters())
+    return check(lambda: gradients(compiled), lambda: gradients(reference), **named)
 
 
 def training():
-    layers = [torch.nn.Linear(1024, 256), torch.nn.GELU(), torch.nn.LayerNorm(256)]
-    model = torch.nn.Sequential(*layers).to(device)
-    reference = copy.deepcopy(model)
-    for one in (torch.compile(model), reference):
-        one(x).sin().mean().backward()
-    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 64), torch.nn.GELU()).cuda()
+    return compare_gradients(model, lambda one: one(X).mean())
 
 
-def in_memory_pool():
+def dynamic_shapes():
+    compiled = torch.compile(lambda x: x.tanh() * x.shape[0], dynamic=True)
+    return [
+        launch
+        for x in (X[:100].clone(), X[:37].clone())
+        for launch in check(lambda x=x: compiled(x), lambda x=x: x.tanh() * len(x), x=x)
+    ]
+
+
+def attention():
+    def attend(q):
+        return F.scaled_dot_product_attention(q.cos(), q, q, is_causal=True)
+
+    return compare(attend, HEADS)
+
+
+def flex():
+    def attend(q):
+        return flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score + (j - i) / 64)
+
+    return compare(attend, HEADS)
+
+
+def memory_pool():
     # With the graph caches off, the kernel comes from the `kernels` layer.
-    pool = torch.cuda.MemPool() if device == "cuda" else None
-    with torch.cuda.use_mem_pool(pool) if pool else contextlib.nullcontext():
-        compare(pointwise, options={"fx_graph_remote_cache": False})
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        launches = compare(
+            lambda x: x.sigmoid() + 4, HALF, options={"fx_graph_remote_cache": False}
+        )
+    return pool and launches
+
+
+def llama(mode):
+    model, inputs = models.build("llama", small=True)
+    model, tokens = model.cuda().train(mode == "training"), inputs["input_ids"].cuda()
+    if mode == "training":
+        return compare_gradients(model, lambda one: one(tokens).logits.square().mean())
+    compiled = torch.compile(model)
+    with torch.no_grad():
+        return check(lambda: compiled(tokens).logits, lambda: model(tokens).logits, tokens=tokens)
 
 
 CASES = {
-    "pointwise": lambda: compare(pointwise),
-    "reduction": lambda: compare(reduction),
-    "matmul": lambda: compare(matmul),
+    "pointwise": lambda: compare(lambda x: x.sin() * 2 + 1, X),
+    "reduction": lambda: compare(lambda x: x.softmax(1), X),
+    "matmul": lambda: compare(lambda a: (a @ a).relu(), HALF),
     "training": training,
-    "reduce-overhead": lambda: compare(pointwise, mode="reduce-overhead"),
-    "max-autotune": lambda: compare(lambda x: matmul(x).softmax(1), mode="max-autotune"),
-    "multi_kernel": lambda: compare(reduction, options={"triton.multi_kernel": 1}),
-    "user kernel": lambda: compare(lambda x: add_one(in_graph, x) * 2, lambda x: (x + 1) * 2),
-    "triton.autotune": lambda: torch.testing.assert_close(add_one(in_eager, x), x + 1),
-    "memory pool": in_memory_pool,
+    "dynamic shapes": dynamic_shapes,
+    "attention": attention,
+    "flex_attention": flex,
+    "scalar on the CPU": lambda: compare(lambda x, k: x.exp() * k, HALF, torch.tensor(3.0)),
+    "reduce-overhead": lambda: compare(lambda x: x.cos() - 3, HALF, mode="reduce-overhead"),
+    "memory pool": memory_pool,
+    "cpp_wrapper": lambda: compare(lambda x: x.abs() + 5, HALF, options={"cpp_wrapper": True}),
+    "max-autotune": lambda: compare(
+        lambda a: (a @ a.T).log_softmax(1),
+        HALF[:64].clone(),
+        options={**FEW_TEMPLATES, "coordinate_descent_tuning": True, "triton.cudagraphs": True},
+    ),
+    "template": lambda: compare(lambda a: (a @ a).tanh(), HALF, options=TEMPLATES_ONLY),
+    "template, no graph cache": lambda: compare(
+        lambda a: (a.T @ a).sin(), HALF, options={**TEMPLATES_ONLY, "fx_graph_remote_cache": False}
+    ),
+    "multi_kernel": lambda: compare(lambda x: x.amax(1), X, options={"triton.multi_kernel": 1}),
+    "user kernel": lambda: compare(
+        lambda x: gpu_kernels.add(IN_A_GRAPH, x, 1), X, expected=lambda x: x + 1
+    ),
+    "triton.autotune": lambda: check(lambda: gpu_kernels.add(IN_EAGER, X, 2), lambda: X + 2, x=X),
+    "llama inference": lambda: llama("inference"),
+    "llama training": lambda: llama("training"),
 }
-CASES[case]()
-inductor = counters["inductor"]
-timed = sum(count for name, count in inductor.items() if name.startswith("benchmarking."))
-report(benchmarks=timed + len(eager_benchmarks), calls_traced=counters["stats"]["calls_captured"])
+
+if __name__ == "__main__":
+    cases = {name: measure(CASES[name]) for name in sys.argv[1:]}
+    contexts = [int(one["device"]) for one in events() if one["event"] == "context"]
+    report(cases=cases, contexts=contexts)

@@ -92,7 +92,8 @@ RULES = {
     "override of an ATen kernel": ("aot", "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('mish', lambda x: x + <<2|3>>, 'AutogradCPU')\nf = lambda x: F.mish(x)"),
     "untraced call in a checkpoint": ("aot", """
 from torch.utils.checkpoint import checkpoint
-helper = torch.compiler.allow_in_graph(lambda x: x.sin() * <<2|3>>)
+@torch.compiler.allow_in_graph
+def helper(x): return x.sin() * <<2|3>>
 f = lambda x: checkpoint(lambda y: helper(y * 2), x, use_reentrant=False)
 run = gradient"""),
     "nested subclass": ("aot", """

@@ -1,7 +1,10 @@
 """Which GPUs this machine has. Their number and order do not count while they are all alike."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
+
+CURRENT_DEVICE = "current GPU"
 
 
 def _properties() -> list[Any]:
@@ -19,19 +22,39 @@ def _properties() -> list[Any]:
     return []
 
 
-def _describe(properties: Any) -> str:
+def describe(properties: Any) -> str:
     # The number of processors tells the slices of a MIG-partitioned card apart.
     fields = ("name", "gcnArchName", "major", "minor", "multi_processor_count")
     return " ".join(str(getattr(properties, name)) for name in fields if hasattr(properties, name))
 
 
 def _models() -> list[str]:
-    models = [_describe(properties) for properties in _properties()]
+    models = [describe(properties) for properties in _properties()]
     return models[:1] if len(set(models)) == 1 else models
 
 
 def model_facts() -> dict[str, str]:
     return {"gpu": ", ".join(_models()) or "none"}
+
+
+def current_device_facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[str, str]:
+    """`"cuda"` with no index means the current device, which torch's key mostly leaves out.
+
+    A rule or an op may say it too. So the fact is left out only where the inputs give it away.
+    """
+    torch = sys.modules["torch"]
+    if not torch.accelerator.is_available():
+        return {}
+    current = torch.accelerator.current_device_index()
+    given = {one.device.index for one in inputs if torch.is_tensor(one)} - {None}
+    is_implied = given == {current} and not any(map(_names_no_index, nodes))
+    return {} if is_implied else {CURRENT_DEVICE: str(current)}
+
+
+def _names_no_index(node: Any) -> bool:
+    device = sys.modules["torch"].device
+    parts = (node.target, *node.args, *node.kwargs.values())
+    return any(str(one) in ("cuda", "xpu") for one in parts if type(one) in (str, device))
 
 
 def tuning_facts() -> dict[str, str]:

@@ -32,7 +32,7 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     nodes = list(nodes_of(subject.graph_module))
     values = extensions.with_inner_values(values_of(subject.example_inputs, nodes))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    devices = {tensor.device.type for tensor in tensors}
+    devices = {device.type for device in working_devices(tensors)}
     is_aot = kind == "aot"
     placed = distributed.facts(nodes, values)
     facts = {
@@ -53,7 +53,17 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
             facts["threads"] = str(torch.get_num_threads())
     if devices - {"cpu", "meta"}:
         facts.update(_gpu_facts())
+        facts.update(gpu.current_device_facts(subject.example_inputs, nodes))
     return facts
+
+
+def working_devices(tensors: Sequence[Any]) -> set[Any]:
+    """Beside a GPU, a 0-d CPU tensor is mostly a kernel's argument.
+
+    If the graph does get C++ for it, the entry is stamped with its CPU.
+    """
+    has_gpu = any(one.device.type not in ("cpu", "meta") for one in tensors)
+    return {one.device for one in tensors if not (has_gpu and one.is_cpu and one.dim() == 0)}
 
 
 def _gpu_facts() -> dict[str, str]:

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cachekit_plugins.fingerprints import custom_ops, libraries
+from cachekit_plugins.fingerprints import custom_ops, gpu, libraries
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.handles.tensors import storage_bytes
 
@@ -130,10 +130,17 @@ def parts(obj: Any) -> Iterator[Any]:
         if not libraries.is_self_contained(name):
             raise Unaccounted(name)
         yield name
+    elif is_device_properties(obj):
+        yield gpu.describe(obj)
     elif kind is logging.Logger:
         yield obj.getEffectiveLevel()
     else:
         yield from _state(obj)
+
+
+def is_device_properties(obj: object) -> bool:
+    """They count by the GPU's model. What sets one card apart counts only for code that names it."""
+    return type(obj).__name__ in ("_CudaDeviceProperties", "_XpuDeviceProperties")
 
 
 def launched_kernel(kernel: Any) -> Any:

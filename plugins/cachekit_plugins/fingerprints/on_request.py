@@ -36,6 +36,9 @@ def attributes(obj: Any, names: Set[str]) -> Iterator[tuple[str, Any]]:
         asked = (name for name, ways in ABOUT_THE_SOURCE.items() if not names.isdisjoint(ways))
         yield from ((name, getattr(obj, name, None)) for name in asked)
         return
+    elif instances.is_device_properties(obj):
+        yield from ((name, str(getattr(obj, name))) for name in sorted(names & vars(kind).keys()))
+        return
     else:
         owners = [obj] if kind is logging.Logger or custom_ops.is_operator(obj) else []
     for owner in owners:

@@ -47,3 +47,8 @@ def cachekit_strip(obj: object) -> Token | None:
 def cachekit_rehydrate(token: Token) -> object | None:
     rehydrate = _REHYDRATE.get(token.rule)
     return rehydrate(token.data) if rehydrate else None
+
+
+@hookimpl(tryfirst=True)
+def cachekit_repair(kernel: Any) -> None:
+    autotuners.repair_bundled(kernel)

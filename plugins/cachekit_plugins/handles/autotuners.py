@@ -75,6 +75,7 @@ def finish_autotuner(kernel: Any) -> None:
     kernel.__setstate__(dict(vars(kernel)))
     vars(kernel).update(own_locks)
     _point_at_this_machine(kernel)
+    kernel._reload_kernel = None  # A template has no file, and its writer may not have set this.
     if kernel.filename:
         kernel._reload_kernel = functools.partial(_reload, kernel.filename, kernel.fn.__name__)
 

@@ -11,7 +11,14 @@ from typing import Any
 from cachekit.key import Key, digest
 from cachekit_plugins.fingerprints import distributed
 from cachekit_plugins.fingerprints.graph import GraphSubject, nodes_of, values_of
-from cachekit_plugins.layers import donation, graph_checks, rank_reads, shape_guards, vector_isa
+from cachekit_plugins.layers import (
+    donation,
+    graph_checks,
+    out_of_memory,
+    rank_reads,
+    shape_guards,
+    vector_isa,
+)
 
 _STAMP = "cachekit_conditions"
 # The stamp is a dict of plain values, so that a torch without cachekit can load the graph too.
@@ -27,6 +34,7 @@ class Start:
         self.assumed, self.hints = "", []
         self.donated = donation.on_offer() if is_backward else []
         self._reads = rank_reads.mark()
+        self._failed_allocations = out_of_memory.count()
         self._shape_env = None
         shape_env = FxGraphCache._get_shape_env()
         if shape_env is None or graph_checks.guards_are_skipped() or not shape_env.var_to_range:
@@ -58,6 +66,8 @@ class Start:
     def _why_unshared(self, reads: set[str]) -> str:
         if rank_reads.COLLECTIVE in reads:
             return "ranks talked to each other while they compiled it"
+        if out_of_memory.count() != self._failed_allocations:
+            return "the GPU ran out of memory while it was compiled"
         shape_env = self._shape_env and self._shape_env()
         lost = shape_env and shape_guards.first_lost(
             shape_env, self._symbols, self._sizes, self._old_guards

@@ -44,17 +44,19 @@ def _stands_aside(device: str) -> bool:
     return bool(watched) or switches.triton_redirected() or switches.torch_is_freezing()
 
 
-def _restore(cache: Cache, module: ModuleType, source_code: str, files: Files) -> Any:
+def _restore(cache: Cache, module: ModuleType, name: str, source_code: str, files: Files) -> Any:
     """All the way to loaded launchers, so that a binary which will not load is a miss."""
     import torch
 
     kernel = handles.rehydrate(files[STATE_FILE], cache.plugins)
     compile_id = torch._guards.CompileContext.current_compile_id()
     kernel.set_compile_info(compile_id, getattr(module.V.graph, "is_backward", False))
-    best_configs.adopt(kernel, kernel._reload_kernel)
+    from_source = functools.partial(module._load_triton_kernel_from_source, name, source_code)
+    reload_kernel = kernel._reload_kernel or from_source
+    best_configs.adopt(kernel, reload_kernel)
     kernel.precompile(
         warm_cache_only=False,
-        reload_kernel=kernel._reload_kernel,
+        reload_kernel=reload_kernel,
         static_triton_bundle_key=module.CompiledTritonKernels.key(source_code),
     )
     return kernel
@@ -96,7 +98,7 @@ def _finished_future(module: ModuleType, source_code: str, kernel: Any) -> Any:
 
 
 def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    seams.require(module, "V", "LambdaFuture", "config")
+    seams.require(module, "V", "LambdaFuture", "config", "_load_triton_kernel_from_source")
     seams.require(module.CompiledTritonKernels, "key", "get", "save", "remove_future")
     pending = module.CompiledTritonKernels
 
@@ -111,7 +113,8 @@ def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
         key = None
         if pending.get(source_code) is None and not _stands_aside(device_str):
             key = cache.key("kernel", kernel_name, identify, source_code)
-        kernel = key and cache.load(key, functools.partial(_restore, cache, module, source_code))
+        restore = functools.partial(_restore, cache, module, kernel_name, source_code)
+        kernel = key and cache.load(key, restore)
         if kernel is not None:
             pending.save(source_code, _finished_future(module, source_code, kernel))
 

@@ -5,14 +5,19 @@ import functools
 import os
 import sys
 import time
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer
+from cachekit import Cache, Layer, turns
 from cachekit.key import Key
+from cachekit.local import local_folder
 from cachekit.seams import Seams
 from cachekit_plugins import folders, switches
 from cachekit_plugins.fingerprints.toolchain import file_digest
+
+# False where Triton's `compile` was imported before the cache was on, and so ends no lease.
+_compiling: ContextVar[bool] = ContextVar("cachekit_triton_compile", default=False)
 
 
 def serves(manager: Any) -> bool:
@@ -25,16 +30,26 @@ def serves(manager: Any) -> bool:
 def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
     seams.set(folders, "signer", cache.signer)
     switches.triton_redirected()  # Fails here, once, if a setting that it reads is gone.
+    last_one_missed = False
 
     def key_for(manager: Any, filename: str) -> Key | None:
         name = filename.removesuffix(".json")
         return cache.key("triton", name, lambda: (manager.key, filename), manager.key)
 
     def init(original: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> None:
-        original(self, key, *args, **kwargs)
+        try:
+            original(self, key, *args, **kwargs)
+        except OSError:
+            if "TRITON_CACHE_DIR" in os.environ:
+                raise
+            # The home cannot be written. Inductor moves Triton here too, but only when it compiles.
+            inductor = os.path.dirname(local_folder())
+            os.environ["TRITON_CACHE_DIR"] = os.path.join(inductor, "triton", "0")
+            original(self, key, *args, **kwargs)
         folders.distrust(self.cache_dir)
 
     def get_group(original: Any, self: Any, filename: str) -> Any:
+        nonlocal last_one_missed
         group = original(self, filename)
         key = key_for(self, filename) if serves(self) else None
         if key is None:
@@ -42,7 +57,12 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
         if group and filename in group:
             cache.keep(key)
             return group
-        fetched = cache.load(key, functools.partial(folders.write_kernel_group, self.cache_dir))
+        restore = functools.partial(folders.write_kernel_group, self.cache_dir)
+        if _compiling.get():
+            fetched = turns.load_binary(cache, key, restore, expect_miss=last_one_missed)
+        else:
+            fetched = cache.load(key, restore)
+        last_one_missed = not fetched
         self.cachekit_miss = None if fetched else (key, time.monotonic())
         return fetched or group
 
@@ -56,6 +76,18 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
     seams.wrap(triton_cache.FileCacheManager, "__init__", init)
     seams.wrap(triton_cache.FileCacheManager, "get_group", get_group)
     seams.wrap(triton_cache.FileCacheManager, "put_group", put_group)
+
+
+def _attach_compiler(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
+    def compile_(original: Any, *args: Any, **kwargs: Any) -> Any:
+        reset = _compiling.set(True)
+        try:
+            with cache.leases.scope():
+                return original(*args, **kwargs)
+        finally:
+            _compiling.reset(reset)
+
+    seams.wrap(compiler, "compile", compile_)
 
 
 def _attach_amd(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
@@ -77,6 +109,10 @@ def _attach_amd(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
 
 LAYER = Layer(
     "triton_files",
-    {"triton.runtime.cache": _attach, "triton.backends.amd.compiler": _attach_amd},
+    {
+        "triton.runtime.cache": _attach,
+        "triton.compiler.compiler": _attach_compiler,
+        "triton.backends.amd.compiler": _attach_amd,
+    },
     needs=("workers",),
 )

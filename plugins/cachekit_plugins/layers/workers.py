@@ -1,13 +1,19 @@
 """Sends the parent's settings along with each job for Inductor's compile workers.
 
 Workers get the environment as it was when their pool started, and nothing that was set in Python.
+A kernel that another process is building goes to the back of the queue, so that a fleet shares
+the work.
 """
 
+import functools
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Layer, StoreError, runtime
+from cachekit import Cache, Layer, StoreError, lease, runtime
+from cachekit.relay import Address
 from cachekit.seams import Seams
 from cachekit.settings import Settings
 from cachekit_plugins import switches
@@ -16,33 +22,78 @@ from cachekit_plugins import switches
 class _Job(NamedTuple):
     function: Callable[..., Any]
     settings: Settings
+    relay: Address
     ambient: switches.Ambient
     outage: str | None
+    budget: lease.Budget
+    patient: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runtime.serve_parent(self.settings, StoreError(self.outage) if self.outage else None)
+        outage = StoreError(self.outage) if self.outage else None
+        cache = runtime.serve_parent(self.settings, self.relay, outage)
         reset = switches.from_parent.set(self.ambient)
         try:
-            return self.function(*args, **kwargs)
+            if cache is None:
+                return self.function(*args, **kwargs)
+            with cache.leases.scope(budget=self.budget, patient=self.patient):
+                return self.function(*args, **kwargs)
+        except lease.Taken as taken:
+            return taken
         finally:
             switches.from_parent.reset(reset)
 
 
-def _job(cache: Cache, function: Callable[..., Any]) -> _Job:
-    outage = cache.remote.outage
-    return _Job(function, cache.settings, switches.ambient(), str(outage) if outage else None)
+def _submit(
+    cache: Cache, submit: Callable[[_Job], "Future[Any]"], function: Callable[..., Any]
+) -> "Future[Any]":
+    outage, budget = cache.remote.outage, lease.current_budget()
+    job = _Job(
+        *(function, cache.settings, cache.relay_address(), switches.ambient()),
+        outage=str(outage) if outage else None,
+        budget=budget,
+        patient=getattr(function, "__name__", "") != "_worker_compile_triton",
+    )
+    if job.patient:
+        return submit(job)
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def submit_again() -> None:
+        budget.start(cache.settings.wait)
+        try:
+            submit(job._replace(patient=True)).add_done_callback(pass_on)
+        except Exception as error:  # noqa: BLE001 - whoever waits for the kernel raises it
+            outcome.set_exception(error)
+
+    def pass_on(attempt: "Future[Any]") -> None:
+        try:
+            result = attempt.result()
+        except BaseException as error:  # noqa: BLE001 - as above
+            outcome.set_exception(error)
+            return
+        if isinstance(result, lease.Taken):
+            # The pool calls this with its lock held.
+            threading.Thread(target=submit_again, daemon=True).start()
+        else:
+            outcome.set_result(result)
+
+    submit(job).add_done_callback(pass_on)
+    return outcome
 
 
 def _attach_sidecar_pool(cache: Cache, module: ModuleType, seams: Seams) -> None:
     def submit(original: Any, self: Any, job_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, _job(cache, job_fn), *args, **kwargs)
+        return _submit(cache, lambda job: original(self, job, *args, **kwargs), job_fn)
 
     seams.wrap(module.SubprocPool, "submit", submit)
 
 
 def _attach_process_pool(cache: Cache, module: ModuleType, seams: Seams) -> None:
     def submit(original: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(self, _job(cache, fn), *args, **kwargs)
+        function = fn.func if isinstance(fn, functools.partial) else fn
+        if getattr(function, "__qualname__", "") == "SubprocMain.do_job":
+            return original(self, fn, *args, **kwargs)  # The sidecar passes on a job of ours.
+        return _submit(cache, lambda job: original(self, job, *args, **kwargs), fn)
 
     seams.wrap(module.TrackedProcessPoolExecutor, "submit", submit)
 

@@ -147,6 +147,8 @@ class Evidence:
     def _about_graph(self) -> Iterator[Line]:
         if self._needs.outline is None:
             return
+        # Before the stand-in graph, whose inputs would open a context on the writer's device.
+        yield "the current GPU", graph.current_gpu(self._needs.outline)
         with self._frame.as_in_backend():
             self.graph_facts, settings = graph.conditions(self._cache, self._needs.outline)
         for part in (self.graph_facts, settings):

@@ -1,5 +1,6 @@
 """The graph of a trace. The trace names its AOTAutograd entry, and vouches for that entry's key."""
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from cachekit import Cache
 from cachekit.messages import describe
 from cachekit.reasons import Miss
 from cachekit_plugins.fingerprints import custom_ops, distributed, extensions
-from cachekit_plugins.fingerprints.graph import GraphSubject, nodes_of, values_of
+from cachekit_plugins.fingerprints.graph import GraphSubject, nodes_of, values_of, working_devices
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
 from cachekit_plugins.layers.graphs import GraphLookup
 from cachekit_plugins.traces import configs
@@ -26,6 +27,7 @@ class Outline:
 
     devices: list[str]
     custom_ops: list[str]
+    attends: bool = False
 
 
 @dataclasses.dataclass
@@ -60,7 +62,11 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> Seen:
         _require_plain(node)
     tensors = [one for one in values_of(inputs, nodes) if isinstance(one, torch.Tensor)]
     outline = Outline(
-        sorted({str(one.device) for one in tensors}), sorted(custom_ops.used_by(nodes))
+        sorted(map(str, working_devices(tensors))),
+        sorted(custom_ops.used_by(nodes)),
+        attends=any(
+            "attention" in str(node.target) for node in nodes if node.op == "call_function"
+        ),
     )
     # Not by `graph_module.code`: torch's key differs once that has been generated.
     text = "\n".join(node.format_node() or "" for node in nodes)
@@ -93,6 +99,19 @@ def _is_librarys(function: Any) -> bool:
     return is_library(owner.__module__ or "builtins")
 
 
+def current_gpu(outline: Outline) -> str:
+    """`"cuda"` in the code means this one."""
+    has_gpu = any(device not in ("cpu", "meta") for device in outline.devices)
+    return str(torch.accelerator.current_device_index()) if has_gpu else ""
+
+
+def _choose_attention_as_a_trace_would(device: str) -> None:
+    """On an H100 or newer, torch's first choice of a backend also rewrites their order."""
+    with torch._subclasses.FakeTensorMode(), contextlib.suppress(RuntimeError):
+        query = torch.empty(1, 1, 8, 8, device=device)
+        torch.nn.functional.scaled_dot_product_attention(query, query, query)
+
+
 def conditions(cache: Cache, outline: Outline) -> tuple[dict[str, str], dict[str, str]]:
     """The plugins' facts and torch's own, as they would go into the key of such a graph.
 
@@ -101,6 +120,9 @@ def conditions(cache: Cache, outline: Outline) -> tuple[dict[str, str], dict[str
     """
     from torch._inductor import codecache
 
+    for device in outline.devices if outline.attends else ():
+        if device.startswith("cuda"):
+            _choose_attention_as_a_trace_would(device)
     stand_in = torch.fx.Graph()
     for name in outline.custom_ops:
         stand_in.call_function(torch.fx.graph_module._get_attr(torch.ops, name))

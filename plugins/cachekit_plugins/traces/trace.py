@@ -11,6 +11,7 @@ import torch
 from cachekit import Cache
 from cachekit.entry import Files
 from cachekit.key import digest
+from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.inputs import DYNAMIC_FLOATS
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers import graph_keys
@@ -24,8 +25,8 @@ from cachekit_plugins.traces.refusals import Unprovable, Why
 _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
 GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"  # Of the outcome too, for the audit.
-# The key has the first, the description the second, and the last only marks a newer entry.
-_NOT_OF_THE_STAND_IN = ("signer", "triton kernels", DYNAMIC_FLOATS)
+# The key has the first, the evidence the next two, and the last only marks a newer entry.
+_NOT_OF_THE_STAND_IN = ("signer", "triton kernels", CURRENT_DEVICE, DYNAMIC_FLOATS)
 
 
 @dataclasses.dataclass

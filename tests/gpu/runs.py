@@ -1,0 +1,30 @@
+"""Judges the runs of `programs/on_gpu.py`."""
+
+
+def builds(run):
+    return [one for one in run.compiler_runs if one.startswith("ptxas")]
+
+
+def launches(run, without=()):
+    """Empty lists on a real GPU, where the program compares each result with eager instead."""
+    return {
+        name: [{k: v for k, v in one.items() if k not in without} for one in case["launches"]]
+        for name, case in run.report["cases"].items()
+    }
+
+
+def counts(run, what):
+    """By case, where it is not zero."""
+    return {name: case[what] for name, case in run.report["cases"].items() if case.get(what)}
+
+
+def assert_warm(reader, writer):
+    assert reader.compiler_runs == reader.warnings == [] and counts(reader, "timings") == {}
+    assert "Traceback" not in reader.stderr
+    assert reader.report["cachekit"]["layers_off"] == writer.report["cachekit"]["layers_off"] == {}
+    assert launches(reader) == launches(writer)
+
+
+def assert_as_stock(run, stock):
+    """A cubin holds the path of its source, so only its instructions can be the same."""
+    assert launches(run, without=["cubin"]) == launches(stock, without=["cubin"])

@@ -1,0 +1,100 @@
+"""Each case on one empty machine, then on a second, and on a third without cachekit."""
+
+import pytest
+
+from tests.gpu.conftest import real_devices
+from tests.gpu.runs import assert_as_stock, assert_warm, builds, counts, launches
+
+# On a null GPU, machines with one seed pick the same winners. The readers have other seeds.
+WRITER = {"NULLGPU_SEED": "the writer's"}
+WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": 2}
+GROUPS = {
+    "plain": [
+        *("pointwise", "reduction", "matmul", "training", "dynamic shapes", "attention"),
+        *("flex_attention", "reduce-overhead", "memory pool"),
+    ],
+    "tuned": [
+        *("max-autotune", "template", "template, no graph cache", "multi_kernel", "user kernel"),
+        "triton.autotune",
+    ],
+    "llama": ["llama inference", "llama training"],
+}
+WITHOUT_GRAPH_CACHE = {"memory pool", "template, no graph cache"}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, group):
+    cases = GROUPS[group]
+    stock = (
+        None if real_devices() else gpu_machine(CACHEKIT_URL="", **WRITER).play("on_gpu", *cases)
+    )
+    for name, settings in {"in-process": {}, "workers": WORKERS}.items():
+        settings = {"CACHEKIT_URL": tmp_path / name, **settings}
+        start = {"START_WORKERS": int(name == "workers")}
+        writer = gpu_machine(**settings, **start, **WRITER).play("on_gpu", *cases)
+        assert builds(writer) and writer.warnings == []
+        assert group != "tuned" or list(counts(writer, "timings")) == cases
+        # What is not built in this process is not looked up in it either.
+        assert (writer.count("triton", "misses") < len(builds(writer))) == (name == "workers")
+
+        reader = gpu_machine(**settings).play("on_gpu", *cases)
+        assert_warm(reader, writer)
+        assert set(counts(reader, "graphs compiled")) == WITHOUT_GRAPH_CACHE.intersection(cases)
+        assert set(counts(reader, "kernel hits")) >= WITHOUT_GRAPH_CACHE.intersection(cases)
+        if stock:
+            assert all(launches(stock).values())
+            assert_as_stock(reader, stock)
+
+
+def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
+    """From an H100 on, the first attention rewrites a setting that later graphs have in their keys."""
+    served = [
+        "reduction",
+        "attention",
+        "training",
+        "multi_kernel",
+        "user kernel",
+        "scalar on the CPU",
+    ]
+    cases = [*served, "reduce-overhead"]
+    writer, reader = (gpu_machine(CACHEKIT_TRACES=1).play("on_gpu", *cases) for _ in range(2))
+    assert_warm(reader, writer)
+    assert list(counts(writer, "calls traced")) == cases
+    assert list(counts(reader, "calls traced")) == ["reduce-overhead"]
+    assert reader.count("trace", "skip_reasons") == {"cuda_graphs": 1}
+    assert counts(reader, "graphs compiled") == {}
+
+
+def test_cpp_wrapper_builds_only_its_wrapper_again(gpu_machine):
+    """Its code names the cubins by their paths, so neither the graph nor its C++ is shared."""
+    writer, reader = (gpu_machine().play("on_gpu", "cpp_wrapper") for _ in range(2))
+    assert builds(writer) and builds(reader) == [] and counts(reader, "timings") == {}
+    assert launches(reader) == launches(writer)
+
+
+def test_a_scalar_on_the_cpu_does_not_tie_a_graph_to_that_cpu(gpu_machine):
+    writer = gpu_machine(OMP_NUM_THREADS=2).play("on_gpu", "scalar on the CPU")
+    other_cpu = gpu_machine(OMP_NUM_THREADS=1, ATEN_CPU_CAPABILITY="default")
+    reader = other_cpu.play("on_gpu", "scalar on the CPU")
+    assert_warm(reader, writer)
+    assert counts(reader, "graphs compiled") == {}
+
+
+def test_a_reader_needs_no_home(gpu_machine, tmp_path):
+    cases = ["triton.autotune", "reduction"]
+    writer = gpu_machine().play("on_gpu", *cases)
+    (tmp_path / "a file").touch()  # Not even root can make a folder in it.
+    homeless = {"HOME": tmp_path / "a file", "TRITON_CACHE_DIR": None}
+    for case in cases:
+        reader = gpu_machine(**homeless, TORCHINDUCTOR_CACHE_DIR=None).play("on_gpu", case)
+        assert reader.compiler_runs == reader.warnings == []
+        assert launches(reader)[case] == launches(writer)[case]
+
+
+def test_device_properties_travel_and_cuda_handles_do_not(gpu_machine):
+    first, second = (gpu_machine().play("gpu_objects").report for _ in range(2))
+    assert first["copied"] == first["original"]
+    assert first["refused"] == ["Stream", "Event", "MemPool"]
+    # A rule that holds the properties counts by the model of GPU, unless it asks for the card.
+    assert first["by model"] == second["by model"] != first["by card"]
+    assert (first["by card"] == second["by card"]) == (first["uuid"] == second["uuid"])
