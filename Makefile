@@ -8,10 +8,13 @@ BENCH_ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-quick test-gpu lint bench bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu lint bench bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
+
+demo-triton: $(VENV)/.demo
+	@$(BIN)/python -m scripts.demo --null-gpu
 
 test: $(VENV)/.test
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)

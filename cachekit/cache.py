@@ -58,6 +58,8 @@ class Cache:
         # A process that may end without running `atexit` has to finish each upload at once.
         self.synchronous = settings.strict
         self._local: Local | None = None
+        self._relay: relay.Relay | None
+        self._relay_lock: threading.Lock
         self._parent_relay: relay.Address | None = None
         self._connect()
 
@@ -258,8 +260,7 @@ class Cache:
 
     def _connect(self) -> None:
         self._inherited_outage = None
-        self._relay: relay.Relay | None = None
-        self._relay_lock = threading.Lock()
+        self._relay, self._relay_lock = None, threading.Lock()
         self._remote = Remote(self.settings, self._open_store, self._report_store_fault)
         self._writer = Writer(self._remote, self.settings, self.emit)
         # Not from the job's generator, which every rank may have seeded alike.

@@ -40,7 +40,9 @@ def environment(devices: str = "90") -> dict[str, str]:
     return {
         "LD_PRELOAD": str(folder / _LIBRARY),
         "LD_LIBRARY_PATH": str(folder),
-        "CUDA_HOME": str(folder),  # For the C++ of `cpp_wrapper`.
+        # These two are for the C++ of `cpp_wrapper`.
+        "CUDA_HOME": str(folder),
+        "CUDA_INC_PATH": str(_headers()[0]),
         "TRITON_LIBCUDA_PATH": str(folder),
         "NULLGPU_DEVICES": devices,
     }

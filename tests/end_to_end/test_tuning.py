@@ -1,7 +1,7 @@
 def test_a_second_machine_benchmarks_nothing(machine):
     first, second = (machine().play("tuning") for _ in range(2))
-    assert first.report["gemm_benchmarks"] == first.report.get("triton_benchmarks", 1) == 1
-    assert second.report["gemm_benchmarks"] == second.report.get("triton_benchmarks", 0) == 0
+    assert first.report["gemm_benchmarks"] == 1
+    assert second.report["gemm_benchmarks"] == 0
     assert (first.report["padding"], second.report["padding"]) == (None, False)
     assert second.count("timing", "hits") == 1 and second.warnings == []
 

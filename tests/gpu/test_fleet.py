@@ -44,7 +44,7 @@ def test_two_ranks_share_the_builds_and_take_the_same_winners(
     assert launches(ranks[0], without=["device"]) == launches(ranks[1], without=["device"])
     assert all(builds(rank) for rank in ranks)
     assert all("waiting for" in warning for rank in ranks for warning in rank.warnings)
-    binaries = [key for key in server.client().keys("cachekit:1:default:triton:*")]
+    binaries = server.client().keys("cachekit:1:default:triton:*")
     assert sum(len(builds(rank)) for rank in ranks) <= 1.1 * len(binaries)
     if threads == 1:
         (alone,) = together([null_machine(**pool)], *cases)

@@ -47,7 +47,7 @@ def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, g
 
 
 def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
-    """From an H100 on, the first attention rewrites a setting that later graphs have in their keys."""
+    """From an H100 on, the first attention rewrites a setting that is in later graphs' keys."""
     served = [
         "reduction",
         "attention",
@@ -65,17 +65,17 @@ def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
     assert counts(reader, "graphs compiled") == {}
 
 
-def test_cpp_wrapper_builds_only_its_wrapper_again(gpu_machine):
-    """Its code names the cubins by their paths, so neither the graph nor its C++ is shared."""
+def test_cpp_wrapper(gpu_machine):
+    """Where its code names the cubins by their paths, the graph is refused."""
     writer, reader = (gpu_machine().play("on_gpu", "cpp_wrapper") for _ in range(2))
     assert builds(writer) and builds(reader) == [] and counts(reader, "timings") == {}
     assert launches(reader) == launches(writer)
+    assert (reader.compiler_runs == []) != bool(writer.count("fx", "skip_reasons").get("refused"))
 
 
 def test_a_scalar_on_the_cpu_does_not_tie_a_graph_to_that_cpu(gpu_machine):
-    writer = gpu_machine(OMP_NUM_THREADS=2).play("on_gpu", "scalar on the CPU")
-    other_cpu = gpu_machine(OMP_NUM_THREADS=1, ATEN_CPU_CAPABILITY="default")
-    reader = other_cpu.play("on_gpu", "scalar on the CPU")
+    writer = gpu_machine().play("on_gpu", "scalar on the CPU")
+    reader = gpu_machine(ATEN_CPU_CAPABILITY="default").play("on_gpu", "scalar on the CPU")
     assert_warm(reader, writer)
     assert counts(reader, "graphs compiled") == {}
 

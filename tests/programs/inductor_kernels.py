@@ -1,26 +1,10 @@
-"""Real Inductor kernels with real cubins, on a machine that has no GPU.
-
-Only the two steps that call the CUDA driver are left out: choosing it, and loading a binary.
-"""
+"""Real Inductor kernels with real cubins, and what a test can ask about one."""
 
 import hashlib
 import threading
 from pathlib import Path
 
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-
-def leave_what_loading_leaves(autotuner):
-    autotuner.launchers = [lambda: None for _ in autotuner.compile_results]
-    for kernel in (result.kernel for result in autotuner.compile_results):
-        if hasattr(kernel, "cubin_raw"):
-            kernel.cubin_raw, kernel.function = None, 0xDEAD
-        else:
-            kernel._run, kernel.function = (lambda: None), 0xDEAD
-
-
-CachingAutotuner._make_launchers = leave_what_loading_leaves
 
 SOURCE = """
 import triton
@@ -28,7 +12,7 @@ import triton.language as tl
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties
 
-triton_helpers.set_driver_to_gpu = lambda: None
+triton_helpers.set_driver_to_gpu()
 
 @triton_heuristics.pointwise(
     size_hints={{'x': 1048576}},
@@ -36,15 +20,14 @@ triton_helpers.set_driver_to_gpu = lambda: None
     triton_meta={{
         'signature': {{'in_ptr0': '*fp32', 'out_ptr0': '*fp32', 'xnumel': 'i32',
             'XBLOCK': 'constexpr'}},
-        'device': DeviceProperties(type='cuda', index={device}, multi_processor_count=132, cc=90,
+        'device': DeviceProperties(type='cuda', index=0, multi_processor_count=132, cc=90,
             major=9, regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048,
             warp_size=32),
         'constants': {{}},
         'configs': [{{(0,): [['tt.divisibility', 16]], (1,): [['tt.divisibility', 16]]}}],
     }},
     inductor_meta={{'grid_type': 'Grid1D', 'kernel_name': 'scale', 'mutated_arg_names': [],
-        'backend_hash': 'sm90', 'autotune_local_cache': True, 'autotune_pointwise': True,
-        'coordinate_descent_tuning': {descent}}},
+        'backend_hash': 'sm90', 'autotune_local_cache': True, 'autotune_pointwise': True}},
     min_elem_per_thread=0,
 )
 @triton.jit
@@ -56,12 +39,8 @@ def scale(in_ptr0, out_ptr0, xnumel, XBLOCK: tl.constexpr):
 LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))
 
 
-def source(factor=2, device=0, descent=False):
-    return SOURCE.format(factor=factor, device=device, descent=descent)
-
-
-def compiled(**options):
-    kernel = PyCodeCache.load(source(**options)).scale
+def compiled(factor):
+    kernel = PyCodeCache.load(SOURCE.format(factor=factor)).scale
     kernel.precompile(warm_cache_only=True)
     return kernel
 
@@ -101,6 +80,5 @@ def describe(kernel):
             | {result.compile_meta["device"] for result in results}
         ),
         "blocks": [result.config.kwargs["XBLOCK"] for result in results],
-        "by_descent": [getattr(result.config, "found_by_coordesc", False) for result in results],
         "paths": paths,
     }

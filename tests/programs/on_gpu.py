@@ -82,6 +82,11 @@ def memory_pool():
     return pool and launches
 
 
+def two_kernels(**options):
+    last = torch.erf if "EDITED" in os.environ else torch.log1p
+    return compare(lambda x, y: (x.ceil(), last(y.abs())), X, HALF, options=options)
+
+
 def llama(mode):
     model, inputs = models.build("llama", small=True)
     model, tokens = model.cuda().train(mode == "training"), inputs["input_ids"].cuda()
@@ -118,6 +123,8 @@ CASES = {
         lambda x: gpu_kernels.add(IN_A_GRAPH, x, 1), X, expected=lambda x: x + 1
     ),
     "triton.autotune": lambda: check(lambda: gpu_kernels.add(IN_EAGER, X, 2), lambda: X + 2, x=X),
+    "two kernels": two_kernels,
+    "two kernels, no static launcher": lambda: two_kernels(use_static_triton_launcher=False),
     "llama inference": lambda: llama("inference"),
     "llama training": lambda: llama("training"),
 }

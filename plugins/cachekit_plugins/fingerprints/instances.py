@@ -139,7 +139,7 @@ def parts(obj: Any) -> Iterator[Any]:
 
 
 def is_device_properties(obj: object) -> bool:
-    """They count by the GPU's model. What sets one card apart counts only for code that names it."""
+    """They count by the GPU's model. What sets a card apart counts only for code that names it."""
     return type(obj).__name__ in ("_CudaDeviceProperties", "_XpuDeviceProperties")
 
 

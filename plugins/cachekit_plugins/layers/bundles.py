@@ -9,7 +9,6 @@ from typing import Any
 from cachekit import Cache, EntryError, Layer
 from cachekit.seams import Seams
 from cachekit_plugins import folders
-from cachekit_plugins.handles.matching import lineage
 
 # The binaries of the generated module that was loaded last. When a compile ends, that is its graph.
 _latest_binaries: ContextVar[set[str] | None] = ContextVar("cachekit_binaries", default=None)
@@ -34,10 +33,12 @@ def _has_its_binaries(autotuner: Any) -> bool:
 
 def _attach_modules(cache: Cache, async_compile: ModuleType, seams: Seams) -> None:
     def wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
+        from torch._inductor.runtime import triton_heuristics
+
         original(self, scope)
         held = list(scope.values())
         held += [k for one in held if "MultiKernelCall" in type(one).__name__ for k in one.kernels]
-        kernels = [one for one in held if "torch:CachingAutotuner" in lineage(type(one))]
+        kernels = [one for one in held if isinstance(one, triton_heuristics.CachingAutotuner)]
         _latest_binaries.set(_binaries_of(kernels) if kernels else None)
 
     seams.wrap(async_compile.AsyncCompile, "wait", wait)

@@ -64,6 +64,10 @@ cudaError_t cudaRuntimeGetVersion(int *version) { return answer(version, CUDA_VE
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return answer(can, false); }
 int nvmlDeviceGetCount_v2(int *count) { return answer(count, device_count); }
 
+/* torch lists a device's other processes when it runs out of memory. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **device) { return 0; }
+int nvmlDeviceGetComputeRunningProcesses(void *device, int *count) { return answer(count, 0); }
+
 CUresult cuDeviceGetCount(int *count) {
   CHECK(require_this_process());
   return answer(count, device_count);

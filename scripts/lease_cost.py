@@ -1,0 +1,62 @@
+"""What sharing the work costs a lone job, and saves two ranks: Llama training, on a null GPU.
+
+Each run starts on an empty store that is 20 ms away. The rows take turns.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+from scripts.bench.rows import ROUND_TRIP_SECONDS
+from scripts.delayed_link import DelayedLink
+from scripts.machines import Machine, Run
+from scripts.nullgpu import build
+from scripts.redis_server import RedisServer
+
+_WORKLOAD = ["workload.py", "llama", "training", "--small"]
+
+
+def start_together(ranks: int, **settings: str) -> list[Run]:
+    with contextlib.ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachekit-")))
+        server = stack.enter_context(RedisServer(root / "redis"))
+        link = stack.enter_context(DelayedLink(server.port, ROUND_TRIP_SECONDS))
+        env = {**build.environment("90,90"), "CACHEKIT_URL": link.url, **settings}
+        machines = [Machine(root / str(rank), env) for rank in range(ranks)]
+        started = [
+            machine.start([*_WORKLOAD, "--device", f"cuda:{rank}"])
+            for rank, machine in enumerate(machines)
+        ]
+        return [machine.finish(one) for machine, one in zip(machines, started, strict=True)]
+
+
+def builds(runs: list[Run]) -> int:
+    return sum(one.startswith("ptxas") for run in runs for one in run.compiler_runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    pairs = [
+        (*start_together(1), *start_together(1, CACHEKIT_WAIT="0"))
+        for _ in range(parser.parse_args().repeats)
+    ]
+    clocks = {
+        "first step": lambda run: run.report["first_step_seconds"],
+        "whole process": lambda run: run.seconds,
+    }
+    for name, clock in clocks.items():
+        ratios = [clock(leased) / clock(plain) for leased, plain in pairs]
+        print(
+            f"lone job with leases / without, {name}: {statistics.median(ratios):.3f} "
+            f"({min(ratios):.3f} to {max(ratios):.3f}, of {clock(pairs[0][1]):.1f} s)"
+        )
+    print(f"ptxas builds of one rank: {builds([pairs[0][0]])}")
+    print(f"of two ranks: {builds(start_together(2))}")
+    print(f"of two ranks without leases: {builds(start_together(2, CACHEKIT_WAIT='0'))}")
+
+
+if __name__ == "__main__":
+    main()
