@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from scripts.bench.rows import ROUND_TRIP_SECONDS
@@ -43,7 +44,7 @@ def main() -> None:
         (*start_together(1), *start_together(1, CACHEKIT_WAIT="0"))
         for _ in range(parser.parse_args().repeats)
     ]
-    clocks = {
+    clocks: dict[str, Callable[[Run], float]] = {
         "first step": lambda run: run.report["first_step_seconds"],
         "whole process": lambda run: run.seconds,
     }

@@ -26,7 +26,7 @@ def test_dumps_and_loads_carry_a_whole_kernel_to_another_process(null_machine, r
     written = writer.play("kernel_codec", "write", redis_url).report
     shutil.rmtree(writer.root)
     run = reader.play("kernel_codec", "read", redis_url)
-    assert run.compiler_runs == [] and not writer.root.exists()
+    assert builds(run) == [] and not writer.root.exists()
     for name in ("static", "not static", "new locks"):
         assert len(written[name]["cubins"]) == 2
         assert written[name]["static"] is (name != "not static")

@@ -124,7 +124,7 @@ CASES = {
     ),
     "triton.autotune": lambda: check(lambda: gpu_kernels.add(IN_EAGER, X, 2), lambda: X + 2, x=X),
     "two kernels": two_kernels,
-    "two kernels, no static launcher": lambda: two_kernels(use_static_triton_launcher=False),
+    "two kernels, no static launcher": lambda: two_kernels(use_static_cuda_launcher=False),
     "llama inference": lambda: llama("inference"),
     "llama training": lambda: llama("training"),
 }
