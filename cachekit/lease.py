@@ -125,9 +125,10 @@ class Leases:
     def scope(self, *, budget: Budget | None = None, patient: bool = True) -> Iterator[None]:
         """Around a call that compiles or tunes. The leases taken inside it end with it.
 
-        Inside a scope that is not `patient`, a build raises `Taken` instead of waiting.
+        Inside a scope that is not `patient`, a build raises `Taken` instead of waiting. One that is
+        given a `budget` stands alone, as the job of a forked worker must.
         """
-        outer = _scope.get()
+        outer = None if budget else _scope.get()
         scope = _Scope(outer, budget or current_budget(), patient and (not outer or outer.patient))
         reset = _scope.set(scope)
         try:

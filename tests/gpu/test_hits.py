@@ -15,11 +15,11 @@ GROUPS = {
     ],
     "tuned": [
         *("max-autotune", "template", "template, no graph cache", "multi_kernel", "user kernel"),
-        "triton.autotune",
+        *("triton.autotune", "padding"),
     ],
     "llama": ["llama inference", "llama training"],
 }
-WITHOUT_GRAPH_CACHE = {"memory pool", "template, no graph cache"}
+WITHOUT_GRAPH_CACHE = {"memory pool", "template, no graph cache", "padding"}
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -40,7 +40,7 @@ def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, g
         reader = gpu_machine(**settings).play("on_gpu", *cases)
         assert_warm(reader, writer)
         assert set(counts(reader, "graphs compiled")) == WITHOUT_GRAPH_CACHE.intersection(cases)
-        assert set(counts(reader, "kernel hits")) >= WITHOUT_GRAPH_CACHE.intersection(cases)
+        assert set(counts(reader, "kernel hits")) >= WITHOUT_GRAPH_CACHE & {*cases} - {"padding"}
         if stock:
             assert all(launches(stock).values())
             assert_as_stock(reader, stock)

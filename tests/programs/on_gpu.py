@@ -22,6 +22,7 @@ HALF = (torch.randn(256, 256) / 16).half().cuda()
 HEADS = torch.randn(1, 2, 128, 64).half().cuda()
 FEW_TEMPLATES = {"max_autotune": True, "test_configs.max_mm_configs": 3}
 TEMPLATES_ONLY = {**FEW_TEMPLATES, "max_autotune_gemm_backends": "TRITON"}
+NO_GRAPH_CACHE = {"fx_graph_remote_cache": False}
 IN_A_GRAPH, IN_EAGER = gpu_kernels.tuned_add(key=()), gpu_kernels.tuned_add((64, 256, 512))
 
 
@@ -76,9 +77,7 @@ def flex():
 def memory_pool():
     # With the graph caches off, the kernel comes from the `kernels` layer.
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
-        launches = compare(
-            lambda x: x.sigmoid() + 4, HALF, options={"fx_graph_remote_cache": False}
-        )
+        launches = compare(lambda x: x.sigmoid() + 4, HALF, options=NO_GRAPH_CACHE)
     return pool and launches
 
 
@@ -116,7 +115,10 @@ CASES = {
     ),
     "template": lambda: compare(lambda a: (a @ a).tanh(), HALF, options=TEMPLATES_ONLY),
     "template, no graph cache": lambda: compare(
-        lambda a: (a.T @ a).sin(), HALF, options={**TEMPLATES_ONLY, "fx_graph_remote_cache": False}
+        lambda a: (a.T @ a).sin(), HALF, options=TEMPLATES_ONLY | NO_GRAPH_CACHE
+    ),
+    "padding": lambda: compare(
+        lambda a: a @ a, (torch.randn(1001, 1001) / 32).half().cuda(), options=NO_GRAPH_CACHE
     ),
     "multi_kernel": lambda: compare(lambda x: x.amax(1), X, options={"triton.multi_kernel": 1}),
     "user kernel": lambda: compare(

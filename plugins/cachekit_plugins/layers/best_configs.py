@@ -11,15 +11,13 @@ from typing import Any
 from cachekit import Cache, Layer
 from cachekit.entry import Files
 from cachekit.key import Key, digest
-from cachekit.lease import Stage
 from cachekit.seams import Seams
 from cachekit_plugins import switches
-from cachekit_plugins.layers import leases
 
 _FILE = "best_config.json"
 _DEVICE_INDEX = re.compile(r"(DeviceProperties\(type='\w+', index=)\w+")
 # What torch has saved during one kernel's tuning. Only the last of them is shared.
-_winners: ContextVar[list[dict[str, Any]] | None] = ContextVar("cachekit_winners", default=None)
+held_back: ContextVar[list[dict[str, Any]] | None] = ContextVar("cachekit_winners", default=None)
 
 
 def adopt(kernel: Any, reload_kernel: Callable[[], Any]) -> None:
@@ -28,17 +26,17 @@ def adopt(kernel: Any, reload_kernel: Callable[[], Any]) -> None:
     torch does so only for statically launched kernels, and on 2.11 forgets that a winner came from
     coordinate descent, which then runs again.
     """
-    tuning = _tuning_of(kernel)
+    tuning = tuning_of(kernel)
     configs = [result.config for result in kernel.compile_results]
     if tuning is not None and (best := tuning.read_best(kernel.inductor_meta, configs)):
-        _narrow(kernel, best, reload_kernel)
+        narrow(kernel, best, reload_kernel)
 
 
-def _tuning_of(kernel: Any) -> Any:
+def tuning_of(kernel: Any) -> Any:
     return getattr(kernel.save_cache_hook, "__self__", None)
 
 
-def _narrow(kernel: Any, best: Any, reload_kernel: Callable[[], Any]) -> None:
+def narrow(kernel: Any, best: Any, reload_kernel: Callable[[], Any]) -> None:
     from torch._inductor.runtime.runtime_utils import triton_config_to_hashable
 
     wanted = triton_config_to_hashable(best)
@@ -54,25 +52,7 @@ def _narrow(kernel: Any, best: Any, reload_kernel: Callable[[], Any]) -> None:
     kernel.autotune_cache_info = {"autotune_cache_state": "hit", "best_config": wanted}
 
 
-def _launch_with(kernel: Any, record: dict[str, Any]) -> bool:
-    """For a kernel that is loaded and about to be tuned. False if the record is not for it."""
-    from torch._inductor.runtime.autotune_cache import _load_cached_autotuning
-
-    configs, configs_hash = (
-        [one.config for one in kernel.launchers],
-        _tuning_of(kernel).configs_hash,
-    )
-    best = _load_cached_autotuning(record, configs_hash, configs, kernel.inductor_meta)
-    if best is None:
-        return False
-    _narrow(kernel, best, getattr(kernel, "_reload_kernel", None))  # type: ignore[arg-type]
-    (result,) = kernel.compile_results
-    loaded = [one for one in kernel.launchers if one.config is result.config]
-    kernel.launchers = loaded[:1] or [result.make_launcher()]
-    return True
-
-
-def _key_for(cache: Cache, tuning: Any) -> Key | None:
+def key_for(cache: Cache, tuning: Any) -> Key | None:
     subject = getattr(tuning, "cachekit_subject", None)
     if subject is None or switches.tuning_switched_off():
         return None
@@ -85,11 +65,11 @@ def _key_for(cache: Cache, tuning: Any) -> Key | None:
         switches.from_parent.reset(reset)
 
 
-def _decode(files: Files) -> dict[str, Any]:
+def decode(files: Files) -> dict[str, Any]:
     return dict(json.loads(files[_FILE]))
 
 
-def _publish(cache: Cache, key: Key, record: dict[str, Any]) -> None:
+def publish(cache: Cache, key: Key, record: dict[str, Any]) -> None:
     seconds = record.get("time_taken_ms", 0) / 1000
     cache.save(key, lambda: {_FILE: json.dumps(record).encode()}, seconds)
 
@@ -118,18 +98,18 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
 
     def read(original: Any, self: Any) -> Any:
         best = original(self)
-        key = _key_for(cache, self)
+        key = key_for(cache, self)
         if key and best is not None:
             cache.keep(key)
         elif key:
-            best = cache.load(key, _decode)
+            best = cache.load(key, decode)
             if best is not None and hasattr(self, "_record_artifact"):
                 self._record_artifact(dict(best))  # For Mega-Cache.
         return best
 
     def save(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        key = _key_for(cache, self)
+        key = key_for(cache, self)
         if key is None:
             return
         with cache.contained("best_config", "store a tuning result"):
@@ -138,8 +118,8 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
             stand_in = module.AutotuneCache(self.configs_hash)
             stand_in.remote_cache = (_Collector(written), "")
             original(stand_in, *args, **kwargs)
-            if (so_far := _winners.get()) is None:
-                _publish(cache, key, written)
+            if (so_far := held_back.get()) is None:
+                publish(cache, key, written)
             else:
                 so_far.append(written)
 
@@ -159,7 +139,7 @@ class _Collector:
 
 def _attach_kernels(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
     def recheck_autotune_cache(original: Any, self: Any, reload_kernel_from_src: Any) -> None:
-        if not hasattr(_tuning_of(self), "cachekit_subject"):
+        if not hasattr(tuning_of(self), "cachekit_subject"):
             original(self, reload_kernel_from_src)
         else:
             adopt(self, reload_kernel_from_src)
@@ -169,50 +149,7 @@ def _attach_kernels(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
         if (self.autotune_cache_info or {}).get("autotune_cache_state") != "hit":
             original(self)
 
-    def tune_once(kernel: Any, tune: Callable[[], None]) -> None:
-        """Leaves the kernel with one launcher: that of whichever process tuned it first."""
-        key = _key_for(cache, _tuning_of(kernel))
-        with leases.measuring(cache, key, _decode, Stage.TUNING) as theirs:
-            if theirs and _launch_with(kernel, theirs):
-                return
-            winners: list[dict[str, Any]] = []
-            reset = _winners.set(winners)
-            try:
-                tune()
-            finally:
-                _winners.reset(reset)
-            has_failed = kernel.launchers[0] in getattr(kernel, "benchmark_failure_reasons", ())
-            if key and winners and not has_failed:
-                _publish(cache, key, winners[-1])
-
-    def autotune_to_one_config(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        def tune() -> None:
-            original(self, *args, **kwargs)
-            # torch would do this next, and its first winner already claims to come from a descent.
-            meta, (first,) = self.inductor_meta, self.launchers
-            if meta.get("coordinate_descent_tuning") and not meta.get("combo_tuning_groups"):
-                self.launchers = [self.coordinate_descent_tuning(first, *args, **kwargs)]
-
-        tune_once(self, tune)
-
-    def descend(original: Any, self: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-        def tune() -> None:
-            self.launchers = [original(self, launcher, *args, **kwargs)]
-
-        if _winners.get() is None:
-            tune_once(self, tune)
-        else:
-            tune()
-        return self.launchers[0]
-
-    def bench(original: Any, *args: Any, **kwargs: Any) -> Any:
-        cache.leases.note_progress()
-        return original(*args, **kwargs)
-
-    seams.require(heuristics.CachingAutotuner, "_precompile_config", "coordinate_descent_tuning")
-    seams.wrap(heuristics.CachingAutotuner, "autotune_to_one_config", autotune_to_one_config)
-    seams.wrap(heuristics.CachingAutotuner, "_coordinate_descent_tuning", descend)
-    seams.wrap(heuristics.CachingAutotuner, "bench", bench)
+    seams.require(heuristics.CachingAutotuner, "_precompile_config")
     seams.wrap(heuristics.CachingAutotuner, "recheck_autotune_cache", recheck_autotune_cache)
     seams.wrap(heuristics.CachingAutotuner, "_dynamic_scale_rblock", dynamic_scale_rblock)
 

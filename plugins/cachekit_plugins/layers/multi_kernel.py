@@ -13,7 +13,7 @@ from cachekit.key import Key
 from cachekit.lease import Stage
 from cachekit.seams import Seams
 from cachekit_plugins import switches
-from cachekit_plugins.layers import leases, timings
+from cachekit_plugins.layers import leases, measurements
 
 
 def _name_on_first_device(call: Any) -> list[str]:
@@ -28,7 +28,7 @@ def _name_on_first_device(call: Any) -> list[str]:
 
 
 def _restorer(call: Any) -> Callable[[Files], int]:
-    return lambda files: range(len(call.kernels)).index(timings.decode(files))
+    return lambda files: range(len(call.kernels)).index(measurements.decode(files))
 
 
 def _attach(cache: Cache, multi_kernel: ModuleType, seams: Seams) -> None:
@@ -58,7 +58,7 @@ def _attach(cache: Cache, multi_kernel: ModuleType, seams: Seams) -> None:
             times = original(self, *args, **kwargs)
             if key and all(map(math.isfinite, times)):
                 fastest = times.index(min(times))
-                cache.save(key, lambda: timings.encode(fastest), time.monotonic() - started)
+                cache.save(key, lambda: measurements.encode(fastest), time.monotonic() - started)
         return times
 
     seams.require(multi_kernel.MultiKernelCall, "cache_file_path", "kernels")

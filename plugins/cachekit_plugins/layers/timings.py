@@ -1,15 +1,11 @@
-"""What Inductor learns by benchmarking: GEMM and template timings, padding, and fusions.
+"""The timings of GEMMs and templates, in one layer with those of padding and fusions.
 
 A measurement that failed is never taken from another machine.
 """
 
-import json
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -20,26 +16,19 @@ from cachekit.lease import Stage
 from cachekit.seams import Seams
 from cachekit_plugins import switches
 from cachekit_plugins.fingerprints.ambient import precision_facts
-from cachekit_plugins.layers import first_device, leases, out_of_memory, rank_reads
-
-_FILE = "value.json"
-_deciding: ContextVar[bool] = ContextVar("cachekit_deciding", default=False)
-
-
-def encode(value: object) -> Files:
-    return {_FILE: json.dumps(value).encode()}
-
-
-def decode(files: Files) -> Any:
-    return json.loads(files[_FILE])
+from cachekit_plugins.layers import (
+    first_device,
+    fusion_timings,
+    leases,
+    out_of_memory,
+    padding,
+    rank_reads,
+)
+from cachekit_plugins.layers.measurements import decode, encode
 
 
 def _decode_times(files: Files) -> list[float]:
     return [float(one) if math.isfinite(one) else math.inf for one in decode(files)]
-
-
-def _is_measured(value: object) -> bool:
-    return not isinstance(value, float) or math.isfinite(value)
 
 
 class _Choices:
@@ -135,81 +124,17 @@ def _attach_choices(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             original(self, choices, op, inputs, lambda _: timings, *args, **kwargs)
         return timings
 
-    def decision_key(local: Any, names: tuple[str, ...]) -> Key | None:
-        if switches.tuning_switched_off():
-            return None
-        return cache.key("decision", str(names[0]), lambda: (local.system["hash"], repr(names)))
-
-    def lookup_decision(original: Any, self: Any, *keys: str) -> Any:
-        value = original(self, *keys)
-        if value is None and keys and (key := decision_key(self, keys)):
-            value = cache.load(key, decode)
-            if value is None and _deciding.get():
-                value = leases.take_turn(cache, key, decode, Stage.CHOOSING)
-            return value if _is_measured(value) else None
-        return value
-
-    def set_decision(original: Any, self: Any, *keys: str, **kwargs: Any) -> None:
-        original(self, *keys, **kwargs)
-        if _is_measured(kwargs["value"]) and (key := decision_key(self, keys)):
-            cache.save(key, lambda: encode(kwargs["value"]), 0.0)
-
     seams.require(codecache, "cache_dir", "config", "get_hash")
     seams.wrap(codecache.PyCodeCache, "load", load)
     seams.wrap(codecache.PersistentCache, "lookup", lookup)
-    seams.wrap(codecache.LocalCache, "lookup", lookup_decision)
-    seams.wrap(codecache.LocalCache, "set_value", set_decision)
-
-
-def _attach_padding(cache: Cache, pad_mm: ModuleType, seams: Seams) -> None:
-    def should_pad(original: Any, *args: Any, **kwargs: Any) -> Any:
-        reset = _deciding.set(True)
-        try:
-            with cache.leases.scope():
-                return original(*args, **kwargs)
-        finally:
-            _deciding.reset(reset)
-
-    seams.wrap(pad_mm, "_should_pad", should_pad)
-
-
-def _attach_fusions(cache: Cache, codegen: ModuleType, seams: Seams) -> None:
-    def benchmark_codegened_module(
-        original: Any, self: Any, mod: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        def identify() -> Iterator[str]:
-            yield first_device.benchmark_module(Path(mod.__file__).read_text())
-            yield str(args[0] if args else kwargs.get("n_spills_threshold"))
-
-        def restore(files: Files) -> tuple[float, str]:
-            return float(decode(files)), mod.__file__
-
-        # Such a caller wants the kernel's winner too, which only a real run leaves behind.
-        must_run = kwargs.get("skip_perf_cache") or args[2:] or switches.tuning_switched_off()
-        key = None if must_run else cache.key("timing", "fusion", identify)
-        if key is None or os.path.exists(Path(mod.__file__).with_suffix(".kernel_perf")):
-            return original(self, mod, *args, **kwargs)
-        if stored := cache.load(key, restore):
-            return stored
-        with leases.measuring(cache, key, restore, Stage.CHOOSING) as theirs:
-            if theirs:
-                return theirs
-            started, failures = time.monotonic(), out_of_memory.count()
-            milliseconds, path = original(self, mod, *args, **kwargs)
-            if out_of_memory.count() != failures:
-                Path(path).with_suffix(".kernel_perf").unlink(missing_ok=True)
-            elif math.isfinite(milliseconds):
-                cache.save(key, lambda: encode(milliseconds), time.monotonic() - started)
-        return milliseconds, path
-
-    seams.wrap(codegen.TritonScheduling, "benchmark_codegened_module", benchmark_codegened_module)
+    padding.attach_table(cache, codecache, seams)
 
 
 LAYER = Layer(
     "timings",
     {
         "torch._inductor.codecache": _attach_choices,
-        "torch._inductor.fx_passes.pad_mm": _attach_padding,
-        "torch._inductor.codegen.triton": _attach_fusions,
+        "torch._inductor.fx_passes.pad_mm": padding.attach_pass,
+        "torch._inductor.codegen.triton": fusion_timings.attach,
     },
 )
