@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,30 +20,42 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _HOLDERS = 2
+_NEARBY_SECONDS = 0.005
+
+
+def _look_and_claim(cache: Cache, key: Key, stage: Stage, look: Callable[[], object]) -> None:
+    """Asks for the lease during the look, so that a lone job waits for one round trip, not two.
+
+    A holder's release follows its upload by several round trips. Where the store is near, or our
+    two requests were far apart, both may have fallen between them, and we look once more.
+    """
+    claim = functools.partial(cache.leases.claim, key, stage=stage)
+    asking = threading.Thread(target=contextvars.copy_context().run, args=[claim], daemon=True)
+    asking.start()
+    started = time.monotonic()
+    try:
+        found = look()
+        round_trip = time.monotonic() - started
+    finally:
+        asking.join()
+    is_in_doubt = round_trip < _NEARBY_SECONDS or time.monotonic() - started > 2 * round_trip
+    if not found and is_in_doubt:
+        look()
 
 
 def load_binary(
     cache: Cache, key: Key, restore: Callable[[Files], T], *, expect_miss: bool
 ) -> T | None:
-    """As `Cache.load`. It raises `Taken` in a scope that would rather do something else than wait.
-
-    Where a miss is expected, the lease is asked for during the lookup, so a lone job does not wait
-    for it. In a rare race that costs a second build, whose result is the same.
-    """
-    claim = functools.partial(cache.leases.claim, key, stage=Stage.BUILDING)
-    asking = threading.Thread(target=contextvars.copy_context().run, args=[claim], daemon=True)
+    """As `Cache.load`. It raises `Taken` in a scope that would rather not wait."""
     with cache.lookup(key.kind) as lookup:
+        look = functools.partial(lookup.find, key)
         if expect_miss:
-            asking.start()
-        try:
-            lookup.find(key)
-        finally:
-            if expect_miss:
-                asking.join()
+            _look_and_claim(cache, key, Stage.BUILDING, look)
+        else:
+            look()
         if lookup.entry is None and lookup.reason is Miss.ABSENT:
-            look = functools.partial(lookup.find, key)
             try:
-                cache.leases.share(key, look, stage=Stage.BUILDING, holders=_HOLDERS, costly=False)
+                cache.leases.share(key, look, stage=Stage.BUILDING, holders=_HOLDERS)
             except Taken:
                 lookup.reason = None  # It is counted when the caller comes back for it.
                 raise
@@ -56,10 +69,7 @@ def load_binary(
 def load_measurement(
     cache: Cache, key: Key, restore: Callable[[Files], T], stage: Stage
 ) -> T | None:
-    """Just before a benchmark whose key has missed. That miss is not counted again.
-
-    The lease comes before the look, since two measurements would give two winners.
-    """
+    """Just before a benchmark whose key has missed. That miss is not counted again."""
     restored: list[T] = []
     with cache.lookup(key.kind) as lookup:
 
@@ -71,8 +81,8 @@ def load_measurement(
                     lookup.miss(Miss.UNLOADABLE)
             return bool(restored)
 
-        cache.leases.claim(key, stage=stage)
-        if not look():
+        _look_and_claim(cache, key, stage, look)
+        if not restored:
             cache.leases.share(key, look, stage=stage, holders=_HOLDERS)
         lookup.reason = None
     return restored[0] if restored else None

@@ -1,6 +1,7 @@
 """What sharing the work costs a lone job, and saves two ranks: Llama training, on a null GPU.
 
-Each run starts on an empty store that is 20 ms away. The rows take turns.
+Each run starts on an empty store that is 20 ms away. The two runs of a ratio go side by side, each
+with one compile thread, so that a change in the machine's load meets both.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import contextlib
 import statistics
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.bench.rows import ROUND_TRIP_SECONDS
@@ -25,6 +27,7 @@ def start_together(ranks: int, **settings: str) -> list[Run]:
         server = stack.enter_context(RedisServer(root / "redis"))
         link = stack.enter_context(DelayedLink(server.port, ROUND_TRIP_SECONDS))
         env = {**build.environment("90,90"), "CACHEKIT_URL": link.url, **settings}
+        env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         machines = [Machine(root / str(rank), env) for rank in range(ranks)]
         started = [
             machine.start([*_WORKLOAD, "--device", f"cuda:{rank}"])
@@ -40,10 +43,11 @@ def builds(runs: list[Run]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    pairs = [
-        (*start_together(1), *start_together(1, CACHEKIT_WAIT="0"))
-        for _ in range(parser.parse_args().repeats)
-    ]
+    pairs = []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(parser.parse_args().repeats):
+            jobs = [pool.submit(start_together, 1, CACHEKIT_WAIT=wait) for wait in ("8m", "0")]
+            pairs.append([job.result()[0] for job in jobs])
     clocks: dict[str, Callable[[Run], float]] = {
         "first step": lambda run: run.report["first_step_seconds"],
         "whole process": lambda run: run.seconds,

@@ -9,7 +9,6 @@ from cachekit import lease, turns
 from cachekit.lease import Stage
 from scripts.redis_server import wait_until
 from tests.helpers import FILES, counters, key_of, save
-from tests.programs import round_trips
 
 
 def held_by_another(server, cache, name):
@@ -50,7 +49,7 @@ def test_a_build_that_is_taken_is_put_off_and_not_counted(server, new_cache, sai
         assert turns.load_binary(cache, taken, dict, expect_miss=expect_miss) == FILES
 
 
-def test_an_expected_miss_takes_its_lease_beside_its_one_lookup(server, new_cache, monkeypatch):
+def test_an_expected_miss_takes_its_lease_beside_its_lookup(server, new_cache, monkeypatch):
     cache, ask, askers = new_cache(server.url), lease._ask, []
 
     def noting(*args, **kwargs):
@@ -58,11 +57,33 @@ def test_an_expected_miss_takes_its_lease_beside_its_one_lookup(server, new_cach
         return ask(*args, **kwargs)
 
     monkeypatch.setattr(lease, "_ask", noting)
-    with cache.leases.scope(), round_trips.of_readers() as trips:
+    with cache.leases.scope():
         assert turns.load_binary(cache, key_of(cache), dict, expect_miss=True) is None
         assert server.client().exists(key_of(cache).hint("lease"))
     assert len(askers) == 1 and threading.current_thread() not in askers
-    assert sum(b"STRLEN" in b"".join(trip) for trip in trips) == 1
+
+
+def test_a_result_that_lands_between_the_look_and_a_late_lease_is_found(
+    server, new_cache, monkeypatch
+):
+    cache, ask, has_looked = new_cache(server.url), lease._ask, threading.Event()
+    read = cache.remote.read
+
+    def read_and_tell(*args, **kwargs):
+        found = read(*args, **kwargs)
+        has_looked.set()
+        return found
+
+    def late(*args, **kwargs):
+        has_looked.wait(60)
+        save(new_cache(server.url))
+        return ask(*args, **kwargs)
+
+    monkeypatch.setattr(turns, "_NEARBY_SECONDS", 60)
+    monkeypatch.setattr(cache.remote, "read", read_and_tell)
+    monkeypatch.setattr(lease, "_ask", late)
+    with cache.leases.scope():
+        assert turns.load_measurement(cache, key_of(cache), dict, Stage.TUNING) == FILES
 
 
 def test_threads_build_side_by_side(server, new_cache):
