@@ -46,7 +46,9 @@ def test_a_trace():
 
     trace = Trace.from_files({"trace.pickle": (SAMPLES / "trace.pickle").read_bytes()})
     for part in (trace, trace.dependencies, trace.code, trace.dependencies.outline):
-        assert vars(part).keys() == {field.name for field in dataclasses.fields(part)}
+        # A field that is newer than the sample must have a default on its class.
+        names = {field.name for field in dataclasses.fields(part)}
+        assert vars(part).keys() <= names and all(hasattr(part, name) for name in names)
     assert trace.dependencies.variables == ["SCALE"] and "graph" in trace.dependencies.made_kinds
 
 

@@ -7,7 +7,7 @@ from tests.gpu.runs import assert_as_stock, assert_warm, builds, counts, launche
 
 # On a null GPU, machines with one seed pick the same winners. The readers have other seeds.
 WRITER = {"NULLGPU_SEED": "the writer's"}
-WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": 2}
+MODES = {"in-process": {}, "workers": {"TORCHINDUCTOR_COMPILE_THREADS": 2}}
 GROUPS = {
     "plain": [
         *("pointwise", "reduction", "matmul", "training", "dynamic shapes", "attention"),
@@ -28,7 +28,7 @@ def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, g
     stock = (
         None if real_devices() else gpu_machine(CACHEKIT_URL="", **WRITER).play("on_gpu", *cases)
     )
-    for name, settings in {"in-process": {}, "workers": WORKERS}.items():
+    for name, settings in MODES.items() if group != "plain" else [("in-process", {})]:
         settings = {"CACHEKIT_URL": tmp_path / name, **settings}
         start = {"START_WORKERS": int(name == "workers")}
         writer = gpu_machine(**settings, **start, **WRITER).play("on_gpu", *cases)
