@@ -77,8 +77,8 @@ def _attach_choices(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
     def load(original: Any, cls: Any, source_code: str, *args: Any, **kwargs: Any) -> Any:
         module = original(cls, source_code, *args, **kwargs)
-        extra = args[0] if args else kwargs.get("extra")
-        if extra and (moved := first_device.kernel(source_code)) != source_code:
+        extra = args[0] if args else kwargs.get("extra", "")
+        if (moved := first_device.kernel(source_code)) != source_code:
             on_first_device[module.key] = codecache.get_hash(moved.strip(), extra)
         return module
 
