@@ -14,9 +14,11 @@ from cachekit import settings as cache_settings
 from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
 from scripts import redis_server
 from scripts.machines import Machine
+from scripts.nullgpu import build, device_log
 
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
+IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
 REQUIREMENTS = ("redis-server", "valkey-server", "triton", "null-gpu", "gpu")
 
 settings.register_profile(
@@ -43,6 +45,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "machine" in item.fixturenames:
             item.add_marker("compiles")
+        if "null_machine" in item.fixturenames:
+            item.add_marker("gpu")
 
 
 @pytest.fixture(scope="session")
@@ -168,3 +172,21 @@ def machine(tmp_path, headers):
         return new
 
     return make
+
+
+@pytest.fixture
+def null_machine(machine, need):
+    """Each has two devices. The test fails if the null GPU refuses a call."""
+    logs = []
+
+    def make(*, devices="90,90", **env):
+        reason = build.why_unavailable()
+        need("null-gpu", reason is None, f", which {reason}")
+        new = machine(**IN_PROCESS | build.environment(devices) | env)
+        logs.append(new.root / "gpu.log")
+        new.env.setdefault("NULLGPU_LOG", str(logs[-1]))
+        new.env.pop("CUDA_VISIBLE_DEVICES", None)
+        return new
+
+    yield make
+    assert [one for log in logs for one in device_log.read(log) if one["event"] == "error"] == []

@@ -1,18 +1,28 @@
 """What a released version stored must open in every later one. Never make these samples again."""
 
 import dataclasses
+import importlib.metadata
 import json
 import shutil
 import threading
 from pathlib import Path
 
+import pytest
+
 import cachekit
+from cachekit import entry
 from cachekit.admin import listing, summary
 from cachekit.admin.target import Target
 from tests.helpers import FILES, load, load_variant
 
 SAMPLES = Path(__file__).parent / "samples" / "format-1"
 SECRET = "the secret of the samples"
+
+
+def require_the_torch_of_the_samples():
+    """Kernels and guards pickle torch's own classes, and their keys name its version."""
+    if not importlib.metadata.version("torch").startswith("2.14."):
+        pytest.skip("the sample was written by torch 2.14")
 
 
 def assert_holds_the_sample(url, new_cache):
@@ -50,6 +60,47 @@ def test_a_trace():
         names = {field.name for field in dataclasses.fields(part)}
         assert vars(part).keys() <= names and all(hasattr(part, name) for name in names)
     assert trace.dependencies.variables == ["SCALE"] and "graph" in trace.dependencies.made_kinds
+
+
+def test_a_whole_trace_with_its_guards_and_bytecode():
+    require_the_torch_of_the_samples()
+    import torch._dynamo  # noqa: F401 - the layer is loaded only after it
+
+    from cachekit_plugins.traces import pickling
+    from cachekit_plugins.traces.trace import Trace
+
+    blob = (SAMPLES / "trace.bin").read_bytes()
+    files = entry.decode(blob, entry.read_header(blob)["key"], None, 10**6).files
+    trace = Trace.from_files(files)
+
+    dependencies = trace.dependencies
+    assert "get_default_dtype" in [question.name for question in dependencies.questions]
+    assert dependencies.outline.devices == ["cpu"]
+    recipe = pickling.loads(dependencies.recipe, lambda *reference: str(reference))
+    assert "TENSOR_MATCH" in [check.method for check in recipe.checks]
+    _, names, _ = pickling.loads(trace.code.parts, lambda kind, _: kind)
+    assert "name" in names and len(pickling.loads(trace.code.resumes, lambda *_: None)) == 1
+
+
+def test_kernels(null_machine):
+    require_the_torch_of_the_samples()
+    reader = null_machine(CACHEKIT_URL="")
+    run = reader.play("sample_kernels", SAMPLES / "kernels.bin")
+
+    assert not any(command.startswith("ptxas") for command in run.compiler_runs)
+    assert list(run.report["kernels"]) == ["static", "not static"]
+    for name, kernel in run.report["kernels"].items():
+        assert kernel["cubins"] == run.report["written"][name] and kernel["locks_work"]
+        assert kernel["static"] is (name == "static") and kernel["launchers"] == 2
+        assert all(Path(path).is_relative_to(reader.root) for path in kernel["paths"])
+
+
+def test_a_blob_with_cycles():
+    found = cachekit.loads((SAMPLES / "cycle.bin").read_bytes())
+    owner, ring = found["owner"], found["ring"]
+    first, second = owner.children
+    assert first is second and first.owner is owner and first.lock is owner.lock
+    assert ring.name == "a ring" and ring.next[0] is ring  # This cycle leads through a token.
 
 
 def test_a_blob_from_dumps():
