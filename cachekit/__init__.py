@@ -1,6 +1,7 @@
 """A remote cache for torch.compile: compile once, start warm everywhere.
 
-The names in `__all__` are the public surface. Every submodule is private.
+The names in `__all__` are the public API. `cachekit.testing` is public too, `cachekit.provisional`
+may change in any release, and every other submodule is private.
 """
 
 # torch imports this package on every `import torch`, so each name is loaded on first use.
@@ -8,29 +9,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachekit.cache import Cache
+    from cachekit.api.cache import Cache, Leases, Lookup, Snapshot, Stage
+    from cachekit.api.events import Event
+    from cachekit.api.layer import Layer
+    from cachekit.api.store import Store
     from cachekit.codec import dumps, loads
+    from cachekit.config.settings import Settings
     from cachekit.errors import CachekitError, EntryError, Refused, SettingsError, StoreError
-    from cachekit.events import Event
+    from cachekit.format.entry import Entry, Files
+    from cachekit.format.key import Key, digest, digest_facts
     from cachekit.handles import Token
     from cachekit.hookspecs import hookimpl
-    from cachekit.layer import Layer
+    from cachekit.patching.seams import PassThrough, SeamMismatch, Seams
     from cachekit.runtime import disable, enable, flush, stats
-    from cachekit.store import Store
-
-__version__ = "0.1.0"
+    from cachekit.util.reasons import Miss, Skip
+    from cachekit.util.version import __version__ as __version__
 
 __all__ = [
     "Cache",
     "CachekitError",
+    "Entry",
     "EntryError",
     "Event",
+    "Files",
+    "Key",
     "Layer",
+    "Leases",
+    "Lookup",
+    "Miss",
+    "PassThrough",
     "Refused",
+    "SeamMismatch",
+    "Seams",
+    "Settings",
     "SettingsError",
+    "Skip",
+    "Snapshot",
+    "Stage",
     "Store",
     "StoreError",
     "Token",
+    "digest",
+    "digest_facts",
     "disable",
     "dumps",
     "enable",
@@ -41,15 +61,21 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "cache": ("Cache",),
+    "api.cache": ("Cache", "Leases", "Lookup", "Snapshot", "Stage"),
+    "api.events": ("Event",),
+    "api.layer": ("Layer",),
+    "api.store": ("Store",),
     "codec": ("dumps", "loads"),
+    "config.settings": ("Settings",),
     "errors": ("CachekitError", "EntryError", "Refused", "SettingsError", "StoreError"),
-    "events": ("Event",),
+    "format.entry": ("Entry", "Files"),
+    "format.key": ("Key", "digest", "digest_facts"),
     "handles": ("Token",),
     "hookspecs": ("hookimpl",),
-    "layer": ("Layer",),
+    "patching.seams": ("PassThrough", "SeamMismatch", "Seams"),
     "runtime": ("disable", "enable", "flush", "stats"),
-    "store": ("Store",),
+    "util.reasons": ("Miss", "Skip"),
+    "util.version": ("__version__",),
 }
 
 
@@ -61,4 +87,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "__version__"})

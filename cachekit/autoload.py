@@ -16,6 +16,6 @@ def on_torch_import() -> None:
 
         runtime.start_from_environment()
     except Exception as error:  # noqa: BLE001 - torch would turn it into a failed import
-        from cachekit.messages import describe, warn_once
+        from cachekit.util.messages import describe, warn_once
 
         warn_once("off", f"could not start ({describe(error)}). The cache is off.")

@@ -3,14 +3,16 @@
 import os
 from typing import Any
 
-from cachekit import entry, handles, plugins, settings
+from cachekit import handles, plugin_manager, runtime
+from cachekit.config import settings
 from cachekit.errors import EntryError
-from cachekit.header import make_header
-from cachekit.messages import describe
-from cachekit.reasons import Miss
+from cachekit.format import entry, seal
+from cachekit.format.header import make_header
+from cachekit.util.messages import describe
+from cachekit.util.reasons import Miss
 
-STATE_FILE = "state.pickle"
 _KEY = "cachekit:object"
+_MAX_SIZE = settings.Settings.max_entry_size
 
 
 def dumps(obj: object) -> bytes:
@@ -20,7 +22,7 @@ def dumps(obj: object) -> bytes:
     """
     state, stripped = handles.strip(obj, _plugins())
     header = make_header(_KEY, "object", type(obj).__qualname__, stripped=stripped)
-    return entry.encode(header, {STATE_FILE: state}, *_secret_and_limit())
+    return entry.encode(header, {handles.STATE_FILE: state}, _secret(), _MAX_SIZE)
 
 
 def loads(blob: bytes) -> Any:
@@ -30,21 +32,23 @@ def loads(blob: bytes) -> Any:
     """
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise TypeError(f"loads takes bytes, not {type(blob).__name__}")
+    secret = _secret()
     try:
-        files = entry.decode(bytes(blob), _KEY, *_secret_and_limit()).files
+        files = entry.decode(bytes(blob), _KEY, secret, _MAX_SIZE).files
     except EntryError as error:
         raise EntryError(f"cannot load this blob: {error}", error.reason) from None
     try:
-        return handles.rehydrate(files[STATE_FILE], _plugins())
+        return handles.rehydrate(files[handles.STATE_FILE], _plugins(), seal.signer_id(secret))
     except Exception as error:
         raise EntryError(f"cannot load this blob: {describe(error)}", Miss.UNLOADABLE) from error
 
 
-def _plugins() -> plugins.Plugins:
-    found = plugins.installed()
+def _plugins() -> plugin_manager.PluginManager:
+    found = plugin_manager.installed()
     found.require_all_loaded()
     return found
 
 
-def _secret_and_limit() -> tuple[bytes | None, int]:
-    return settings.load_secret(os.environ), settings.Settings.max_entry_size
+def _secret() -> bytes | None:
+    """The running cache's comes first, since the file that it was read from may be gone."""
+    return runtime.active_secret() or settings.load_secret(os.environ)

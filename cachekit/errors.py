@@ -1,6 +1,6 @@
 """The exceptions that cachekit raises, and those that plugins raise to it."""
 
-from cachekit.reasons import Miss
+from cachekit.util.reasons import Miss
 
 
 class CachekitError(Exception):
@@ -33,3 +33,12 @@ class StoreError(CachekitError):
         self.remedy = remedy
         self.writes_only = writes_only
         self.some_keys = some_keys
+
+    def _detached(self) -> "StoreError":
+        """A copy with no traceback, to keep or to raise again.
+
+        A raised exception holds every frame of its stack, and with them a job's model and inputs.
+        """
+        return StoreError(
+            str(self), self.remedy, writes_only=self.writes_only, some_keys=self.some_keys
+        )

@@ -3,22 +3,20 @@
 Pickle does the walk, so a handle is found at any depth, and shared references and cycles survive.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from cachekit.errors import CachekitError, Refused
-from cachekit.messages import describe
+from cachekit.util.messages import describe
 
-if TYPE_CHECKING:
-    from cachekit.plugins import Plugins
-
+STATE_FILE = "state.pickle"
 _PROTOCOL = 5
+_signer: ContextVar[str] = ContextVar("cachekit_signer", default="")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,23 +35,40 @@ class Token:
     finish: Callable[[Any], None] | None = None
 
 
-def strip(obj: object, plugins: Plugins) -> tuple[bytes, dict[str, int]]:
+class Rules(Protocol):
+    """Turns handles into tokens and back. The plugin manager does that through the hooks."""
+
+    def strip(self, obj: object) -> Token | None: ...
+
+    def rehydrate(self, token: Token) -> object: ...
+
+
+def strip(obj: object, rules: Rules) -> tuple[bytes, dict[str, int]]:
     """The pickle of `obj`, and how many handles each rule stripped. Raises `Refused`."""
     stream = io.BytesIO()
-    pickler = _Stripper(stream, plugins)
+    pickler = _Stripper(stream, rules)
     try:
         pickler.dump(obj)
     except RecursionError:
         raise Refused(f"{type(obj).__name__} is nested too deeply to be stored") from None
     except Exception as error:
         cause = str(error) if isinstance(error, Refused) else describe(error)
-        raise Refused(f"{_path_to(pickler.current, obj, plugins)}: {cause}") from error
+        raise Refused(f"{_path_to(pickler.current, obj, rules)}: {cause}") from error
     return stream.getvalue(), dict(pickler.stripped)
 
 
-def rehydrate(state: bytes, plugins: Plugins) -> Any:
-    """Only for bytes whose seal has been checked."""
-    return _Rehydrator(state, plugins).load()
+def rehydrate(state: bytes, rules: Rules, signer: str) -> Any:
+    """Unpickle `state`, whose seal must have been checked under the secret that `signer` names."""
+    reset = _signer.set(signer)
+    try:
+        return _Rehydrator(state, rules).load()
+    finally:
+        _signer.reset(reset)
+
+
+def current_signer() -> str:
+    """The signer of the object that this thread is rehydrating, for a rule that writes files."""
+    return _signer.get()
 
 
 # Stored pickles call the next two functions by name: they are part of the format.
@@ -70,15 +85,15 @@ def _fill(obj: object, state: tuple[dict[str, Any], Callable[[Any], None] | None
 
 
 class _Stripper(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, plugins: Plugins) -> None:
+    def __init__(self, stream: io.BytesIO, rules: Rules) -> None:
         super().__init__(stream, _PROTOCOL)
-        self._plugins = plugins
+        self._rules = rules
         self.stripped: Counter[str] = Counter()
         self.current: object = None  # Built-in containers never fail, so this is the culprit.
 
     def reducer_override(self, obj: object) -> Any:
         self.current = obj
-        token = obj if isinstance(obj, Token) else self._plugins.strip(obj)
+        token = obj if isinstance(obj, Token) else self._rules.strip(obj)
         if token is None:
             return NotImplemented
         self.stripped[token.rule] += 1
@@ -88,18 +103,18 @@ class _Stripper(pickle.Pickler):
 
 
 class _Rehydrator(pickle.Unpickler):
-    def __init__(self, state: bytes, plugins: Plugins) -> None:
+    def __init__(self, state: bytes, rules: Rules) -> None:
         super().__init__(io.BytesIO(state))
-        self._plugins = plugins
+        self._rules = rules
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _make.__name__):
-            plugins = self._plugins
-            return lambda rule, data: plugins.rehydrate(Token(rule, data))
+            rules = self._rules
+            return lambda rule, data: rules.rehydrate(Token(rule, data))
         return super().find_class(module, name)
 
 
-def _path_to(culprit: object, root: object, plugins: Plugins) -> str:
+def _path_to(culprit: object, root: object, rules: Rules) -> str:
     """The shortest path from `root` to the object that would not pickle."""
     queue = [(type(root).__name__, root)]
     seen = {id(root)}
@@ -112,14 +127,14 @@ def _path_to(culprit: object, root: object, plugins: Plugins) -> str:
             fallback = path
         if len(queue) > 1_000_000:
             break
-        for step, child in _children(obj, plugins):
+        for step, child in _children(obj, rules):
             if id(child) not in seen:
                 seen.add(id(child))
                 queue.append((path + step, child))
     return fallback or f"{queue[0][0]}.<a {type(culprit).__name__}>"
 
 
-def _children(obj: object, plugins: Plugins) -> Iterator[tuple[str, object]]:
+def _children(obj: object, rules: Rules) -> Iterator[tuple[str, object]]:
     if isinstance(obj, dict):
         for key, value in list(obj.items()):
             yield ".<a key>", key
@@ -131,7 +146,7 @@ def _children(obj: object, plugins: Plugins) -> Iterator[tuple[str, object]]:
     if type(obj).__module__ == "builtins" and not hasattr(obj, "__self__"):
         return
     try:
-        token = obj if isinstance(obj, Token) else plugins.strip(obj)
+        token = obj if isinstance(obj, Token) else rules.strip(obj)
         if token is None:
             reduced: Any = obj.__reduce_ex__(_PROTOCOL)
             _, arguments, *rest = reduced

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from cachekit.events import Event
+    from cachekit.api.events import Event
+    from cachekit.api.layer import Layer
+    from cachekit.api.store import Store
+    from cachekit.config.settings import Settings
     from cachekit.handles import Token
-    from cachekit.layer import Layer
-    from cachekit.settings import Settings
-    from cachekit.store import Store
 
 hookspec = pluggy.HookspecMarker("cachekit")
 hookimpl = pluggy.HookimplMarker("cachekit")

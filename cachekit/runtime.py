@@ -7,25 +7,27 @@ import contextlib
 import getpass
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from cachekit import messages, op_registrations, settings, torch_switches
+from cachekit.config import settings
+from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.events import Counters
-from cachekit.import_watch import COMPILER_PACKAGES, when_imported
-from cachekit.settings import Settings
+from cachekit.patching import op_registrations, torch_switches
+from cachekit.patching.import_watch import COMPILER_PACKAGES, before_compiler_import, when_imported
+from cachekit.reporting.counters import Counters
+from cachekit.util import messages
 
 if TYPE_CHECKING:
-    from cachekit.cache import Cache
-    from cachekit.layer import AttachedLayers
-    from cachekit.relay import Address
+    from cachekit.engine.attach import AttachedLayers
+    from cachekit.engine.facade import CacheFacade
+    from cachekit.storage.relay import Address
 
 
 class _Process:
     def __init__(self) -> None:
-        self.cache: Cache | None = None
+        self.cache: CacheFacade | None = None
         self.layers: AttachedLayers | None = None
         self.counters = Counters()
         self.decided = False  # Set by `enable` and `disable`, which beat a later `import torch`.
@@ -57,6 +59,8 @@ def enable(
     flush_timeout: float | str | timedelta | None = None,
     max_entry_size: int | str | None = None,
     max_directory_size: int | str | None = None,
+    disable_layers: Collection[str] | str | None = None,
+    log: str | os.PathLike[str] | bool | None = None,
 ) -> bool:
     """Turn the cache on, before or after `import torch`, and return whether it is on.
 
@@ -66,7 +70,7 @@ def enable(
     Entries hold code. Without a secret, whoever can write to the store can run code here.
     """
     arguments = {name: value for name, value in locals().items() if value is not None}
-    from cachekit import plugins
+    from cachekit import plugin_manager
 
     # As it was before an earlier call exported its arguments.
     original = {**os.environ, **_process.replaced_variables}
@@ -81,7 +85,7 @@ def enable(
         return False
     if url is not None:
         try:
-            plugins.installed().open_store(chosen.url, chosen).close()
+            plugin_manager.installed().open_store(chosen.url, chosen).close()
         except SettingsError as error:
             raise SettingsError(f"url: {error}") from None
 
@@ -89,8 +93,7 @@ def enable(
     _restore_variables()
     _start(chosen)
     if _process.cache:
-        exported = {"url", *arguments, *(["secret"] if secret_file else [])}
-        _export(settings.as_variables(chosen, exported))
+        _export(settings.as_variables(chosen, arguments))
     return _process.cache is not None
 
 
@@ -116,6 +119,10 @@ def stats() -> dict[str, Any]:
         **_process.counters.snapshot(),
         "layers_off": dict(_process.layers.turned_off) if _process.layers else {},
     }
+
+
+def active_secret() -> bytes | None:
+    return _process.cache.settings.secret if _process.cache else None
 
 
 def reset_counters() -> None:
@@ -149,17 +156,19 @@ def start_from_environment() -> None:
     elif any(name in sys.modules for name in COMPILER_PACKAGES):
         start()
     else:
+        _process.cancel_waiting.append(before_compiler_import(start))
+        # An import that is nested in another watched one is noticed only when that has ended.
         _process.cancel_waiting += [when_imported(name, start) for name in COMPILER_PACKAGES]
 
 
-def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> Cache | None:
+def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> CacheFacade | None:
     """In a compile worker, before each job: work as the parent process does now."""
     messages.mute()
     _start(chosen)
     if _process.cache:
         _process.cache.use_relay(relay)
-        _process.cache.synchronous = True  # Inductor kills its workers.
-        _process.cache.inherit_outage(outage)
+        _process.cache.session.tiers.synchronous = True  # Inductor kills its workers.
+        _process.cache.session.tiers.inherit_outage(outage)
     return _process.cache
 
 
@@ -168,19 +177,19 @@ def _start(chosen: Settings) -> None:
         return
     _stop()
     try:
-        from cachekit import plugins
-        from cachekit.cache import Cache
-        from cachekit.layer import AttachedLayers
+        from cachekit import plugin_manager
+        from cachekit.engine.attach import AttachedLayers
+        from cachekit.engine.facade import CacheFacade
 
-        found = plugins.installed()
+        found = plugin_manager.installed()
         found.require_all_loaded()
         found.fingerprint("host", None)
-        cache = Cache(chosen, found, _process.counters)
+        cache = CacheFacade(chosen, found, _process.counters)
         layers = AttachedLayers(cache, found.layers())
     except Exception as error:  # noqa: BLE001 - this may run inside the user's import
         _stay_off(str(error) if isinstance(error, CachekitError) else messages.describe(error))
         return
-    cache.synchronous |= _process.forked
+    cache.session.tiers.synchronous |= _process.forked
     _process.cache, _process.layers = cache, layers
     _prepare_before_torch_compiles()
     layers.attach()
@@ -238,7 +247,7 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     if cache := _process.cache:
         with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait, and that is all.
-            cache.close()
+            cache.session.tiers.close()
         if cache.settings.summary and (line := _process.counters.summary()):
             messages.say(line)
 

@@ -9,9 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from cachekit import entry, hints, plugins
-from cachekit.header import make_header
-from cachekit.key import Key, digest
+from cachekit import plugin_manager
+from cachekit.format import entry, hints
+from cachekit.format.header import make_header
+from cachekit.format.key import Key, digest
 from scripts.redis_server import RedisServer
 
 COMMANDS = (
@@ -24,7 +25,7 @@ MOST_MEGABYTES = 200
 
 
 def fill(server: RedisServer, count: int) -> None:
-    facts = plugins.installed().fingerprint("host", None)  # Most of a real header's size.
+    facts = plugin_manager.installed().fingerprint("host", None)  # Most of a real header's size.
     pipeline = server.client().pipeline(transaction=False)
     for number in range(count):
         key = Key("default", "cpp", digest(str(number)))

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cachekit.messages import redact_url
+from cachekit.util.messages import redact_url
 from scripts.machines import Machine, Run
 from scripts.nullgpu import build, device_log
 

@@ -13,9 +13,13 @@ from collections.abc import Callable
 
 import msgpack
 
-from cachekit import EntryError, SettingsError, entry, messages, settings
-from cachekit.header import make_header
-from cachekit_plugins.stores import directory_url, redis_url
+from cachekit import EntryError, SettingsError
+from cachekit.config import settings
+from cachekit.format import entry
+from cachekit.format.header import make_header
+from cachekit.util import messages
+from cachekit_plugins.stores.directory import directory_url
+from cachekit_plugins.stores.redis import redis_url
 
 KEY, LIMIT, PASSWORD = "cachekit:1:default:test:a", 10**6, "hunter2"
 FILES = {"kernel.so": bytes(range(200)), "notes.txt": b"text " * 40}

@@ -18,9 +18,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cachekit import Cache, plugins, settings
-from cachekit.key import Key
-from cachekit.local import Local
+from cachekit import plugin_manager
+from cachekit.config import settings
+from cachekit.engine.facade import CacheFacade
+from cachekit.format.key import Key
+from cachekit.storage.local import LocalCopies
 from scripts import redis_server
 from scripts.redis_server import RedisServer
 
@@ -30,7 +32,7 @@ HEADER = """\
 |---|---|---|---|---|---|---|---|"""
 
 
-class _NoDisk(Local):
+class _NoDisk(LocalCopies):
     """The clients of one process must not serve each other."""
 
     def __init__(self) -> None:
@@ -49,13 +51,15 @@ class _NoDisk(Local):
         pass
 
 
-class Client(Cache):
+class Client(CacheFacade):
+    """One machine's cache, without a disk."""
+
     def __init__(self, url: str) -> None:
         # The timeout is for the machine that runs this, whose threads queue for its few cores.
-        super().__init__(settings.load({}, {"url": url, "timeout": 120}), plugins.installed())
-
-    def local(self) -> Local:
-        return _NoDisk()
+        super().__init__(
+            settings.load({}, {"url": url, "timeout": 120}), plugin_manager.installed()
+        )
+        self.session.tiers.local = _NoDisk  # type: ignore[method-assign]
 
     def keys(self, model: int) -> list[Key]:
         return [
@@ -64,7 +68,7 @@ class Client(Cache):
 
     def start(self) -> None:
         """The lookups of a warm start, nested as torch nests them."""
-        self.prefetch.start_program("command line", "load")
+        self.session.prefetcher.start_program("load")
         aot, fx, *kernels = self.keys(0)
         aot = replace(aot, family="0" * 16)  # A hit then renews the lists that `explain` reads.
         with self.lookup("aot") as outer:
@@ -90,13 +94,13 @@ def run_clients(url: str, count: int, all_processes: Any) -> list[tuple[float, i
     together = threading.Barrier(count, action=all_processes.wait)
 
     def one(client: Client) -> tuple[float, int]:
-        client.remote.open()
+        client.session.tiers.remote.open()
         together.wait()
         started = time.perf_counter()
         client.start()
         seconds = time.perf_counter() - started
         client.close()
-        counted = client.counters.snapshot()
+        counted = client.session.reporter.counters.snapshot()
         return seconds, counted["faults"] + len(MODEL) - counted["hits"]
 
     with ThreadPoolExecutor(count) as pool:

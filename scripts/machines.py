@@ -81,9 +81,7 @@ class Machine:
         return program.name
 
     def start(self, arguments: Sequence[str], **env: str) -> "subprocess.Popen[bytes]":
-        self._log.write_text("")
-        self._report.unlink(missing_ok=True)
-        self._started = time.monotonic()
+        self._reset()
         with open(self.root / "stderr.log", "wb") as stderr:
             return subprocess.Popen(
                 [self.python, *arguments],
@@ -125,6 +123,11 @@ class Machine:
 
     def run(self, arguments: Sequence[str], *, check: bool = True, **env: str) -> Run:
         return self.finish(self.start(arguments, **env), check=check)
+
+    def _reset(self) -> None:
+        self._log.write_text("")
+        self._report.unlink(missing_ok=True)
+        self._started = time.monotonic()
 
     def _compiler_runs(self) -> list[str]:
         # Triton's key holds the version of ptxas, so asking for that is no build.

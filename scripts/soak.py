@@ -21,8 +21,12 @@ from pathlib import Path
 
 import redis
 
-from cachekit import Cache, breaker, messages, plugins, remote, settings
-from cachekit.entry import Files
+from cachekit import plugin_manager
+from cachekit.config import settings
+from cachekit.engine.facade import CacheFacade
+from cachekit.format.entry import Files
+from cachekit.storage import breaker, remote
+from cachekit.util import messages
 from scripts.redis_server import RedisServer
 
 ARTIFACTS = 100
@@ -33,7 +37,7 @@ def content(name: str) -> dict[str, bytes]:
     return {"name": name.encode(), "data": hashlib.shake_128(name.encode()).digest(size)}
 
 
-def use_artifact(cache: Cache, number: int, guard: str) -> Files | None:
+def use_artifact(cache: CacheFacade, number: int, guard: str) -> Files | None:
     """Load it, or else build and save it. With a guard, it is one variant of a graph."""
     key = cache.make_key("soak", str(number), [str(number)], {})
     name = f"{number}{guard}"
@@ -53,7 +57,7 @@ def client(url: str, disk: Path, seed: int, until: float) -> Counter[str]:
     breaker.FIRST_RETRY_SECONDS = remote._WRITE_PAUSE_SECONDS = 0.1
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(disk)
     mode = "read-only" if seed % 4 == 3 else "read-write"
-    cache = Cache(settings.load({}, {"url": url, "mode": mode}), plugins.installed())
+    cache = CacheFacade(settings.load({}, {"url": url, "mode": mode}), plugin_manager.installed())
     rng, tally = random.Random(seed), Counter[str]()
     while time.time() < until:
         shutil.rmtree(disk, ignore_errors=True)  # Each lookup has to go to the server.
@@ -66,7 +70,7 @@ def client(url: str, disk: Path, seed: int, until: float) -> Counter[str]:
         else:
             tally["wrong results"] += files not in (None, content(f"{number}{guard}"))
     cache.close()
-    counted = cache.counters.snapshot()
+    counted = cache.session.reporter.counters.snapshot()
     tally.update({"hits": counted["hits"], "faults survived": counted["faults"]})
     return tally
 

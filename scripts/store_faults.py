@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from cachekit import Cache, messages, plugins, settings
+from cachekit import plugin_manager
+from cachekit.config import settings
+from cachekit.engine.facade import CacheFacade
+from cachekit.util import messages
 from scripts.faulty_link import FaultyLink
 from scripts.redis_server import RedisServer, free_port
 
@@ -79,7 +82,9 @@ def _failing_resolver(hang: bool) -> Iterator[None]:
 def seconds_for_a_job(url: str, disk: Path) -> float:
     """50 artifacts that are looked up, built and saved; then the exit."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(disk)
-    cache = Cache(settings.load({}, {"url": url, "namespace": disk.name}), plugins.installed())
+    cache = CacheFacade(
+        settings.load({}, {"url": url, "namespace": disk.name}), plugin_manager.installed()
+    )
     started = time.monotonic()
     for number in range(50):
         key = cache.make_key("test", "artifact", [str(number)], {})

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import itertools
 import os
@@ -9,12 +10,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import cachekit
-from cachekit import messages, plugins
-from cachekit import settings as cache_settings
+from cachekit import plugin_manager
+from cachekit.config import settings as cache_settings
+from cachekit.engine.facade import CacheFacade
 from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
+from cachekit.util import messages
 from scripts import redis_server
 from scripts.machines import Machine
 from scripts.nullgpu import build, device_log
+from tests import forks
 
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
@@ -125,7 +129,9 @@ def new_cache(tmp_path, monkeypatch):
         chosen = cache_settings.load({}, {"url": url or tmp_path / "store", **arguments})
         from cachekit_plugins import handles, stores
 
-        caches.append(cachekit.Cache(chosen, plugins.Plugins([stores, handles, *extra_plugins])))
+        caches.append(
+            CacheFacade(chosen, plugin_manager.PluginManager([stores, handles, *extra_plugins]))
+        )
         return caches[-1]
 
     yield make
@@ -134,9 +140,16 @@ def new_cache(tmp_path, monkeypatch):
 
 
 class ProgramMachine(Machine):
-    def play(self, program, *arguments, **env):
-        """Run one of `tests/programs`."""
-        return self.run([f"{program}.py", *map(str, arguments)], **env)
+    fork_servers, number = None, 0
+
+    def play(self, program, *arguments, check=True, **env):
+        """Run one of `tests/programs`, in a fork if that makes no difference to it."""
+        arguments = [f"{program}.py", *map(str, arguments)]
+        if not (self.fork_servers and forks.can_fork(self.env | env)):
+            return self.run(arguments, check=check, **env)
+        self._reset()
+        fork = self.fork_servers.start(self, arguments, self.env | env, self.number)
+        return self.finish(fork, check=check)
 
 
 @pytest.fixture(scope="session")
@@ -148,30 +161,67 @@ def headers(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def machine(tmp_path, headers):
-    """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`.
+def borrow_headers(machine, headers):
+    inductor = machine.root / "tmp" / f"torchinductor_{machine.root.name}"
+    inductor.mkdir()
+    (inductor / "precompiled_headers").symlink_to(headers)
 
-    A `quick` one compiles sooner: it takes the ISA probes for granted, and borrows a header. It
-    still runs the compiler to find that header, so a miss cannot pass for a hit. A variable that
-    is given as None is unset.
-    """
+
+@pytest.fixture(scope="session")
+def fork_servers(tmp_path_factory, headers):
+    root = tmp_path_factory.mktemp("forks")
+    servers = forks.ForkServers(root, lambda host: borrow_headers(host, headers))
+    yield servers
+    servers.close()
+
+
+def machine_maker(folder, headers, fork_servers):
     numbers = itertools.count()
 
-    def make(*, quick=True, python=sys.executable, **env):
-        defaults = {"CACHEKIT_URL": tmp_path / "store", **(QUICK if quick else {})}
+    def make(*, quick=True, forked=True, python=sys.executable, **env):
+        defaults = {"CACHEKIT_URL": folder / "store", **(QUICK if quick else {})}
         chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
-        new = ProgramMachine(tmp_path / f"machine{next(numbers)}", chosen, python)
+        new = ProgramMachine(folder / f"machine{(number := next(numbers))}", chosen, python)
         for name in [name for name, value in env.items() if value is None]:
             new.env.pop(name, None)
         shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
         if quick:
-            inductor = new.root / "tmp" / f"torchinductor_{new.root.name}"
-            inductor.mkdir()
-            (inductor / "precompiled_headers").symlink_to(headers)
+            borrow_headers(new, headers)
+        if quick and forked and python == sys.executable and not env.keys() & QUICK.keys():
+            new.fork_servers, new.number = fork_servers, number
         return new
 
     return make
+
+
+@pytest.fixture
+def machine(tmp_path, headers, fork_servers):
+    """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`.
+
+    A `quick` one compiles sooner: it takes the ISA probes for granted, and borrows a header. It
+    still runs the compiler to find that header, so a miss cannot pass for a hit. Unless `forked` is
+    False, it also skips the import of torch. A variable that is given as None is unset.
+    """
+    return machine_maker(tmp_path, headers, fork_servers)
+
+
+@pytest.fixture(scope="session")
+def written_store(tmp_path_factory, headers, fork_servers):
+    @functools.cache
+    def write(*program):
+        folder = tmp_path_factory.mktemp("writer")
+        writer = machine_maker(folder, headers, fork_servers)()
+        writer.number = 1  # A test's first machine then comes from the other fork server.
+        writer.play(*program)
+        return folder / "store"
+
+    return write
+
+
+@pytest.fixture
+def fill_store(written_store, machine, tmp_path):
+    """Call it with a program, to start from the store that a writer of that program leaves."""
+    return lambda *program: shutil.copytree(written_store(*program), tmp_path / "store")
 
 
 @pytest.fixture

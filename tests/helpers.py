@@ -31,7 +31,7 @@ def load_variant(cache, guards):
 
 
 def counters(cache):
-    return cache.counters.snapshot()
+    return cache.session.reporter.counters.snapshot()
 
 
 def graph_counts(run):

@@ -8,15 +8,17 @@ import pytest
 import typer
 
 import cachekit
-from cachekit import hookspecs, plugins, settings
+from cachekit import hookspecs, plugin_manager, provisional
 from cachekit.admin.listing import Row
 from cachekit.cli import app
 from cachekit.cli.output import Exit
-from cachekit.reasons import Miss, Skip
-from cachekit_plugins.traces.refusals import Why
+from cachekit.config import settings
+from cachekit.util.reasons import Miss, Skip
+from cachekit_plugins.traces.bypass import BypassReason
 from scripts.machines import PROJECT
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("cachekit_")]
+INTERFACES = (cachekit.Store, cachekit.Cache, cachekit.Lookup, cachekit.Leases, cachekit.Seams)
 COMMANDS = typer.main.get_command(app).commands
 DOCUMENTED_IN = {
     "settings.md": [
@@ -27,7 +29,8 @@ DOCUMENTED_IN = {
     "plugins.md": [
         *HOOKS,
         *cachekit.__all__,
-        *(name for name in vars(cachekit.Store) if not name.startswith("_")),
+        *provisional.__all__,
+        *(name for cls in INTERFACES for name in vars(cls) if not name.startswith("_")),
         *(field.name for field in dataclasses.fields(cachekit.Event)),
     ],
     "cli.md": [
@@ -42,8 +45,8 @@ DOCUMENTED_IN = {
         *Row._fields,
         *(str(code.value) for code in Exit),
     ],
-    "traces.md": [why.value for why in Why],
-    "architecture.md": [layer.name for layer in plugins.installed().layers()],
+    "traces.md": [why.value for why in BypassReason],
+    "architecture.md": [layer.name for layer in plugin_manager.installed().layers()],
 }
 
 

@@ -10,13 +10,16 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cachekit import hints, messages, plugins, seal, settings
+from cachekit import plugin_manager
 from cachekit.admin.target import Target
-from cachekit.cache import Cache
+from cachekit.config import settings
+from cachekit.config.settings import Settings
+from cachekit.engine.attach import AttachedLayers
+from cachekit.engine.facade import CacheFacade
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.layer import AttachedLayers
-from cachekit.messages import describe, format_size
-from cachekit.settings import Settings
+from cachekit.format import hints, seal
+from cachekit.util import messages
+from cachekit.util.messages import describe, format_size
 
 _SLOW_ROUND_TRIP_SECONDS = 0.05
 
@@ -49,6 +52,8 @@ def _shown(name: str, value: object) -> str:
         return "(set)"
     if isinstance(value, dict):
         return ",".join(f"{label}={text}" for label, text in value.items()) or "none"
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
     if name == "audit":
@@ -155,7 +160,7 @@ def _signing(chosen: Settings) -> Check:
 
 
 def _plugins() -> Iterator[Check]:
-    found = plugins.installed()
+    found = plugin_manager.installed()
     yield Check("plugins", "ok", ", ".join(found.names()))
     try:
         found.require_all_loaded()
@@ -175,11 +180,11 @@ def _layers(chosen: Settings) -> Iterator[Check]:
     from cachekit import runtime
 
     runtime.disable()  # Or importing torch would attach a second set.
-    found = plugins.installed()
+    found = plugin_manager.installed()
     layers = found.layers()
-    attached = AttachedLayers(Cache(chosen, found), layers)
+    attached = AttachedLayers(CacheFacade(chosen, found), layers)
     idle, missing = [], {}
-    with messages.collected():
+    with messages.collected() as warnings:
         version = importlib.import_module("torch").__version__
         for layer in layers:
             for module in layer.attach:
@@ -193,11 +198,21 @@ def _layers(chosen: Settings) -> Iterator[Check]:
         attached.attach()
         attached.detach()
     off = missing | attached.turned_off
-    working = [layer.name for layer in layers if layer.name not in {*off, *idle}]
-    yield Check("layers", "ok", f"attach to torch {version}: {', '.join(working)}")
+    groups: dict[str, list[str]] = {}
+    for layer in layers:
+        if layer.name not in {*off, *idle}:
+            groups.setdefault(layer.group, []).append(layer.name)
+    yield Check("layers", "ok", f"attach to torch {version}")
+    for group, names in sorted(groups.items()):
+        yield Check("layers", "ok", f"{group}: {', '.join(names)}")
+    for warning in warnings:
+        if warning.startswith("CACHEKIT_DISABLE_LAYERS"):
+            yield Check("settings", "warning", warning, "Correct it")
+    if disabled := [layer.name for layer in layers if layer.name in attached.disabled]:
+        yield Check("layers", "ok", f"off by CACHEKIT_DISABLE_LAYERS: {', '.join(disabled)}")
     if idle:
         yield Check("layers", "ok", f"idle without Triton: {', '.join(dict.fromkeys(idle))}")
+    fix = "Upgrade cachekit, or use torch 2.11 to 2.16"
     for name, cause in off.items():
-        yield Check(
-            f"layer {name}", "problem", cause, "Upgrade cachekit, or use torch 2.11 to 2.16"
-        )
+        if name not in attached.disabled:
+            yield Check(f"layer {name}", "problem", cause, fix)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from cachekit import hints
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
-from cachekit.key import Key
+from cachekit.format import hints
+from cachekit.format.key import Key
 
 Label = tuple[str, str]
 
@@ -72,5 +72,5 @@ def remove(target: Target, names: Sequence[str]) -> None:
     """The hints first: a job that stores the entry again meanwhile then still lists it."""
     keys = [key for key in map(Key.parse, names) if key]
     target.store.remove_members(hints.listings(keys))
-    needs = {key.needs for key in keys if key.variant}
-    target.store.delete([*(key.hint("use") for key in keys), *needs, *names])
+    manifests = {key.manifest for key in keys if key.variant}
+    target.store.delete([*(key.hint("use") for key in keys), *manifests, *names])

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cachekit import entry, explanation, seal
 from cachekit.admin.listing import Row, rows_of, texts_in
 from cachekit.admin.target import NotFound, Target
-from cachekit.entry import Entry
 from cachekit.errors import CachekitError, EntryError
-from cachekit.explanation import Difference, Explanation, MissRecord
-from cachekit.key import Key
-from cachekit.reasons import Miss
+from cachekit.format import entry, seal
+from cachekit.format.entry import Entry
+from cachekit.format.key import Key
+from cachekit.reporting import explanation
+from cachekit.reporting.explanation import Difference, Explanation, MissRecord
+from cachekit.util.reasons import Miss
 
 _SOURCE_MARKS = ("async_compile", "@triton.jit")
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cachekit import entry, hints
 from cachekit.admin.target import Progress, Target, batches, no_progress, unique
 from cachekit.errors import EntryError
-from cachekit.explanation import as_texts
-from cachekit.key import Key
+from cachekit.format import entry, hints
+from cachekit.format.key import Key
+from cachekit.reporting.explanation import as_texts
 
 _USUAL_HEADER_BYTES = 4096
 _TORCH_PREFIX = "pt2:"

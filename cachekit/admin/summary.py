@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cachekit import hints
 from cachekit.admin.listing import Selection, rows
 from cachekit.admin.target import Progress, Target, no_progress
-from cachekit.messages import as_text
+from cachekit.format import hints
+from cachekit.util.messages import as_text
 
 Samples = list[tuple[dict[str, str], float]]
 

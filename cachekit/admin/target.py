@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cachekit import plugins, settings
-from cachekit.deadline import call_within
+from cachekit import plugin_manager
+from cachekit.api.store import Store
+from cachekit.config import settings
+from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.key import FORMAT, STORABLE, Key, prefix
-from cachekit.messages import redact_url
-from cachekit.settings import Settings
-from cachekit.store import Store
+from cachekit.format.key import FORMAT, STORABLE, Key, prefix
+from cachekit.util.deadline import call_within
+from cachekit.util.messages import redact_url
 
 T = TypeVar("T")
 Progress = Callable[[int], None]  # Called with the number of keys just dealt with.
@@ -40,7 +41,9 @@ class Target:
         url: str | None = None, namespace: str | None = None, all_namespaces: bool = False
     ) -> "Target":
         chosen = settings.load(os.environ, {"url": url, "namespace": namespace})
-        return Target(chosen, plugins.installed().open_store(chosen.url, chosen), all_namespaces)
+        return Target(
+            chosen, plugin_manager.installed().open_store(chosen.url, chosen), all_namespaces
+        )
 
     @property
     def location(self) -> str:

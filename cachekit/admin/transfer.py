@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cachekit import hints
 from cachekit.admin.inspection import open_entry
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
 from cachekit.admin.verification import whole_values
 from cachekit.errors import EntryError
-from cachekit.key import STORABLE, Key
+from cachekit.format import hints
+from cachekit.format.key import STORABLE, Key
 
 
 @dataclass

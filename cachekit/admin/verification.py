@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from cachekit import hints
 from cachekit.admin import eviction
 from cachekit.admin.inspection import open_entry
 from cachekit.admin.target import Progress, Target, batches, no_progress
 from cachekit.errors import EntryError
-from cachekit.key import Key
-from cachekit.reasons import Miss
+from cachekit.format import hints
+from cachekit.format.key import Key
+from cachekit.util.reasons import Miss
 
 _BATCH_BYTES = 32 * 10**6
 _SETS_OF_ENTRIES = ("variants", "family", "recent", "needs")

@@ -7,11 +7,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cachekit import __version__
 from cachekit.cli import changing, checking, options, viewing
 from cachekit.cli.output import Exit
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.messages import describe, say
+from cachekit.util.messages import describe, say
+from cachekit.util.version import __version__
 
 app = typer.Typer(
     add_completion=False,

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from cachekit import values
 from cachekit.admin import eviction, listing, transfer
 from cachekit.cli import options, output
 from cachekit.cli.output import Exit
+from cachekit.config import parsing
 from cachekit.errors import CachekitError, SettingsError
-from cachekit.messages import as_text, say
+from cachekit.util.messages import as_text, say
 
 
 def evict(
@@ -73,7 +73,7 @@ def evict(
 
 
 def _size(text: str) -> int:
-    return 0 if text.strip() == "0" else values.size(text)
+    return 0 if text.strip() == "0" else parsing.size(text)
 
 
 def _confirm(question: str) -> bool:

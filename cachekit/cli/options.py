@@ -6,11 +6,11 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from cachekit import values
 from cachekit.admin.listing import Selection
 from cachekit.admin.target import Target
+from cachekit.config import parsing
 from cachekit.errors import SettingsError
-from cachekit.messages import redact_url
+from cachekit.util.messages import redact_url
 
 T = TypeVar("T")
 
@@ -86,11 +86,11 @@ def _labels(text: str) -> list[tuple[str, str]]:
     name, equals, value = text.partition("=")
     if equals and "," in value and "=" not in value:  # `enable(labels=...)` allows a comma.
         return [(name.strip(), value.strip())]
-    return list(values.labels(text).items())
+    return list(parsing.labels(text).items())
 
 
 def _age(text: str) -> float:
-    return 0.0 if text.strip().rstrip("smhdw") == "0" else values.seconds(text)
+    return 0.0 if text.strip().rstrip("smhdw") == "0" else parsing.seconds(text)
 
 
 def without_credentials(message: str, arguments: Sequence[str]) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, no_progress, short
-from cachekit.key import Key
-from cachekit.messages import as_text, format_duration, format_size
+from cachekit.format.key import Key
+from cachekit.util.messages import as_text, format_duration, format_size
 
 _MOST_ROWS_IN_A_TABLE = 2000  # Laying out more takes rich seconds, and much memory.
 _SHOW_PROGRESS_AFTER_SECONDS = 0.5

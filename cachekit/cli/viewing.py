@@ -13,9 +13,9 @@ from cachekit.admin.listing import Row
 from cachekit.admin.target import short
 from cachekit.cli import options, output
 from cachekit.errors import CachekitError, EntryError, SettingsError
-from cachekit.explanation import Explanation
-from cachekit.key import Key
-from cachekit.messages import format_duration, format_size
+from cachekit.format.key import Key
+from cachekit.reporting.explanation import Explanation
+from cachekit.util.messages import format_duration, format_size
 
 _MOST_CAUSES = 20
 _SEALS = {

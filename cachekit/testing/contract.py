@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cachekit.store import Store
+from cachekit.api.store import Store
 
 A, B, C = (f"cachekit:1:default:test:{name}" for name in "abc")
 
@@ -111,14 +111,16 @@ class StoreContract:
         assert store.counts(C) == {"hits": 1}
 
     def test_a_reader_never_sees_half_a_write(self, store: Store) -> None:
-        values = [bytes([number]) * 50_000 for number in range(4)]
+        # They are large enough for a store to read them in several rounds.
+        values = [bytes([number]) * 1_000_000 for number in range(24)]
 
-        def write_and_read(value: bytes) -> bytes | None:
+        def write_and_read(value: bytes) -> int | None:
             store.put(A, value, None)
-            return _get(store, A)[0]
+            (found,) = _get(store, A)
+            return values.index(found) if found in values else None
 
         with ThreadPoolExecutor(4) as pool:
-            assert set(pool.map(write_and_read, values * 15)) <= set(values)
+            assert None not in list(pool.map(write_and_read, values))
 
     def test_members_added_at_once_all_survive(self, shared_store: Store) -> None:
         names = [f"m{number}" for number in range(24)]

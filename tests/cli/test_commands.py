@@ -10,8 +10,9 @@ import msgpack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cachekit import __version__, entry
-from cachekit.header import make_header
+from cachekit import __version__
+from cachekit.format import entry
+from cachekit.format.header import make_header
 from scripts.machines import PROJECT
 from scripts.redis_server import free_port
 from tests.helpers import FILES, key_of, load, load_variant, save, save_variant

@@ -1,9 +1,9 @@
 import pytest
 
-from cachekit import explanation
 from cachekit.admin.target import Target
-from cachekit.explanation import Difference
-from cachekit_plugins.layers.graph_inputs import failed_guard
+from cachekit.reporting import explanation
+from cachekit.reporting.explanation import Difference
+from cachekit_plugins.layers.graphs.graph_inputs import failed_guard
 from tests.helpers import key_of, load, save
 
 SECRET = "the fleet's own secret"

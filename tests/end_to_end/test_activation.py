@@ -3,7 +3,7 @@ import importlib.util
 import msgpack
 import pytest
 
-from cachekit.entry import zstd
+from cachekit.format.entry import zstd
 from tests.helpers import assert_warm
 
 PASSWORD = "hunter2-s3cret"
@@ -17,7 +17,9 @@ def test_each_way_of_turning_it_on_reaches_the_workers_and_shares_one_store(mach
     url = f"redis://:{PASSWORD}@127.0.0.1:{server.port}"
 
     def run(way, **env):
-        new = machine(**{"CACHEKIT_URL": "", "TORCHINDUCTOR_COMPILE_THREADS": 2, **env})
+        new = machine(
+            forked=False, **{"CACHEKIT_URL": "", "TORCHINDUCTOR_COMPILE_THREADS": 2, **env}
+        )
         return new, new.play("activation", way, url, TORCH_TRACE=str(new.root / "trace"))
 
     writer, first = run("variables", **SWITCHES, TORCHINDUCTOR_REDIS_URL=url)
@@ -101,4 +103,9 @@ def test_on_a_torch_whose_seam_has_moved_the_job_goes_on_without_the_graph_layer
     run = machine(CACHEKIT_URL="").run(["-c", program])
     (warning,) = run.messages
     assert "turned off graph_keys, graphs" in warning
-    assert list(run.report["cachekit"]["layers_off"]) == ["graph_keys", "graphs", "traces"]
+    assert list(run.report["cachekit"]["layers_off"]) == [
+        "graph_keys",
+        "graphs",
+        "traces",
+        "gc_tuning",
+    ]

@@ -5,7 +5,7 @@ import pickle
 import msgpack
 import pytest
 
-from cachekit import entry
+from cachekit.format import entry
 from scripts import store_faults
 from scripts.faulty_link import FaultyLink
 from tests.helpers import assert_warm, by_kind, graph_counts, load
@@ -25,7 +25,9 @@ def test_workers_do_not_wait_again_for_a_store_that_their_parent_gave_up_on(
 ):
     with FaultyLink(server.port, "silent") as link:
         program = (
-            "from cachekit import breaker\nbreaker.FIRST_RETRY_SECONDS = 1000\nimport activation"
+            "from cachekit.storage import breaker\n"
+            "breaker.FIRST_RETRY_SECONDS = 1000\n"
+            "import activation"
         )
         new = machine(CACHEKIT_URL=link.url, TORCHINDUCTOR_COMPILE_THREADS=2)
         run = new.run(["-c", program, "variables", ""])
@@ -61,9 +63,9 @@ def rewrite(store, kind, edit, secret=None):
     path.write_bytes(entry.encode(header, {**files, **edit(files)}, secret, 10**8))
 
 
-def test_damaged_entries_are_misses_and_the_compile_repairs_them(machine, tmp_path):
+def test_damaged_entries_are_misses_and_the_compile_repairs_them(machine, fill_store, tmp_path):
     store = tmp_path / "store"
-    machine().play("pointwise")
+    fill_store("pointwise")
     (graph,) = store.glob("*/*+default+fx+*")
     graph.write_bytes(graph.read_bytes()[:-20] + b"x" * 20)
     rewrite(store, "cpp", lambda _: {"kernel.so": b"\x7fELF, and nothing else"})
@@ -76,8 +78,10 @@ def test_damaged_entries_are_misses_and_the_compile_repairs_them(machine, tmp_pa
     assert_warm(machine().play("pointwise"))
 
 
-def test_a_signed_job_takes_nothing_that_an_unsigned_job_fetched_to_its_disk(machine, tmp_path):
-    machine().play("pointwise")
+def test_a_signed_job_takes_nothing_that_an_unsigned_job_fetched_to_its_disk(
+    machine, fill_store, tmp_path
+):
+    fill_store("pointwise")
 
     def poison(files):
         graph = pickle.loads(files["graph.pickle"])
@@ -95,8 +99,8 @@ def test_a_signed_job_takes_nothing_that_an_unsigned_job_fetched_to_its_disk(mac
     assert_warm(machine(CACHEKIT_SECRET_FILE=tmp_path / "secret").play("pointwise"))
 
 
-def test_nor_a_triton_kernel(machine, triton):
-    machine().play("hand_written", "90")
+def test_nor_a_triton_kernel(machine, fill_store, triton):
+    fill_store("hand_written", "90")
     shared_disk = machine()
     runs = [
         shared_disk.play("hand_written", "90", CACHEKIT_SECRET=secret)

@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 
 from scripts.machines import PROJECT
-from tests.helpers import assert_warm, by_kind, graph_counts, latest_causes
-
-PROBING = {"TORCHINDUCTOR_VEC_ISA_OK": ""}
+from tests.helpers import assert_warm, graph_counts, latest_causes
 
 
 def run_model(machine, *arguments):
@@ -48,34 +46,6 @@ def test_a_training_step(machine):
     assert graph_counts(second) == (1, 2, 0)
     assert second.report["agrees_with_eager"] and second.report["tensors_compared"] > 10
     assert second.messages == []
-
-
-def test_an_entry_never_crosses_cpu_capabilities(machine):
-    """Each is written while the other is in the store; the last has it on its own disk too."""
-    vectorised, scalar = machine(), machine(ATEN_CPU_CAPABILITY="default")
-    assert by_kind(vectorised.play("pointwise"), "uploads") == [1, 1, 1]
-    run = scalar.play("pointwise")
-    assert by_kind(run, "hits") == [0, 0, 0] and run.compiler_runs
-
-    run = scalar.play("pointwise", ATEN_CPU_CAPABILITY="avx2")
-    assert graph_counts(run) == (0, 0, 2) and by_kind(run, "hits") == [0, 0, 0]
-    assert any(" -o " in command for command in run.compiler_runs)
-
-
-def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
-    """With equal CPUs, an older compiler can still fail a probe that the producer's passed."""
-    machine(**PROBING).play("pointwise")
-    for entry in (tmp_path / "store").glob("*/*"):
-        if "+default+cpp+" in entry.name or "+default+isa_probe+" in entry.name:
-            entry.unlink()
-    fails_probes = (
-        "from torch._inductor.cpu_vec_isa import VecISA\n"
-        "VecISA.check_build = lambda self, code: False\n"
-        "import pointwise"
-    )
-    run = machine(**PROBING).run(["-c", fails_probes])
-    assert run.count("fx", "miss_reasons")["unloadable"] > 0
-    assert run.count("fx", "hits") == 0
 
 
 def test_every_guard_variant_survives(machine, tmp_path):

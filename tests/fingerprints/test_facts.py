@@ -6,14 +6,14 @@ import torch._inductor.compile_fx
 from torch._dynamo import device_interface
 from torch._subclasses import FakeTensorMode
 
-from cachekit import Refused, plugins
+from cachekit import Refused, plugin_manager
 from cachekit_plugins.fingerprints import custom_ops, host
-from cachekit_plugins.fingerprints.graph import GraphSubject
-from cachekit_plugins.layers.graph_checks import refuse_local_paths
+from cachekit_plugins.fingerprints.graph_facts import GraphSubject
+from cachekit_plugins.layers.graphs.graph_checks import refuse_local_paths
 
 
 def facts(kind, subject=None):
-    return plugins.installed().fingerprint(kind, subject)
+    return plugin_manager.installed().fingerprint(kind, subject)
 
 
 def graph_on(*tensors):

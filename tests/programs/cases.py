@@ -79,8 +79,7 @@ def play(tag, source):
     }
     with torch.compiler.set_stance("force_eager"):
         findings["eager"] = plain(module.run(getattr(module, "expected", module.f)))
-    if storing := sys.modules.get("cachekit_plugins.traces.storing"):
-        storing.give_up_waiting()  # A fork ends without `atexit`.
+    cachekit.disable()  # This reports unfinished traces, since a fork ends without `atexit`.
     stats = cachekit.stats()
     kinds = {kind: stats["kinds"].get(kind, {}) for kind in ("trace", "aot", "fx")}
     return {**findings, **kinds, "faults": stats["faults"]}

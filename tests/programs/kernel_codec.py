@@ -3,7 +3,7 @@
 import sys
 import threading
 
-import inductor_kernels
+import real_kernels
 import redis
 from probe import report
 from torch._inductor import config
@@ -17,7 +17,7 @@ findings = {}
 for factor, name in enumerate(["static", "not static", "new locks"]):
     if role == "write":
         with config.patch(use_static_triton_launcher=name != "not static"):
-            kernel = inductor_kernels.compiled(factor=factor)
+            kernel = real_kernels.compiled(factor=factor)
         if name == "new locks":  # As the next release of Triton or torch might add them.
             deep = kernel.compile_results[0]
             deep.kernel.extras = {"guards": [threading.Lock()]}
@@ -34,12 +34,12 @@ for factor, name in enumerate(["static", "not static", "new locks"]):
         kernel = cachekit.loads(client.get(name))
         if name == "new locks":
             deep = kernel.compile_results[0]
-            assert inductor_kernels.works(deep.kernel.extras["guards"][0])
-            assert inductor_kernels.works(kernel.fn._brand_new_lock)
+            assert real_kernels.works(deep.kernel.extras["guards"][0])
+            assert real_kernels.works(kernel.fn._brand_new_lock)
             assert deep.config.owner_lock is kernel.lock
         assert kernel.fn.fn is None
         reloaded = kernel._reload_kernel().fn  # On demand, from the source that came along.
         assert callable(reloaded.fn) and reloaded.cache_key == kernel.fn.cache_key
         kernel = cachekit.loads(cachekit.dumps(kernel))  # It can travel on.
-    findings[name] = inductor_kernels.describe(kernel)
+    findings[name] = real_kernels.describe(kernel)
 report(**findings)

@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-import inductor_kernels
+import real_kernels
 from probe import report
 
 import cachekit
 
 sample = cachekit.loads(Path(sys.argv[1]).read_bytes())
-found = {name: inductor_kernels.describe(kernel) for name, kernel in sample["kernels"].items()}
+found = {name: real_kernels.describe(kernel) for name, kernel in sample["kernels"].items()}
 for name, kernel in sample["kernels"].items():
     kernel.precompile(warm_cache_only=False)
     found[name]["launchers"] = len(kernel.launchers)

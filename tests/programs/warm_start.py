@@ -50,13 +50,21 @@ def lines_of_a_key(level):
     return len(codecache.compiled_fx_graph_hash(graph, [x], {}, [])[1])
 
 
-collector = (gc.isenabled(), gc.get_threshold())
+def note_threshold(code, transformed):
+    thresholds.append(gc.get_threshold()[0])
+
+
+# `sitecustomize` has set a threshold so high that cachekit would leave it alone.
+gc.set_threshold(5000)
+collector, thresholds = (gc.isenabled(), gc.get_threshold()), []
 sys.addaudithook(note_process)
 with round_trips.of_readers() as trips:
     compiled, x = torch.compile(function), torch.eye(4)
+    hook = torch._dynamo.convert_frame.register_bytecode_hook(note_threshold)
     inductor = torch._inductor
     inductor.async_compile.maybe_warm_pool()  # As torch does for a graph on a GPU.
     torch.testing.assert_close(compiled(x), function(x))
+hook.remove()
 sys.setprofile(note_call)
 compiled(x)
 sys.setprofile(None)
@@ -66,6 +74,7 @@ report(
     started=list(started),
     round_trips=len(trips),
     our_calls_in_the_next_step=our_calls,
+    threshold_is_raised=thresholds > [5000],
     collector_is_as_it_was=collector == (gc.isenabled(), gc.get_threshold()),
     torch_key=inductor.codecache.torch_key().hex(),
     decompositions=sorted(

@@ -2,9 +2,9 @@ import fakeredis
 import pytest
 
 from cachekit.testing import StoreContract
-from cachekit_plugins.stores import redis_url
-from cachekit_plugins.stores.directory import DirectoryStore
-from cachekit_plugins.stores.redis_store import RedisStore
+from cachekit_plugins.stores.directory.directory_store import DirectoryStore
+from cachekit_plugins.stores.redis import redis_url
+from cachekit_plugins.stores.redis.redis_store import RedisStore
 from scripts import redis_server
 
 

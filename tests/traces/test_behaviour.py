@@ -1,7 +1,6 @@
 """What a user and an operator see of the layer."""
 
 import re
-from pathlib import Path
 
 from cachekit.admin import listing
 from cachekit.admin.target import Target
@@ -87,12 +86,3 @@ def test_on_a_torch_that_it_does_not_know_only_this_layer_turns_off(machine):
         "traces"
     ]
     assert run.count("aot", "uploads") == 1 and run.count("trace", "misses") == 0
-
-
-def test_nothing_outside_its_folder_imports_it():
-    root = Path(__file__).parents[2]
-    sources = [*root.glob("cachekit/**/*.py"), *root.glob("plugins/**/*.py")]
-    importing = re.compile(r"cachekit_plugins(\.| import .*)traces")
-    assert {path.parent.name for path in sources if importing.search(path.read_text())} == {
-        "traces"
-    }

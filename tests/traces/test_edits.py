@@ -5,9 +5,9 @@ import os
 import pytest
 
 from tests.playing import before_and_after, was_served
-from tests.traces import generated, programs, unguarded
+from tests.traces import generated_edits, trace_programs, unguarded
 
-SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated.HIDING_PLACES))))
+SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
 
 
 def assert_each_edit_counts(results):
@@ -19,7 +19,7 @@ def assert_each_edit_counts(results):
 @pytest.mark.parametrize("half", [0, 1])
 def test_an_edit_that_changes_the_result_is_never_served_stale(machine, half):
     assert_each_edit_counts(
-        before_and_after(machine, dict(list(programs.CHANGE_THE_RESULT.items())[half::2]))
+        before_and_after(machine, dict(list(trace_programs.CHANGE_THE_RESULT.items())[half::2]))
     )
 
 
@@ -31,20 +31,22 @@ def test_what_dynamo_leaves_unguarded_is_seen_or_refused(machine):
 
 def test_generated_programs_are_never_served_stale(machine):
     assert_each_edit_counts(
-        before_and_after(machine, {f"seed {n}": generated.program(n) for n in SEEDS})
+        before_and_after(machine, {f"seed {n}": generated_edits.program(n) for n in SEEDS})
     )
 
 
 def test_settings_miss_harmless_edits_hit_and_refusals_have_names(machine):
-    refused = {name: source for name, (_, source) in programs.REFUSED.items()}
-    results = before_and_after(machine, programs.CHANGE_THE_COMPILE | programs.STILL_HIT | refused)
+    refused = {name: source for name, (_, source) in trace_programs.REFUSED.items()}
+    results = before_and_after(
+        machine, trace_programs.CHANGE_THE_COMPILE | trace_programs.STILL_HIT | refused
+    )
     served = {name: tuple(map(was_served, pair)) for name, pair in results.items()}
     assert served == {
-        **dict.fromkeys(programs.CHANGE_THE_COMPILE, (True, False)),
-        **dict.fromkeys(programs.STILL_HIT, (True, True)),
+        **dict.fromkeys(trace_programs.CHANGE_THE_COMPILE, (True, False)),
+        **dict.fromkeys(trace_programs.STILL_HIT, (True, True)),
         **dict.fromkeys(refused, (False, False)),
     }
-    for name, (reasons, _) in programs.REFUSED.items():
+    for name, (reasons, _) in trace_programs.REFUSED.items():
         (reason,) = results[name][0]["trace"]["skip_reasons"].keys() - {"read_only"}
         assert reason in reasons.split("|"), name
 

@@ -28,6 +28,6 @@ def test_ddp_is_right_by_a_refusal_or_without_its_splitting_by_a_hit(machine, tm
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     ranks = machine(CACHEKIT_URL="", CACHEKIT_TRACES=1, GLOO_SOCKET_IFNAME="lo")
     run = ranks.run([*torchrun, *address, "ddp.py", *steps])
-    assert run.report["fx_hits"] == [[0, 0], [2, 2], *run.report["fx_hits"][2:3], [2, 0]]
+    assert run.report["fx_hits"] == [[0, 0], [2, 2], [2, 2], [2, 0]]
     assert run.report["traced"] == [[True, True]] * 3 + [[False, True]]
     assert run.report["refusals"][1].keys() >= {"distributed"} and run.warnings == []

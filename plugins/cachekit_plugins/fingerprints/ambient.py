@@ -4,9 +4,9 @@ import importlib
 import sys
 from typing import Any
 
-from cachekit.key import digest
+from cachekit import digest
+from cachekit_plugins.common.switches import live_settings
 from cachekit_plugins.fingerprints.toolchain import set_variables
-from cachekit_plugins.switches import live_settings
 
 # Getters in `torch._C`. They decide which operator an attention, a convolution or a matrix product
 # becomes, and in which layout and precision. One that a version lacks has nothing to decide there.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cachekit_plugins import switches
-from cachekit_plugins.fingerprints import gpu, graph, host, toolchain
+from cachekit_plugins.common import switches
+from cachekit_plugins.fingerprints import gpu, graph_facts, host, toolchain
 
 Facts = Mapping[str, str]
 
@@ -36,5 +36,5 @@ def facts_for(kind: str, subject: Any) -> Facts:
     for source in _BY_KIND.get(kind, ()):
         facts.update(source())
     if kind in ("aot", "fx"):
-        facts.update(graph.graph_facts(kind, subject))
+        facts.update(graph_facts.graph_facts(kind, subject))
     return facts

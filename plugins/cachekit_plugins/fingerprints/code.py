@@ -17,7 +17,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cachekit.messages import describe
+from cachekit.provisional import describe
 from cachekit_plugins.fingerprints import (
     distributed,
     gpu,

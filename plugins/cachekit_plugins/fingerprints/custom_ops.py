@@ -8,7 +8,8 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from cachekit import Refused, op_registrations
+from cachekit import Refused
+from cachekit.provisional import op_registrations
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library_function
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from cachekit.key import digest
+from cachekit import digest
 
 COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp", "symm_mem", "device_mesh")
 PLACEMENT = "rank"  # The name of the fact that ties a key to one rank.
@@ -48,7 +48,7 @@ def is_group_or_mesh(value: Any) -> bool:
     return any(cls.__name__ in names for cls in type(value).__mro__) and _is_placed(value)
 
 
-def standing_in(group_or_mesh: Any) -> str:
+def describe_group_or_mesh(group_or_mesh: Any) -> str:
     """All that this process could read from it."""
     name, dimensions = (getattr(group_or_mesh, one, "") for one in ("group_name", "mesh_dim_names"))
     return f"{placement()} {name} {dimensions} {_layout(group_or_mesh)}"

@@ -5,10 +5,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from cachekit.key import digest
+from cachekit import digest
+from cachekit_plugins.common.switches import live_settings
 from cachekit_plugins.fingerprints import custom_ops, distributed, instances, libraries
 from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
-from cachekit_plugins.switches import live_settings
 
 _PLAIN = (bool, int, float, str)
 _NAME_OR_CALLABLE = ("_solver", "_estimator", "estimate_op_runtime")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cachekit.key import digest
+from cachekit import digest
 from cachekit_plugins.fingerprints.instances import tensor_digest
 
 DYNAMIC_FLOATS = "dynamic floats"

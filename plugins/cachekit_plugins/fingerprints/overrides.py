@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from cachekit import op_registrations
+from cachekit.provisional import op_registrations
 from cachekit_plugins.fingerprints import custom_ops
 from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
 from cachekit_plugins.fingerprints.libraries import has_user_code

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-from cachekit.key import digest
-from cachekit_plugins.switches import live_settings
+from cachekit import digest
+from cachekit_plugins.common.switches import live_settings
 
 _CPP_CONFIG = ("cpp.", "aot_inductor.", "test_configs.use_libtorch")
 _CPP_VARIABLES = ("TORCHINDUCTOR_DEBUG_COMPILE", "TORCHINDUCTOR_DEBUG_SYMBOL")

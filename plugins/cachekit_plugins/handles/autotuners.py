@@ -11,7 +11,8 @@ import types
 from typing import Any
 
 from cachekit import Token
-from cachekit_plugins import folders
+from cachekit.provisional import current_signer
+from cachekit_plugins.common import folders
 from cachekit_plugins.handles import locks, triton_objects
 
 # What a launch leaves behind; `precompile` and the next launch make it again.
@@ -151,9 +152,8 @@ def _strip_static_result(result: Any) -> Token:
 
 def finish_static_result(result: Any) -> None:
     folder, name = os.path.split(_binary_path(result))
-    result.kernel.cubin_path = folders.write_kernel_files(folder, {name: result.kernel.cubin_raw})[
-        name
-    ]
+    paths = folders.write_kernel_files(folder, current_signer(), {name: result.kernel.cubin_raw})
+    result.kernel.cubin_path = paths[name]
 
 
 def _binary_path(result: Any) -> str:

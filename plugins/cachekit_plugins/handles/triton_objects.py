@@ -7,7 +7,8 @@ import sys
 from typing import Any
 
 from cachekit import Token
-from cachekit_plugins import folders
+from cachekit.provisional import current_signer
+from cachekit_plugins.common import folders
 
 # The Python function and what hangs on it. Needed only to compile again, so it is found again by
 # importing its source. None in `fn` is torch's own sign for that.
@@ -69,7 +70,7 @@ def _strip_compiled_kernel(kernel: Any) -> Token:
 
 def finish_compiled_kernel(kernel: Any) -> None:
     kernel.metadata_group = folders.write_kernel_group(
-        kernel_folder(kernel.hash), kernel.metadata_group
+        kernel_folder(kernel.hash), current_signer(), kernel.metadata_group
     )
 
 

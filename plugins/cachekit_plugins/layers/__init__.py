@@ -1,68 +1,72 @@
-"""The built-in layers. Each helps when the one above it misses."""
+"""The built-in layers. Each folder is a group, and each layer helps when the one above misses.
+
+The modules are imported inside the hooks, since the command line loads every plugin.
+"""
+
+from dataclasses import replace
+from types import ModuleType
 
 from cachekit import Layer, hookimpl
 
 
+def _layers_of(*modules: ModuleType) -> list[Layer]:
+    return [replace(module.LAYER, group=module.__name__.split(".")[-2]) for module in modules]
+
+
 @hookimpl
 def cachekit_layers() -> list[Layer]:
-    # Here and not above: the command line loads every plugin, and needs no layer.
-    from cachekit_plugins.layers import (
+    from cachekit_plugins.layers.cpp import cpp_kernels, isa_probes
+    from cachekit_plugins.layers.graphs import (
         audit,
-        best_configs,
         bundles,
-        cpp,
-        cpp_header,
-        first_launch,
-        graph_breaks,
+        compile_leases,
+        graph_cache,
         graph_keys,
-        graphs,
+        shape_profiles,
+    )
+    from cachekit_plugins.layers.safety import (
+        folder_trust,
+        privacy,
+        rank_reads,
+        torch_redis,
+        workers,
+    )
+    from cachekit_plugins.layers.speedups import (
+        cpp_header,
+        graph_breaks,
         hashing,
         idle_workers,
         inductor_import,
-        isa_probes,
-        kernel_order,
-        kernels,
         key_listing,
-        leases,
-        multi_kernel,
-        privacy,
-        programs,
-        rank_reads,
-        shape_profiles,
-        timings,
-        triton_autotune,
+    )
+    from cachekit_plugins.layers.triton import (
+        inductor_kernels,
+        kernel_order,
         triton_files,
         triton_modules,
-        workers,
+    )
+    from cachekit_plugins.layers.tuning import (
+        best_configs,
+        first_launch,
+        multi_kernel,
+        timings,
+        triton_autotune,
     )
 
+    # Where two layers wrap one function, the later one is called first.
     return [
-        privacy.TORCH_REDIS,
-        privacy.LAYER,
-        workers.LAYER,
-        idle_workers.LAYER,
-        rank_reads.LAYER,
-        graph_keys.LAYER,
-        hashing.LAYER,
-        bundles.LAYER,
-        cpp.LAYER,
-        cpp_header.LAYER,
-        isa_probes.LAYER,
-        audit.LAYER,
-        graphs.LAYER,
-        leases.LAYER,
-        triton_files.LAYER,
-        triton_modules.LAYER,
-        kernels.LAYER,
-        kernel_order.LAYER,
-        best_configs.LAYER,
-        first_launch.LAYER,
-        timings.LAYER,
-        multi_kernel.LAYER,
-        triton_autotune.LAYER,
-        shape_profiles.LAYER,
-        programs.LAYER,
-        inductor_import.LAYER,
-        key_listing.LAYER,
-        graph_breaks.LAYER,
+        *_layers_of(torch_redis, privacy, workers, folder_trust, rank_reads, idle_workers),
+        *_layers_of(graph_keys, hashing, bundles, cpp_kernels, cpp_header, isa_probes),
+        *_layers_of(audit, graph_cache, compile_leases, shape_profiles),
+        *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
+        *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
+        *_layers_of(inductor_import, key_listing, graph_breaks),
     ]
+
+
+@hookimpl(specname="cachekit_layers", tryfirst=True)
+def cachekit_outermost_layers() -> list[Layer]:
+    """These attach last, so that they also wrap a frame that is served from a trace."""
+    from cachekit_plugins.layers.speedups import gc_tuning, program_prefetch
+
+    return _layers_of(gc_tuning, program_prefetch)

@@ -1,10 +1,10 @@
 """The built-in stores."""
 
-from cachekit import Store, hookimpl
-from cachekit.settings import Settings
-from cachekit_plugins.stores import directory_url, redis_url
-from cachekit_plugins.stores.directory import DirectoryStore
-from cachekit_plugins.stores.redis_store import RedisStore
+from cachekit import Settings, Store, hookimpl
+from cachekit_plugins.stores.directory import directory_url
+from cachekit_plugins.stores.directory.directory_store import DirectoryStore
+from cachekit_plugins.stores.redis import redis_url
+from cachekit_plugins.stores.redis.redis_store import RedisStore
 
 
 @hookimpl

@@ -2,15 +2,14 @@
 
 from types import ModuleType
 
-from cachekit import Cache, Layer, hookimpl
-from cachekit.seams import Seams
+from cachekit import Cache, Layer, Seams, hookimpl
 
 
 def _attach_dynamo(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
     if cache.settings.traces != "off":
-        from cachekit_plugins.traces import frames
+        from cachekit_plugins.traces import frame_cache
 
-        frames.attach(cache, convert_frame, seams)
+        frame_cache.attach(cache, convert_frame, seams)
 
 
 def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
@@ -26,4 +25,4 @@ def cachekit_layers() -> list[Layer]:
         "torch._dynamo.convert_frame": _attach_dynamo,
         "torch._functorch._aot_autograd.autograd_cache": _attach_autograd,
     }
-    return [Layer("traces", attach, needs=("graphs",))]
+    return [Layer("traces", attach, needs=("graphs",), group="traces")]

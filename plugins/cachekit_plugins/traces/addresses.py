@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from cachekit_plugins.traces.refusals import Unprovable, Why
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 
 def require_absent(addresses: Collection[int], value: object, where: str) -> None:
@@ -13,4 +13,4 @@ def require_absent(addresses: Collection[int], value: object, where: str) -> Non
             str(address) in value or f"{address:x}" in value for address in addresses
         )
     if found:
-        raise Unprovable(Why.CONSTANT_RESULT, f"a result of id() is in {where}")
+        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"a result of id() is in {where}")

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from cachekit_plugins.traces import addresses, pickling
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.description import Description
 from cachekit_plugins.traces.frame import Frame
-from cachekit_plugins.traces.made_globals import Made
+from cachekit_plugins.traces.generated_globals import GeneratedGlobal
 from cachekit_plugins.traces.recording import Recording
-from cachekit_plugins.traces.refusals import Unprovable, Why
 
 _LITERALS = (type(None), bool, int, float, str, bytes, tuple)
 
@@ -38,14 +38,19 @@ def _globals_of(module: object) -> object:
     return getattr(sys.modules.get(str(module)), "__dict__", None)
 
 
-def take_apart(
-    recording: Recording, code: CodeType, made: Mapping[str, Made], description: Description
+def serialize(
+    recording: Recording,
+    code: CodeType,
+    made: Mapping[str, GeneratedGlobal],
+    description: Description,
 ) -> Bytecode:
     frame, attempt = recording.frame, recording.attempt
     added = frame.globals.keys() - recording.globals_before - made.keys() - attempt.imports.keys()
     loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     if unknown := sorted(added & loaded):
-        raise Unprovable(Why.UNPORTABLE_GLOBAL, f"Dynamo made the global {unknown[0]} for it")
+        raise UncacheableTrace(
+            BypassReason.UNPORTABLE_GLOBAL, f"Dynamo made the global {unknown[0]} for it"
+        )
     names = {name: number for number, name in enumerate(made)}
     resumes = {address: number for number, address in enumerate(attempt.resumes)}
     described = {
@@ -75,18 +80,20 @@ def take_apart(
 
     for constant in code.co_consts:
         if type(constant) in (dict, list, set) and refer(constant) is None:  # A copy would not do.
-            raise Unprovable(Why.OPAQUE_OBJECT, f"its code holds a {type(constant).__name__}")
+            raise UncacheableTrace(
+                BypassReason.OPAQUE_OBJECT, f"its code holds a {type(constant).__name__}"
+            )
     parts = (code.co_consts, code.co_names, [one.value for one in made.values()])
     arguments = [arguments for _, arguments in attempt.resumes.values()]
     return Bytecode(
         marshal.dumps(code.replace(co_consts=(), co_names=(), co_filename="")),
-        pickling.dumps(parts, refer, Why.UNPORTABLE_GLOBAL),
-        pickling.dumps(arguments, refer, Why.UNPORTABLE_GLOBAL),
+        pickling.dumps(parts, refer, BypassReason.UNPORTABLE_GLOBAL),
+        pickling.dumps(arguments, refer, BypassReason.UNPORTABLE_GLOBAL),
         _lines_of(frame.code),
     )
 
 
-def put_together(
+def deserialize(
     stored: Bytecode, frame: Frame, names: Sequence[str], description: Description
 ) -> tuple[CodeType, list[Any]]:
     """The code, and a value for each of the made globals `names`."""

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from types import CodeType
 
-from cachekit.key import digest
+from cachekit import digest
 
 _RESUME_LINE = re.compile(r"(?<=_at_)\d+$")
 

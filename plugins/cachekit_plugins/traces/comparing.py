@@ -1,9 +1,8 @@
 """Compares a trace that would have been served with a new one, for `check` and for the audit."""
 
-from cachekit import Cache
-from cachekit.key import Key
-from cachekit_plugins.layers import audit, audit_text
-from cachekit_plugins.traces.refusals import Unprovable
+from cachekit import Cache, Key
+from cachekit_plugins.layers.graphs import audit, audit_text
+from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.trace import COMPARED, GRAPH_TEXT, SHAPE_GUARDS, Trace
 
 
@@ -11,8 +10,8 @@ def _differing(stored: Trace, fresh: Trace) -> list[str]:
     return [part for part in COMPARED if stored.outcome[part] != fresh.outcome[part]]
 
 
-def check(cache: Cache, name: str, stored: Trace, fresh: Trace | Unprovable) -> None:
-    if isinstance(fresh, Unprovable):
+def check(cache: Cache, name: str, stored: Trace, fresh: Trace | UncacheableTrace) -> None:
+    if isinstance(fresh, UncacheableTrace):
         what = f"a new trace, which is refused ({fresh})"
     elif parts := _differing(stored, fresh):
         what = f"a new trace in its {' and '.join(parts)}"
@@ -22,16 +21,16 @@ def check(cache: Cache, name: str, stored: Trace, fresh: Trace | Unprovable) -> 
     cache.report_fault(f"check {name}", "trace", text, reason="differs")
 
 
-def run_audit(cache: Cache, key: Key, stored: Trace, fresh: Trace | Unprovable) -> None:
+def run_audit(cache: Cache, key: Key, stored: Trace, fresh: Trace | UncacheableTrace) -> None:
     if difference := _first_differences(stored, fresh):
         cache.withdraw(key)
         audit.report(cache, "trace", key.name, difference)
     else:
-        cache.keep(key)
+        cache.touch(key)
 
 
-def _first_differences(stored: Trace, fresh: Trace | Unprovable) -> str | None:
-    if isinstance(fresh, Unprovable):
+def _first_differences(stored: Trace, fresh: Trace | UncacheableTrace) -> str | None:
+    if isinstance(fresh, UncacheableTrace):
         return f"stored: a trace; compiled now: a refusal ({fresh})"
     parts = _differing(stored, fresh)
     # Inductor adds guards by the sizes that it saw first, and those may be others here.

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from cachekit_plugins.common.switches import live_settings
 from cachekit_plugins.fingerprints.code import fingerprint_if_known
-from cachekit_plugins.switches import live_settings
 from cachekit_plugins.traces.objects import stable_name
 
 _PLAIN = (type(None), bool, int, float, str)

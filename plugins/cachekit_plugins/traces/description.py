@@ -27,6 +27,7 @@ from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function, is_mutable
 from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.objects import (
     ATOMS,
@@ -38,7 +39,6 @@ from cachekit_plugins.traces.objects import (
     stable_name,
     unguarded_properties,
 )
-from cachekit_plugins.traces.refusals import Unprovable, Why
 
 Line = tuple[str, str]  # What it is about, and what is so.
 
@@ -136,7 +136,9 @@ class Description:
             self._waiting.append((value, depth))
             self._unguarded += depth is not Depth.GUARDED
             if self._unguarded > _MOST_UNGUARDED_OBJECTS:
-                raise Unprovable(Why.OPAQUE_OBJECT, "its code holds too many objects to compare")
+                raise UncacheableTrace(
+                    BypassReason.OPAQUE_OBJECT, "its code holds too many objects to compare"
+                )
         return f"#{number}"
 
     def _each(self, values: Iterable[object], depth: Depth) -> str:
@@ -224,7 +226,9 @@ class Description:
             return f"{getattr(obj, '__module__', '')} {obj.__qualname__} {owner}"
         if issubclass(kind, torch.Tensor):
             if depth is Depth.WHOLE:
-                raise Unprovable(Why.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor")
+                raise UncacheableTrace(
+                    BypassReason.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor"
+                )
             return self._tensor_text(obj) if depth is Depth.GUARDED else ""
         if (
             custom_ops.is_operator(obj)
@@ -239,7 +243,7 @@ class Description:
         if package == "numpy" and kind.__name__ != "ndarray":
             return "" if depth is Depth.GUARDED else repr(obj)
         if distributed.is_group_or_mesh(obj):
-            return distributed.standing_in(obj)
+            return distributed.describe_group_or_mesh(obj)
         if issubclass(kind, logging.Logger):
             return f"{obj.name} {obj.getEffectiveLevel() if 'isEnabledFor' in self._names else ''}"
         if kind is contextvars.ContextVar:
@@ -281,7 +285,9 @@ class Description:
             type(vars(cls).get("__new__")) is types.BuiltinFunctionType for cls in kind.__mro__[:-1]
         )
         if depth is Depth.WHOLE and not is_plain:
-            raise Unprovable(Why.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}")
+            raise UncacheableTrace(
+                BypassReason.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}"
+            )
         return ""
 
     def _fields_text(self, obj: object, depth: Depth) -> str:
@@ -323,7 +329,9 @@ def _about_untraced_methods(cls: type, members: Mapping[str, Any]) -> Iterator[L
     for name, member in sorted(members.items()):
         label = f"{cls.__qualname__}.{name}"
         if name in _DECIDE_MEMBERSHIP:
-            raise Unprovable(Why.UNCOVERED_CODE, f"{label} runs without being traced")
+            raise UncacheableTrace(
+                BypassReason.UNCOVERED_CODE, f"{label} runs without being traced"
+            )
         is_code = type(member) in (types.FunctionType, classmethod, staticmethod, property)
         if name in _CLASS_HOOKS or (is_constant and is_code and name not in _MAKE_THE_CLASS):
             yield f"what {label} reads", fingerprint(member, label)

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from cachekit import Cache
-from cachekit.key import Key, digest, digest_facts
+from cachekit import Cache, Key, digest, digest_facts
+from cachekit_plugins.common import dynamo_frames
 from cachekit_plugins.fingerprints import toolchain
-from cachekit_plugins.layers import graph_checks, programs, ranks
+from cachekit_plugins.layers.graphs import graph_checks
+from cachekit_plugins.layers.safety import rank_sync
 from cachekit_plugins.traces import configs
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.codes import code_digest
-from cachekit_plugins.traces.refusals import Unprovable, Why
 
 # Raise it when a trace that was stored before would now be refused.
 _REVISION = "2"
@@ -29,7 +30,7 @@ class Frame:
         self.code: CodeType = arguments["code"]
         self.globals: dict[str, Any] = arguments["globals"]
         self.locals: dict[str, Any] = dict(arguments["locals"])
-        self.backend = programs.backend_of(arguments["compiler_fn"])
+        self.backend = dynamo_frames.backend_of(arguments["compiler_fn"])
 
     @property
     def name(self) -> str:
@@ -69,20 +70,28 @@ class Frame:
     def require_ordinary(self) -> None:
         """Refuse what can be told before tracing."""
         if type(self.backend) is not torch._TorchCompileInductorWrapper:
-            raise Unprovable(Why.OTHER_BACKEND, "its backend is not torch.compile's Inductor")
+            raise UncacheableTrace(
+                BypassReason.OTHER_BACKEND, "its backend is not torch.compile's Inductor"
+            )
         if inspect.ismethod(self.arguments["compiler_fn"]):
-            raise Unprovable(Why.DISTRIBUTED, "DDP splits its graph by the buckets of this run")
+            raise UncacheableTrace(
+                BypassReason.DISTRIBUTED, "DDP splits its graph by the buckets of this run"
+            )
         with self.as_in_backend():
             inductor = torch._inductor.config
-            if graph_checks.reason_to_stand_aside("aot") or not inductor.fx_graph_cache:
-                raise Unprovable(Why.SWITCHED_OFF, "its graphs are not shared")
-            if ranks.waiting_could_hang():
-                raise Unprovable(Why.DISTRIBUTED, "ranks talk to each other while they compile")
+            if graph_checks.bypass_reason("aot") or not inductor.fx_graph_cache:
+                raise UncacheableTrace(BypassReason.SWITCHED_OFF, "its graphs are not shared")
+            if rank_sync.waiting_could_hang():
+                raise UncacheableTrace(
+                    BypassReason.DISTRIBUTED, "ranks talk to each other while they compile"
+                )
             if inductor.triton.cudagraphs or getattr(inductor, "cudagraph_policy", None):
-                raise Unprovable(Why.CUDA_GRAPHS, "CUDA graphs are set up from the traced inputs")
+                raise UncacheableTrace(
+                    BypassReason.CUDA_GRAPHS, "CUDA graphs are set up from the traced inputs"
+                )
             modes = self._special_modes() | {"freezing": inductor.freezing}
         if active := [name for name, value in modes.items() if value]:
-            raise Unprovable(Why.SPECIAL_MODE, f"it is compiled with {active[0]}")
+            raise UncacheableTrace(BypassReason.SPECIAL_MODE, f"it is compiled with {active[0]}")
 
     def key(self, cache: Cache) -> tuple[Key, dict[str, str]]:
         """With what went into it, by name. All that depends on the trace is checked later."""
@@ -92,7 +101,7 @@ class Frame:
         raises_at_breaks = self.arguments["one_graph"], dynamo.utils._get_error_on_graph_break()
         inputs = {
             "its code": code[:12],
-            "model and inputs": digest(*programs.outline(self.locals, sizes=False))[:12],
+            "model and inputs": digest(*dynamo_frames.outline(self.locals, sizes=False))[:12],
             "sizes seen before": digest(*seen)[:12] if seen else "none",
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),
@@ -103,7 +112,7 @@ class Frame:
             "trace revision": _REVISION,
             **toolchain.torch_facts(),
             "numpy": str(getattr(sys.modules.get("numpy"), "__version__", "")),
-            **cache.plugins.fingerprint("trace", self.code),
+            **cache.facts("trace", self.code),
         }
         key = cache.make_key("trace", self.name, [code, digest_facts(facts | inputs)], facts)
         return dataclasses.replace(key, family=code[:16]), inputs

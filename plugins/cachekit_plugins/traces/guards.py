@@ -13,8 +13,8 @@ from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._guards import ChainedSource, Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
-from cachekit_plugins.traces.refusals import Unprovable, Why
 
 # Guards on a whole value, which the text of a guard may show only in part.
 BY_VALUE = frozenset(
@@ -90,7 +90,9 @@ def _check_of(guard: Any) -> Check:
     create, method = guard.create_fn, guard.create_fn_name()
     is_stock = guard.inner_create_fn() is getattr(dynamo_guards.GuardBuilder, method, None)
     if not is_stock or not (method in BY_VALUE or method in _BY_TEXT):
-        raise Unprovable(Why.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}")
+        raise UncacheableTrace(
+            BypassReason.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}"
+        )
     keywords = {
         name: one for name, one in getattr(create, "keywords", {}).items() if name != "value"
     }

@@ -8,14 +8,26 @@ from typing import Any
 
 import torch
 
-from cachekit.messages import describe
+from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces.refusals import Unprovable, Why
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 Reference = tuple[str, Any]
+# Stored traces name their classes. These modules have been renamed since some were written.
+_RENAMED_MODULES = {
+    "cachekit_plugins.traces.evidence": "cachekit_plugins.traces.validator",
+    "cachekit_plugins.traces.graph": "cachekit_plugins.traces.captured_graph",
+}
 
 
-def dumps(value: object, refer: Callable[[Any], Reference | None], why: Why) -> bytes:
+class _Unpickler(pickle.Unpickler):
+    """Finds each of our classes under any name that it has had."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_RENAMED_MODULES.get(module, module), name)
+
+
+def dumps(value: object, refer: Callable[[Any], Reference | None], why: BypassReason) -> bytes:
     """`refer` names each object that the reader has its own of."""
 
     class Pickler(pickle.Pickler):
@@ -36,15 +48,20 @@ def dumps(value: object, refer: Callable[[Any], Reference | None], why: Why) -> 
     written = io.BytesIO()
     try:
         Pickler(written, protocol=5).dump(value)
-    except Unprovable:
+    except UncacheableTrace:
         raise
     except Exception as error:  # noqa: BLE001 - pickling raises many kinds
-        raise Unprovable(why, describe(error)) from None
+        raise UncacheableTrace(why, describe(error)) from None
     return written.getvalue()
 
 
+def loads_plain(data: bytes) -> Any:
+    """Load a pickle that refers to no live object."""
+    return _Unpickler(io.BytesIO(data)).load()
+
+
 def loads(data: bytes, resolve: Callable[[str, Any], object]) -> Any:
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(_Unpickler):
         def persistent_load(self, reference: Reference) -> object:
             return resolve(*reference)
 

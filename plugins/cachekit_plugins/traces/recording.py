@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit.messages import describe
-from cachekit.seams import Seams
+from cachekit import Seams
+from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces import addresses, graph, guards, set_order
+from cachekit_plugins.traces import addresses, captured_graph, guards, set_order
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
-from cachekit_plugins.traces.refusals import Unprovable, Why
 
 _GETTER = re.compile(r"(^|_)(get|is|has|are|current|count|enabled|version|find)(_|$)")
 _ENVIRONMENT_CODE = {
@@ -56,12 +56,12 @@ class Attempt:
     )
     made_globals: dict[str, object] = dataclasses.field(default_factory=dict)
     imports: dict[str, str] = dataclasses.field(default_factory=dict)
-    graphs: list[graph.Seen] = dataclasses.field(default_factory=list)
+    graphs: list[captured_graph.CapturedGraph] = dataclasses.field(default_factory=list)
     recipe: guards.Recipe | None = None
-    refusal: Unprovable | None = None
+    refusal: UncacheableTrace | None = None
 
-    def refuse(self, why: Why, detail: str) -> None:
-        self.refusal = self.refusal or Unprovable(why, detail)
+    def refuse(self, why: BypassReason, detail: str) -> None:
+        self.refusal = self.refusal or UncacheableTrace(why, detail)
 
 
 class Recording:
@@ -83,10 +83,12 @@ def _noting() -> Iterator[Attempt]:
     attempt = recording.attempt if recording else Attempt()
     try:
         yield attempt
-    except Unprovable as refusal:
+    except UncacheableTrace as refusal:
         attempt.refuse(refusal.why, str(refusal))
     except Exception as error:  # noqa: BLE001 - the frame is traced as usual
-        attempt.refuse(Why.SPECIAL_MODE, f"its trace could not be followed ({describe(error)})")
+        attempt.refuse(
+            BypassReason.SPECIAL_MODE, f"its trace could not be followed ({describe(error)})"
+        )
 
 
 def _constant(variable: Any) -> Any:
@@ -108,7 +110,9 @@ def _note_question(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> N
     except LookupError:  # It is about a tensor, which has guards.
         return
     if not hasattr(sys.modules.get(module), name):
-        raise Unprovable(Why.CONSTANT_RESULT, f"{module}.{name} cannot be asked again")
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT, f"{module}.{name} cannot be asked again"
+        )
     if question not in attempt.questions:
         attempt.questions.append(question)
 
@@ -123,14 +127,16 @@ def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator:
     if (method := _ENVIRONMENT_CODE.get(code)) == "__getitem__":
         attempt.variables.append(symbolic_locals["key"])
     elif method:
-        raise Unprovable(Why.WHOLE_ENVIRONMENT, f"it calls os.environ.{method}")
+        raise UncacheableTrace(BypassReason.WHOLE_ENVIRONMENT, f"it calls os.environ.{method}")
 
 
 def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
     try:
         attempt.variables = sorted({str(_constant(name)) for name in attempt.variables})
     except LookupError:
-        raise Unprovable(Why.WHOLE_ENVIRONMENT, "a variable's name is not a constant") from None
+        raise UncacheableTrace(
+            BypassReason.WHOLE_ENVIRONMENT, "a variable's name is not a constant"
+        ) from None
     attempt.made_globals |= {hook.name: frame.globals[hook.name] for hook in output.cleanups}
     attempt.imports = dict(output.import_sources)
     attempt.recipe = guards.recipe_of(frame, output, attempt.left_out)
@@ -149,7 +155,9 @@ def _note_set(reveals_order: Callable[[], bool]) -> None:
     with _noting() as attempt:
         if attempt.output and not attempt.recipe and reveals_order():
             where = attempt.output.current_tx.f_code.co_name
-            attempt.refuse(Why.SET_ORDER, f"{where} goes through a set, in the order of its hashes")
+            attempt.refuse(
+                BypassReason.SET_ORDER, f"{where} goes through a set, in the order of its hashes"
+            )
 
 
 def _runs_str_untraced(builtin: Any) -> bool:
@@ -198,24 +206,28 @@ def attach(seams: Seams) -> None:
         with _noting() as attempt:
             module = self.value.__name__
             if sys.modules.get(module) is not self.value:
-                raise Unprovable(Why.CONSTANT_RESULT, f"{module} cannot be asked again")
+                raise UncacheableTrace(
+                    BypassReason.CONSTANT_RESULT, f"{module} cannot be asked again"
+                )
             attempt.probes.add((module, name))
         return original(self, tx, name)
 
     def call_str(original: Any, self: Any, tx: Any, arg: Any) -> Any:
         with _noting() as attempt:
             if isinstance(arg, variables.UserDefinedObjectVariable):
-                attempt.refuse(Why.CONSTANT_RESULT, "str() of an object may run untraced")
+                attempt.refuse(BypassReason.CONSTANT_RESULT, "str() of an object may run untraced")
         return original(self, tx, arg)
 
     def store_as_constant(original: Any, tx: Any, fn: Any, name: str, *args: Any, **kw: Any) -> Any:
         with _noting() as attempt:
-            attempt.refuse(Why.CONSTANT_RESULT, f"{name} is marked with assume_constant_result")
+            attempt.refuse(
+                BypassReason.CONSTANT_RESULT, f"{name} is marked with assume_constant_result"
+            )
         return original(tx, fn, name, *args, **kw)
 
     def comptime(original: Any, *args: Any, **kwargs: Any) -> Any:
         with _noting() as attempt:
-            attempt.refuse(Why.CONSTANT_RESULT, "it runs a comptime callback")
+            attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
         return original(*args, **kwargs)
 
     def make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
@@ -236,7 +248,7 @@ def attach(seams: Seams) -> None:
         if recording is None:
             return original(self, gm, example_inputs)
         with _noting() as attempt:
-            attempt.graphs.append(graph.inspect_graph(self, gm, example_inputs))
+            attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
             addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
         try:
             return original(self, gm, example_inputs)

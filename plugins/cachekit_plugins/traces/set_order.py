@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cachekit.seams import Seams
+from cachekit import Seams
 
 _REVEAL_THE_ORDER = ("unpack_var_sequence", "tp_iter_impl", "pop", "repr_impl", "tp_repr_impl")
 # What these take from a set ends in a set or in a truth value. That set is watched in its turn.

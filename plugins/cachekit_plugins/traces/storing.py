@@ -6,24 +6,25 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache
-from cachekit.explanation import INPUTS_FILE, inputs_file
-from cachekit.key import Key, digest
-from cachekit.seams import Seams
-from cachekit_plugins.layers import graph_conditions, graph_keys
-from cachekit_plugins.traces import refusals
+from cachekit import Cache, Key, Seams, digest, provisional
+from cachekit.provisional import INPUTS_FILE, inputs_file
+from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
+from cachekit_plugins.traces import bypass
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.recording import Recording, current
-from cachekit_plugins.traces.refusals import Unprovable, Why
 from cachekit_plugins.traces.trace import Trace
 
 
-class _Waiting(NamedTuple):
-    cache: Cache
+class _Unfinished(NamedTuple):
+    """A trace whose graph has not been stored yet."""
+
     name: str
     finish: Callable[[Any], None]
+    pid: int
 
 
-_waiting: dict[str, list[_Waiting]] = {}  # By the key of the AOTAutograd entry.
+class _Waiting(dict[str, list[_Unfinished]]):
+    """The unfinished traces, by the key of their AOTAutograd entry."""
 
 
 def store(
@@ -35,7 +36,7 @@ def store(
     def finish(entry: Any) -> None:
         seconds = traced_seconds
         if why := (graph_conditions.of(entry) or {}).get("unshared"):
-            refusals.report(cache, key.name, Unprovable(Why.UNCACHED_GRAPH, why))
+            bypass.report(cache, key.name, UncacheableTrace(BypassReason.UNCACHED_GRAPH, why))
             return
         if entry is not None:
             trace.graph_guards = entry.guards_expr or ""
@@ -43,23 +44,28 @@ def store(
         variant = key.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
         cache.save(variant, lambda: {**trace.files(), INPUTS_FILE: inputs_file(inputs)}, seconds)
         graph = trace.graph_key and graph_keys.key_for(cache, "aot", trace.graph_key)
-        cache.needs.add_owner(variant, [graph] if graph else [])
+        provisional.add_owner(cache, variant, [graph] if graph else [])
 
     graphs = recording.attempt.graphs
     if trace.graph_key and graphs[0].entry is None:
-        _waiting.setdefault(trace.graph_key, []).append(_Waiting(cache, key.name, finish))
+        unfinished = _Unfinished(key.name, finish, os.getpid())
+        cache.state(_Waiting).setdefault(trace.graph_key, []).append(unfinished)
     else:
         finish(graphs[0].entry if graphs else None)
 
 
-def give_up_waiting() -> None:
-    detail = "its graph was never stored: its backward did not run, or torch does not cache it"
-    while _waiting:
-        for one in _waiting.popitem()[1]:
-            refusals.report(one.cache, one.name, Unprovable(Why.UNCACHED_GRAPH, detail))
-
-
 def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+    waiting = cache.state(_Waiting)
+
+    def report_unfinished() -> None:
+        atexit.unregister(report_unfinished)
+        detail = "its graph was never stored: its backward did not run, or torch does not cache it"
+        while waiting:
+            for trace in waiting.popitem()[1]:
+                if trace.pid == os.getpid():  # A forked child leaves this to its parent.
+                    refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
+                    bypass.report(cache, trace.name, refusal)
+
     def being_traced() -> list[Any]:
         recording = current.get()
         return recording.attempt.graphs[-1:] if recording else []
@@ -83,14 +89,12 @@ def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
             return
         for seen in being_traced():
             seen.entry = entry
-        for one in _waiting.pop(key, ()):
-            with cache.contained("trace", "store a trace"):
-                one.finish(entry)
+        for trace in waiting.pop(key, ()):
+            with cache.suppress_errors("trace", "store a trace"):
+                trace.finish(entry)
 
     seams.wrap(autograd_cache.AOTAutogradCache, "_lookup", lookup)
     seams.wrap(autograd_cache.AOTAutogradCache, "save", save)
     seams.wrap(autograd_cache.GenericAOTAutogradResult, "wrap_post_compile", wrap_post_compile)
-
-
-atexit.register(give_up_waiting)
-os.register_at_fork(after_in_child=_waiting.clear)
+    atexit.register(report_unfinished)
+    seams.on_undo(report_unfinished)

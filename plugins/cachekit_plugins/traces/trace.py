@@ -8,31 +8,36 @@ from typing import Any
 
 import torch
 
-from cachekit import Cache
-from cachekit.entry import Files
-from cachekit.key import digest
+from cachekit import Cache, Files, digest
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.inputs import DYNAMIC_FLOATS
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.layers import graph_keys
-from cachekit_plugins.traces import addresses, bytecode, graph, guards, made_globals, pickling
+from cachekit_plugins.layers.graphs import graph_keys
+from cachekit_plugins.traces import (
+    addresses,
+    bytecode,
+    captured_graph,
+    generated_globals,
+    guards,
+    pickling,
+)
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.codes import code_digest, quoted_names
-from cachekit_plugins.traces.evidence import READ_ERRORS, Dependencies, Evidence, digest_of
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.recording import Attempt, Recording
-from cachekit_plugins.traces.refusals import Unprovable, Why
+from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator, digest_of
 
 _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
 GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"  # Of the outcome too, for the audit.
-# The key has the first, the evidence the next two, and the last only marks a newer entry.
+# The key has the first, the validator the next two, and the last only marks a newer entry.
 _NOT_OF_THE_STAND_IN = ("signer", "triton kernels", CURRENT_DEVICE, DYNAMIC_FLOATS)
 
 
 @dataclasses.dataclass
 class Trace:
     dependencies: Dependencies
-    expected: bytes  # The digest of each line of the evidence.
+    expected: bytes  # The digest of each line of the validator.
     code: bytecode.Bytecode
     sizes_seen: dict[str, Any]
     graph_key: str | None
@@ -40,38 +45,38 @@ class Trace:
     outcome: dict[str, str] = dataclasses.field(default_factory=dict)  # What `check` compares.
 
     def files(self) -> dict[str, bytes]:
-        return {_FILE: pickling.dumps(self, lambda _: None, Why.CONSTANT_RESULT)}
+        return {_FILE: pickling.dumps(self, lambda _: None, BypassReason.CONSTANT_RESULT)}
 
     @staticmethod
     def from_files(files: Files) -> "Trace":
-        trace: Trace = pickle.loads(files[_FILE])
+        trace: Trace = pickling.loads_plain(files[_FILE])
         return trace
 
 
-def prove(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
-    """Raises `Unprovable` unless a reader's evidence would cover all that went into this trace."""
+def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
+    """Raise `UncacheableTrace` unless a reader could validate all that went into this trace."""
     frame, attempt = recording.frame, recording.attempt
     if attempt.refusal:
         raise attempt.refusal
-    made = made_globals.classify(attempt, frame.globals)
+    made = generated_globals.classify(attempt, frame.globals)
     seen = _the_graph(attempt, [one.kind for one in made.values()])
     dependencies = _dependencies(frame, attempt, made, seen)
-    evidence = Evidence(cache, frame, dependencies)
+    validator = TraceValidator(cache, frame, dependencies)
     try:
-        lines = [text for _, text in evidence.lines()]
+        lines = [text for _, text in validator.lines()]
     except Unaccounted as error:
-        raise Unprovable(Why.UNACCOUNTED_CODE, str(error)) from None
+        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, str(error)) from None
     except READ_ERRORS as error:
-        raise Unprovable(
-            Why.UNPORTABLE_GUARD, f"a guard cannot be built again ({error!r})"
+        raise UncacheableTrace(
+            BypassReason.UNPORTABLE_GUARD, f"a guard cannot be built again ({error!r})"
         ) from None
     finally:
-        evidence.installation.undo()
-    _require_same_guards(guarded_code.guard_manager, evidence, list(made), lines[-1])
-    _require_covered(frame, attempt, evidence)
+        validator.installation.undo()
+    _require_same_guards(guarded_code.guard_manager, validator, list(made), lines[-1])
+    _require_covered(frame, attempt, validator)
     if seen:
-        _require_same_graph_key(cache, seen, evidence)
-    code = bytecode.take_apart(recording, guarded_code.code, made, evidence.description)
+        _require_same_graph_key(cache, seen, validator)
+    code = bytecode.serialize(recording, guarded_code.code, made, validator.description)
     expected = b"".join(map(digest_of, lines))
     graph_key = seen.torch_key if seen else None
     kinds = {name: one.kind for name, one in made.items()}
@@ -88,42 +93,47 @@ def prove(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     return Trace(dependencies, expected, code, sizes_seen, graph_key, outcome=outcome)
 
 
-def install(cache: Cache, frame: Frame, trace: Trace, evidence: Evidence) -> Any:
+def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
     """What `_compile` would have returned, or None if the graph is gone."""
     dynamo, compiled = torch._dynamo, None
     if trace.graph_key:
         with frame.as_in_backend():
-            compiled = graph.load(cache, trace.graph_key, trace.graph_guards)
+            compiled = captured_graph.load(cache, trace.graph_key, trace.graph_guards)
         if compiled is None:
             return None
-    names, kinds = evidence.names, trace.dependencies.made_kinds
-    code, values = bytecode.put_together(trace.code, frame, names, evidence.description)
+    names, kinds = validator.names, trace.dependencies.made_kinds
+    code, values = bytecode.deserialize(trace.code, frame, names, validator.description)
     for name, kind, value in zip(names, kinds, values, strict=True):
         if kind == "resume":
-            value = made_globals.resume_function(name, value, frame.globals)
+            value = generated_globals.resume_function(name, value, frame.globals)
         if kind not in ("builtins", "module"):  # The guards have needed these already.
-            evidence.installation.add(name, compiled if kind == "graph" else value)
+            validator.installation.add(name, compiled if kind == "graph" else value)
 
-    evidence.installation.keep_as_long_as(code)
+    validator.installation.keep_as_long_as(code)
     dynamo.utils.orig_code_map[code] = frame.code
     dynamo.convert_frame.output_codes.add(code)
     frame.sizes_seen().update(trace.sizes_seen)
     compile_id = frame.arguments["compile_id"]
     label = f"Torch-Compiled Region: {compile_id}"
-    guarded = dynamo.types.GuardedCode(code, evidence.guard_manager, compile_id, label)
+    guarded = dynamo.types.GuardedCode(code, validator.guard_manager, compile_id, label)
     return dynamo.types.wrap_guarded_code(guarded)
 
 
-def _the_graph(attempt: Attempt, made_kinds: list[str]) -> graph.Seen | None:
+def _the_graph(attempt: Attempt, made_kinds: list[str]) -> captured_graph.CapturedGraph | None:
     if attempt.recipe is None or not made_kinds.count("graph") == len(attempt.graphs) <= 1:
-        raise Unprovable(Why.SPECIAL_MODE, "its trace could not be followed")
+        raise UncacheableTrace(BypassReason.SPECIAL_MODE, "its trace could not be followed")
     if attempt.graphs and attempt.graphs[0].torch_key is None:
-        raise Unprovable(Why.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph")
+        raise UncacheableTrace(
+            BypassReason.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph"
+        )
     return attempt.graphs[0] if attempt.graphs else None
 
 
 def _dependencies(
-    frame: Frame, attempt: Attempt, made: dict[str, made_globals.Made], seen: graph.Seen | None
+    frame: Frame,
+    attempt: Attempt,
+    made: dict[str, generated_globals.GeneratedGlobal],
+    seen: captured_graph.CapturedGraph | None,
 ) -> Dependencies:
     assert attempt.recipe
     codes = {frame.code, *attempt.codes}
@@ -141,7 +151,7 @@ def _dependencies(
         return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
 
     return Dependencies(
-        recipe=pickling.dumps(attempt.recipe, refer, Why.UNPORTABLE_GUARD),
+        recipe=pickling.dumps(attempt.recipe, refer, BypassReason.UNPORTABLE_GUARD),
         made_kinds=[one.kind for one in made.values()],
         made_modules={numbers[n]: one.value for n, one in made.items() if one.kind == "module"},
         imports=attempt.imports,
@@ -153,51 +163,66 @@ def _dependencies(
     )
 
 
-def _require_same_guards(stock: Any, evidence: Evidence, made: list[str], verdict: str) -> None:
+def _require_same_guards(
+    stock: Any, validator: TraceValidator, made: list[str], verdict: str
+) -> None:
     """No guard is dropped: those that a reader builds are, line for line, those of Dynamo."""
-    rebuilt = "\n\n".join(map(guards.without_remarks, guards.text_of(evidence.guard_manager)))
-    for fresh, name in zip(evidence.names, made, strict=True):
+    rebuilt = "\n\n".join(map(guards.without_remarks, guards.text_of(validator.guard_manager)))
+    for fresh, name in zip(validator.names, made, strict=True):
         rebuilt = rebuilt.replace(fresh, name)
     theirs = "\n\n".join(map(guards.without_remarks, guards.text_of(stock)))
     ours, dynamos = Counter(rebuilt.split("\n\n")), Counter(theirs.split("\n\n"))
     if differing := sorted((dynamos - ours) + (ours - dynamos)):
-        raise Unprovable(
-            Why.UNPORTABLE_GUARD, f"{guards.label_of(differing[0])} is not built the same again"
+        raise UncacheableTrace(
+            BypassReason.UNPORTABLE_GUARD,
+            f"{guards.label_of(differing[0])} is not built the same again",
         )
     if verdict != "True":
-        raise Unprovable(Why.UNPORTABLE_GUARD, "its guards do not hold when they are built again")
+        raise UncacheableTrace(
+            BypassReason.UNPORTABLE_GUARD, "its guards do not hold when they are built again"
+        )
 
 
-def _require_covered(frame: Frame, attempt: Attempt, evidence: Evidence) -> None:
-    """Each traced function is one that the evidence describes, or is torch's or Python's."""
-    description = evidence.description
+def _require_covered(frame: Frame, attempt: Attempt, validator: TraceValidator) -> None:
+    """Each traced function is one that the validator describes, or is torch's or Python's."""
+    description = validator.description
     for function in attempt.users_functions:
         if description.number_of(function) is None:
-            raise Unprovable(Why.UNCOVERED_CODE, f"no guard leads to {function.__qualname__}")
+            raise UncacheableTrace(
+                BypassReason.UNCOVERED_CODE, f"no guard leads to {function.__qualname__}"
+            )
     unwatched = {"hash"} if attempt.calls_id else {"hash", "id"}
     for code in (frame.code, *attempt.users_codes):
         if code_digest(code) not in description.codes:
-            raise Unprovable(Why.UNCOVERED_CODE, f"no guard leads to {code.co_name}")
+            raise UncacheableTrace(BypassReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}")
         for name in unwatched.intersection(code.co_names):
             if description.number_of(getattr(builtins, name)) is not None:
-                raise Unprovable(
-                    Why.CONSTANT_RESULT, f"{code.co_name} may keep a result of {name}()"
+                raise UncacheableTrace(
+                    BypassReason.CONSTANT_RESULT, f"{code.co_name} may keep a result of {name}()"
                 )
 
 
-def _require_same_graph_key(cache: Cache, seen: graph.Seen, evidence: Evidence) -> None:
+def _require_same_graph_key(
+    cache: Cache, seen: captured_graph.CapturedGraph, validator: TraceValidator
+) -> None:
     key = graph_keys.key_for(cache, "aot", str(seen.torch_key))
-    made = graph_keys.made_here(str(seen.torch_key))
+    made = graph_keys.record_of(cache, str(seen.torch_key))
     if made and made.unaccounted:
-        raise Unprovable(Why.UNACCOUNTED_CODE, made.unaccounted)
+        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, made.unaccounted)
     if key is None:
-        raise Unprovable(Why.UNCACHED_GRAPH, "what its graph depends on could not be found out")
-    for name in sorted({*key.facts, *evidence.graph_facts}.difference(_NOT_OF_THE_STAND_IN)):
-        if key.facts.get(name) != evidence.graph_facts.get(name):
-            raise Unprovable(Why.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself")
-    described = {id(_innermost(one)) for one in evidence.description.objects if _is_triton(one)}
+        raise UncacheableTrace(
+            BypassReason.UNCACHED_GRAPH, "what its graph depends on could not be found out"
+        )
+    for name in sorted({*key.facts, *validator.graph_facts}.difference(_NOT_OF_THE_STAND_IN)):
+        if key.facts.get(name) != validator.graph_facts.get(name):
+            raise UncacheableTrace(
+                BypassReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
+            )
+    described = {id(_innermost(one)) for one in validator.description.objects if _is_triton(one)}
     if any(id(_innermost(kernel)) not in described for kernel in seen.kernels):
-        raise Unprovable(Why.UNCOVERED_CODE, "no guard leads to one of its Triton kernels")
+        raise UncacheableTrace(
+            BypassReason.UNCOVERED_CODE, "no guard leads to one of its Triton kernels"
+        )
 
 
 def _is_triton(obj: object) -> bool:

@@ -1,0 +1,1 @@
+"""The types and interfaces that plugins see. Import them from `cachekit`."""

@@ -1,0 +1,176 @@
+"""The interfaces through which a layer uses the cache. `cachekit.engine` implements them."""
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from cachekit.api.events import Event
+from cachekit.config.settings import Settings
+from cachekit.format.entry import Entry, Files
+from cachekit.format.key import Key
+from cachekit.util.reasons import Miss
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An artifact's files, with a count of the handles that were stripped from it, by rule."""
+
+    files: Files
+    stripped: Mapping[str, int] = field(default_factory=dict)
+
+
+class Stage(enum.IntEnum):
+    """The kind of work that a lease covers. Work may need a later stage, never an earlier one."""
+
+    TRACING = 0
+    COMPILING = 1
+    CHOOSING = 2  # Several kernels are timed, to pick one.
+    TUNING = 3  # The configurations of one kernel are timed.
+    BUILDING = 4
+
+
+class Lookup(Protocol):
+    """One search for an artifact. It counts as a hit if it still holds an entry when it ends."""
+
+    key: Key | None
+    entry: Entry | None
+    reason: Miss | None
+    detail: str
+    # If a layer sets this, a miss is recorded for `explain` with what went into the key.
+    key_inputs: Callable[[], Mapping[str, str]] | None
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it runs inside another lookup, as a kernel's does while its graph loads."""
+
+    def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
+        """Return the entry under `key`. A `mutable` entry is always read from the remote store."""
+
+    def find_variant(
+        self, key: Key, accept: Callable[[Entry], bool], *, fallback: Key | None = None
+    ) -> Entry | None:
+        """Return the most recently used variant of `key`, or of `fallback`, that `accept` takes."""
+
+    def miss(self, reason: Miss, detail: str = "") -> None:
+        """Drop the entry, and count a miss for this reason."""
+
+    def reject(self, reason: Miss, detail: str) -> None:
+        """Like `miss`, for an entry that is faulty. It warns, or in strict mode raises."""
+
+
+class Leases(Protocol):
+    """Lets one process of a fleet do a piece of work while the others wait for its result."""
+
+    def scope(self, *, blocking: bool = True) -> AbstractContextManager[None]:
+        """Wrap a call that compiles or tunes. Leases are taken only inside one, and end with it.
+
+        In a scope that is not `blocking`, a wait for a build raises `provisional.LeaseBusy`.
+        """
+
+    def try_acquire(self, key: Key, *, stage: Stage) -> None:
+        """Take the lease if it is free, and never wait. Use it before a lookup that should miss."""
+
+    def wait_or_acquire(
+        self,
+        key: Key,
+        look_again: Callable[[], object],
+        *,
+        stage: Stage,
+        holders: int,
+        costly: bool = True,
+    ) -> None:
+        """After a miss, return once `look_again` succeeds or this process should do the work.
+
+        It waits for at most `holders` other processes in turn. Without that limit, a graph that
+        cannot be stored would be compiled by a whole fleet, one machine after the other.
+
+        A holder may have finished just after our miss. Ruling that out takes a round trip, which is
+        spent only on `costly` work.
+        """
+
+    def holds_any(self) -> bool:
+        """Whether any thread of this process holds a lease."""
+
+    def heartbeat(self) -> None:
+        """Report progress. A `TUNING` lease lapses after 30 s without any."""
+
+    def release_all(self) -> None:
+        """End every lease now, because the work needs the processes that wait for it."""
+
+
+@runtime_checkable
+class Cache(Protocol):
+    """What each layer is given. Outside strict mode, no fault of the cache gets past its methods.
+
+    The callables that they take run on the calling thread. One that raises costs one entry.
+    """
+
+    @property
+    def settings(self) -> Settings:
+        """The settings with which the cache was turned on."""
+
+    @property
+    def signer(self) -> str:
+        """A public id of the secret, or an empty string if entries are not signed."""
+
+    @property
+    def leases(self) -> Leases:
+        """The leases of this process."""
+
+    def state(self, kind: type[T]) -> T:
+        """Return this cache's one instance of `kind`. It is dropped when the cache is turned off.
+
+        The instance is made without arguments on first use. Layers that share state ask for the
+        same class.
+        """
+
+    def facts(self, kind: str, subject: object = None) -> dict[str, str]:
+        """Return what the plugins say that such an artifact depends on. It raises if one does."""
+
+    def key(
+        self,
+        kind: str,
+        name: str,
+        identify: Callable[[], Iterable[str | bytes]],
+        subject: object = None,
+    ) -> Key | None:
+        """Return a key over the parts from `identify` and the facts, or None if either failed."""
+
+    def make_key(
+        self, kind: str, name: str, parts: Iterable[str | bytes], facts: Mapping[str, str]
+    ) -> Key:
+        """Return a key over `parts` alone, which must already cover `facts`."""
+
+    def load(self, key: Key, restore: Callable[[Files], T], *, mutable: bool = False) -> T | None:
+        """Return what `restore` makes of the verified files under `key`, or None for a miss."""
+
+    def lookup(self, kind: str, *, counted: bool = True) -> AbstractContextManager[Lookup]:
+        """Open a search with more control than `load` gives. Only a `counted` one is reported."""
+
+    def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
+        """Store what this machine took `seconds` to build. The upload runs in the background."""
+
+    def touch(self, key: Key) -> None:
+        """Record that torch's own copy was used, and upload the entry if the store has lost it."""
+
+    def withdraw(self, key: Key) -> None:
+        """Delete a wrong entry from the local copies and, unless read-only, from the store."""
+
+    def serialize(self, obj: object) -> Snapshot:
+        """Pickle `obj` with its handles stripped by the plugins. It may raise `Refused`."""
+
+    def deserialize(self, files: Files) -> Any:
+        """Rebuild the object in files from `serialize`, with new handles."""
+
+    def emit(self, event: Event) -> None:
+        """Count an event, log it, and pass it to the plugins."""
+
+    def report_fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
+        """Count a fault and warn once for each `topic`. In strict mode it raises instead."""
+
+    def suppress_errors(self, kind: str, task: str) -> AbstractContextManager[None]:
+        """Wrap optional work. An exception becomes the fault "could not `task`"."""

@@ -1,0 +1,16 @@
+"""What the cache reports to plugins."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Event:
+    """`type` is "hit", "miss", "upload", "skip" (an upload that was left out) or "fault"."""
+
+    type: str
+    kind: str = ""
+    key: str = ""
+    name: str = ""
+    reason: str = ""
+    detail: str = ""
+    size: int = 0

@@ -1,0 +1,246 @@
+"""The environment and the arguments of `enable()`, read into one frozen `Settings`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachekit.config import parsing
+from cachekit.errors import SettingsError
+from cachekit.format import key
+from cachekit.util.messages import warn_once
+
+PREFIX = "CACHEKIT_"
+DEFAULT_TTL = 14 * 86400
+UNLIMITED_SIZE = 2**62
+TORCH_SWITCHES = tuple(
+    f"TORCHINDUCTOR_{cache}_REMOTE_CACHE" for cache in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
+)
+TORCH_ADDRESS = tuple(f"TORCHINDUCTOR_REDIS_{part}" for part in ("URL", "HOST", "PORT"))
+# What Kubernetes adds to every pod for a service whose name starts with "cachekit".
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_\w+)?$")
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str = field(default="", repr=False)
+    mode: str = "read-write"
+    secret: bytes | None = field(default=None, repr=False)
+    namespace: str = "default"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ttl: int | None = DEFAULT_TTL
+    summary: bool = True
+    strict: bool = False
+    explain: bool = False
+    traces: str = "off"  # Or "on", or "check".
+    wait: float = 480.0  # Below the ten minutes after which NCCL gives up on a rank.
+    # With the time to notice and report a fault, this keeps its whole cost under 2 s.
+    timeout: float = 1.5
+    flush_timeout: float = 30.0
+    max_entry_size: int = 256 * 10**6
+    max_directory_size: int = 10 * 10**9
+    audit: float = 0.0  # This is the share of processes that audit.
+    disable_layers: tuple[str, ...] = ()
+    log: str = ""  # This is "stderr", "stdout", an absolute path, or empty for no log.
+
+    @property
+    def read_only(self) -> bool:
+        return self.mode == "read-only"
+
+
+def _url(value: object) -> str:
+    url = parsing.text(value)
+    if not url or not url.isprintable():
+        raise ValueError("it is empty or holds a control character")
+    return url
+
+
+def _namespace(value: object) -> str:
+    namespace = parsing.text(value)
+    if not 0 < len(key.escape(namespace)) <= key.MAX_NAMESPACE_LENGTH:
+        raise ValueError(
+            f"it must have 1 to {key.MAX_NAMESPACE_LENGTH} characters, where each byte that is "
+            "not a letter, digit, '.', '_' or '-' counts as three"
+        )
+    return namespace
+
+
+PARSERS: dict[str, Callable[[object], Any]] = {
+    "url": _url,
+    "mode": parsing.mode,
+    "secret": parsing.secret,
+    "secret_file": parsing.secret_in_file,
+    "namespace": _namespace,
+    "labels": parsing.labels,
+    "ttl": parsing.lifetime,
+    "summary": parsing.boolean,
+    "strict": parsing.boolean,
+    "explain": parsing.boolean,
+    "traces": parsing.switch_or_check,
+    "audit": parsing.fraction,
+    "wait": parsing.seconds_or_off,
+    "timeout": parsing.seconds,
+    "flush_timeout": parsing.seconds,
+    "max_entry_size": parsing.size,
+    "max_directory_size": parsing.size,
+    "disable_layers": parsing.names,
+    "log": parsing.log_destination,
+}
+# A default in place of one of these would be weaker than what the user asked for.
+_PROTECTIVE = ("url", "mode", "secret", "secret_file", "namespace", "disable")
+# A default in place of one of these could delete what the user meant to keep.
+_WHEN_NOT_UNDERSTOOD = {
+    "ttl": (None, "What this job uses does not expire"),
+    "max_directory_size": (UNLIMITED_SIZE, "No size cap is applied"),
+}
+
+
+class UnsafeEnvironment(SettingsError):
+    """A protective variable cannot be understood, so the cache must stay off."""
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _read(environ: Mapping[str, str], name: str) -> str:
+    return parsing.clean(environ.get(name, ""))
+
+
+def is_disabled(environ: Mapping[str, str]) -> bool:
+    try:
+        return parsing.boolean(_read(environ, variable("disable")) or "0")
+    except ValueError as error:
+        warn_once("disable", f"{variable('disable')}: {error}. The cache is off.")
+        return True
+
+
+def has_torch_address(environ: Mapping[str, str]) -> bool:
+    return any(_read(environ, name) for name in TORCH_ADDRESS)
+
+
+def has_torch_switch(environ: Mapping[str, str]) -> bool:
+    return any(
+        _read(environ, name).lower() in ("1", "true", "yes", "on") for name in TORCH_SWITCHES
+    )
+
+
+def asks_for_cache(environ: Mapping[str, str]) -> bool:
+    return bool(_read(environ, variable("url"))) or has_torch_switch(environ)
+
+
+def _torch_url(environ: Mapping[str, str]) -> str:
+    url, host, port = (_read(environ, name) for name in TORCH_ADDRESS)
+    if host.count(":") > 1 and not host.startswith("["):
+        host = f"[{host}]"
+    return url or f"redis://{host or 'localhost'}:{port or 6379}"
+
+
+def check_names(environ: Mapping[str, str]) -> None:
+    """Warn of each `CACHEKIT_` variable that is not ours, and refuse a misspelt protection."""
+    known = [*PARSERS, "disable"]
+    for name in sorted(environ):
+        setting = name[len(PREFIX) :].lower()
+        if not name.upper().startswith(PREFIX) or not _read(environ, name):
+            continue
+        if (name == variable(setting) and setting in known) or _SERVICE_LINK.search(name):
+            continue
+        meant = "mode" if setting in ("read_only", "readonly") else parsing.nearest(setting, known)
+        problem = f"{name} is not a setting"
+        if meant:
+            problem += f" (did you mean {variable(meant)}?)"
+        if _is_a_lost_protection(setting, meant, environ[name], environ):
+            raise UnsafeEnvironment(problem)
+        warn_once(name, f"{problem}. It is ignored.")
+
+
+def _is_a_lost_protection(
+    typed: str, meant: str | None, value: str, environ: Mapping[str, str]
+) -> bool:
+    if meant is None or meant == "url" or meant not in _PROTECTIVE:
+        return False
+    if meant == "mode" and "only" not in typed:  # CACHEKIT_MODEL=gpt2 asks for no protection.
+        word = parsing.clean(value).lower()
+        if word != "ro" and "only" not in word:
+            return False
+    return not _read(environ, variable(meant))
+
+
+def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = None) -> Settings:
+    """Arguments beat variables. A bad argument raises; a bad variable warns, or is unsafe."""
+    chosen: dict[str, Any] = {}
+    for name, value in (arguments or {}).items():
+        if value is not None:
+            try:
+                chosen[name] = PARSERS[name](value)
+            except ValueError as error:
+                raise SettingsError(f"{name}: {error}") from None
+    if not _merge_secrets(chosen):
+        raise SettingsError("secret and secret_file differ; give only one")
+
+    check_names(environ)
+    given = {*chosen, "secret_file"} if "secret" in chosen else set(chosen)
+    for name, parse in PARSERS.items():
+        if name in given or not _read(environ, variable(name)):
+            continue
+        try:
+            chosen[name] = parse(environ[variable(name)])
+        except ValueError as error:
+            if name in _PROTECTIVE:
+                raise UnsafeEnvironment(f"{variable(name)}: {error}") from None
+            effect = "The default is used"
+            if name in _WHEN_NOT_UNDERSTOOD:
+                chosen[name], effect = _WHEN_NOT_UNDERSTOOD[name]
+            warn_once(name, f"{variable(name)}: {error}. {effect}.")
+    if not _merge_secrets(chosen):
+        raise UnsafeEnvironment("CACHEKIT_SECRET and CACHEKIT_SECRET_FILE differ; set only one")
+
+    if "url" not in chosen:
+        uses_torch = has_torch_switch(environ) or has_torch_address(environ)
+        chosen["url"] = _torch_url(environ) if uses_torch else _default_directory()
+    return Settings(**chosen)
+
+
+def _merge_secrets(chosen: dict[str, Any]) -> bool:
+    from_file = chosen.pop("secret_file", None)
+    return from_file is None or bool(chosen.setdefault("secret", from_file) == from_file)
+
+
+def load_secret(environ: Mapping[str, str]) -> bytes | None:
+    """The secret alone, for `dumps` and `loads`, which need no other setting."""
+    names = (variable("secret"), variable("secret_file"))
+    return load({name: environ[name] for name in names if name in environ}, {"url": "."}).secret
+
+
+def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[str, str]:
+    """The variables that give a child process the URL, and each of the `arguments`."""
+    names = {"url", *arguments}
+    if names & {"secret", "secret_file"}:
+        names |= {"secret", "secret_file"}  # The one that was not given is cleared.
+    # A secret that came from a file stays out of the environment, which logs and reports copy.
+    file = arguments.get("secret_file")
+    labels = {name: text for name, text in settings.labels.items() if "," not in name + text}
+    written = {
+        **vars(settings),
+        "secret": "" if file else os.fsdecode(settings.secret or b""),
+        "secret_file": parsing.absolute_path(file) if file else "",
+        "disable_layers": ",".join(settings.disable_layers),
+        "labels": ",".join(f"{name}={text}" for name, text in labels.items()),
+        "ttl": settings.ttl or "never",
+        "wait": f"{settings.wait:f}",
+        "timeout": f"{settings.timeout:f}",
+        "flush_timeout": f"{settings.flush_timeout:f}",
+    }
+    # Quoted, so that a value which itself starts and ends with a quote is cleaned only once.
+    return {
+        variable(name): f'"{value}"' if parsing.clean(str(value)) != str(value) else str(value)
+        for name, value in written.items()
+        if name in names
+    }
+
+
+def _default_directory() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("cachekit", appauthor=False)

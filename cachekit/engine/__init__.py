@@ -1,0 +1,1 @@
+"""The implementation of `Cache`: lookups, saves, leases and prefetching."""

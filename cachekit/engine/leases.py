@@ -1,0 +1,249 @@
+"""One compile for a fleet: the first process to miss takes a lease, and the others wait for it.
+
+It cannot deadlock. A lease ends with the call that took it, whatever became of its work.
+A thread waits only while it holds no lease of the same or a later stage, and stages are ordered.
+And every wait is bounded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from cachekit.api.cache import Stage
+from cachekit.api.store import Store
+from cachekit.config.settings import Settings
+from cachekit.errors import StoreError
+from cachekit.format.key import Key, escape
+from cachekit.storage.tiers import Tiers
+from cachekit.storage.writer import MetadataWrite
+from cachekit.util.messages import warn_once
+
+LEASE_SECONDS = 8.0  # How long a dead holder is waited for. It is renewed four times as often.
+LONGEST_HOLD_SECONDS = 1800.0
+# A kernel that talks to other ranks never ends its benchmark while they wait for its lease.
+STALLED_TUNING_SECONDS = 30.0
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 1.0
+
+
+class LeaseBusy(BaseException):
+    """Another process is at this work. It is no `Exception`, so that compilers let it through."""
+
+
+class _Held:
+    """A lease that this process holds. A thread renews it until it is released."""
+
+    def __init__(self, manager: LeaseManager, name: str, holder: str, stage: int) -> None:
+        self.stage = stage
+        self._manager, self._name, self._holder = manager, name, holder
+        self._pid = os.getpid()
+        self._ended = threading.Event()
+        self._busy = threading.Lock()  # A renewal must not come after the release.
+        threading.Thread(target=self._renew, name="cachekit-lease", daemon=True).start()
+
+    def release(self) -> None:
+        """The release joins the writer's queue, so it follows the uploads that others wait for."""
+        # A forked child unwinds through its parent's scopes, whose leases are still in use.
+        if os.getpid() != self._pid or not self._manager.forget(self):
+            return
+
+        def write(store: Store) -> None:
+            with self._busy:
+                self._ended.set()
+            store.release(self._name, self._holder)
+
+        self._manager.tiers.submit(MetadataWrite(write, frees_space=True, on_done=self._ended.set))
+
+    def _renew(self) -> None:
+        give_up = time.monotonic() + LONGEST_HOLD_SECONDS
+        while not self._ended.wait(LEASE_SECONDS / 4) and time.monotonic() < give_up:
+            if self.stage == Stage.TUNING and self._manager.has_stalled():
+                return
+            with self._busy, contextlib.suppress(StoreError):
+                if self._ended.is_set():
+                    return
+                if self._manager.request(self._name, self._holder, polling=True) != self._holder:
+                    return
+
+
+@dataclass
+class WaitBudget:
+    """Shared by all the waits of one graph. It runs from the first of them."""
+
+    give_up: float | None = None  # By `time.monotonic`, which all processes of a machine share.
+
+    def start(self, seconds: float) -> float:
+        if self.give_up is None:
+            self.give_up = time.monotonic() + seconds
+        return self.give_up
+
+
+@dataclass
+class _Scope:
+    outer: _Scope | None
+    budget: WaitBudget
+    blocking: bool
+    taken: list[_Held] = field(default_factory=list)
+
+    def held(self) -> list[_Held]:
+        return self.taken + (self.outer.held() if self.outer else [])
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("cachekit_lease_scope", default=None)
+
+
+def current_budget() -> WaitBudget:
+    scope = _scope.get()
+    return scope.budget if scope else WaitBudget()
+
+
+class LeaseManager:
+    """Implements `cachekit.Leases`, which describes the public methods."""
+
+    def __init__(self, tiers: Tiers, settings: Settings) -> None:
+        self.tiers, self._settings = tiers, settings
+        self._name = f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:6]}"
+        self._numbers = itertools.count()
+        self._held: list[_Held] = []  # On any thread: a backward is compiled on another.
+        self._last_progress = 0.0
+        self._no_waits_until = 0.0
+
+    @contextlib.contextmanager
+    def scope(self, *, budget: WaitBudget | None = None, blocking: bool = True) -> Iterator[None]:
+        """A scope that is given a `budget` ignores those around it, as a worker's job must."""
+        outer = None if budget else _scope.get()
+        scope = _Scope(
+            outer, budget or current_budget(), blocking and (not outer or outer.blocking)
+        )
+        reset = _scope.set(scope)
+        try:
+            yield
+        finally:
+            _scope.reset(reset)
+            for held in scope.taken:
+                held.release()
+
+    def try_acquire(self, key: Key, *, stage: int) -> None:
+        if (scope := self._scope_for(stage)) is not None:
+            name, me = key.hint("lease"), self._new_holder()
+            with contextlib.suppress(StoreError):  # It has been reported.
+                if self.request(name, me, polling=False) == me:
+                    self._hold(scope, name, me, stage)
+
+    def wait_or_acquire(
+        self,
+        key: Key,
+        look_again: Callable[[], object],
+        *,
+        stage: int,
+        holders: int,
+        costly: bool = True,
+    ) -> None:
+        if (scope := self._scope_for(stage)) is None:
+            return
+        name, me = key.hint("lease"), self._new_holder()
+        wait = self._settings.wait
+        with contextlib.suppress(StoreError):  # It has been reported, and we compile.
+            holder = self.request(name, me, polling=False)
+            was_free = holder == me
+            for _ in range(holders):
+                # Or an earlier one of ours, which only waits for its uploads.
+                if holder.startswith(self._name) or time.monotonic() < self._no_waits_until:
+                    break
+                if stage == Stage.BUILDING and not scope.blocking:
+                    raise LeaseBusy
+                self._announce(key, holder)
+                previous, holder = (
+                    holder,
+                    self._wait_for_release(name, me, holder, scope.budget.start(wait)),
+                )
+                if holder == previous:
+                    # Whatever holds that process up would hold up its next piece of work too.
+                    self._no_waits_until = time.monotonic() + wait
+                    warn_once("waited", f"timed out waiting for {holder[:100]}; compiling locally.")
+                    return
+                if holder != me and look_again():
+                    return
+            if holder == me:
+                held = self._hold(scope, name, me, stage)
+                if (costly or not was_free) and look_again():
+                    scope.taken.remove(held)
+                    held.release()
+
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
+    def heartbeat(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def has_stalled(self) -> bool:
+        is_building = any(held.stage == Stage.BUILDING for held in list(self._held))
+        return not is_building and time.monotonic() - self._last_progress > STALLED_TUNING_SECONDS
+
+    def release_all(self) -> None:
+        for held in list(self._held):
+            held.release()
+
+    def _scope_for(self, stage: int) -> _Scope | None:
+        """None if no lease of this stage may be taken now."""
+        settings, scope = self._settings, _scope.get()
+        if scope is None or settings.read_only or not settings.wait:
+            return None
+        # Threads build and tune side by side, and only a graph's work moves between them.
+        ours = scope.held()
+        is_past = any(
+            held.stage >= stage and (held.stage <= Stage.COMPILING or held in ours)
+            for held in list(self._held)
+        )
+        return None if is_past else scope
+
+    def _new_holder(self) -> str:
+        return f"{self._name}.{next(self._numbers)}"
+
+    def _hold(self, scope: _Scope, name: str, me: str, stage: int) -> _Held:
+        held = _Held(self, name, me, stage)
+        self.heartbeat()
+        scope.taken.append(held)
+        self._held.append(held)
+        return held
+
+    def _wait_for_release(self, name: str, me: str, holder: str, give_up: float) -> str:
+        """Whose the lease is once it has left `holder`, or when the time is up."""
+        pause, current = _FIRST_POLL_SECONDS, holder
+        while current == holder and (left := give_up - time.monotonic()) > 0:
+            time.sleep(min(left, pause * random.uniform(0.5, 1)))
+            pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
+            self.heartbeat()
+            current = self.request(name, me, polling=True)
+        return current
+
+    def _announce(self, key: Key, holder: str) -> None:
+        warn_once(
+            "waiting",
+            f"waiting for {holder[:100]}, which is compiling {key.name} (at most "
+            f"{self._settings.wait:g} s for each graph; CACHEKIT_WAIT=0 turns waiting off).",
+        )
+
+    def request(self, name: str, me: str, *, polling: bool) -> str:
+        """Ask the store for a lease or its renewal, and return who holds it."""
+        return self.tiers.remote.write_and_wait(
+            lambda store: store.lease(name, me, LEASE_SECONDS), charged=not polling
+        )
+
+    def forget(self, held: _Held) -> bool:
+        """Return False if the lease had already ended."""
+        try:
+            self._held.remove(held)
+        except ValueError:
+            return False
+        self.heartbeat()
+        return True

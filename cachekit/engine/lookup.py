@@ -1,0 +1,234 @@
+"""One search for an artifact: through the local and the configured store, to a hit or a miss."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+
+from cachekit.api.events import Event
+from cachekit.engine.manifests import Manifests
+from cachekit.engine.prefetch import Prefetcher
+from cachekit.engine.saver import Saver
+from cachekit.engine.stats_publisher import StatsPublisher
+from cachekit.errors import EntryError, StoreError
+from cachekit.format.entry import Entry
+from cachekit.format.hints import MAX_MANIFEST_MEMBERS, MAX_MEMBERS
+from cachekit.format.key import Key, is_variant_suffix
+from cachekit.reporting.explanation import MissRecord
+from cachekit.reporting.reporter import Reporter
+from cachekit.storage.tiers import Tiers
+from cachekit.util.reasons import Miss
+
+_enclosing: ContextVar[TieredLookup | None] = ContextVar("cachekit_lookup", default=None)
+
+
+class TieredLookup:
+    """Implements `cachekit.Lookup`, as a context manager.
+
+    Lookups nest: a graph's kernels are found while the graph loads. The graph's compile time
+    includes theirs, so an outer hit replaces the time saved by the inner ones.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        tiers: Tiers,
+        manifests: Manifests,
+        prefetcher: Prefetcher,
+        saver: Saver,
+        reporter: Reporter,
+        stats_publisher: StatsPublisher,
+        *,
+        counted: bool = True,
+    ) -> None:
+        self._kind, self._counted = kind, counted
+        self._tiers, self._manifests, self._prefetcher = tiers, manifests, prefetcher
+        self._saver, self._reporter, self._stats_publisher = saver, reporter, stats_publisher
+        self._pid = os.getpid()
+        self._parent: TieredLookup | None = None
+        self.key: Key | None = None
+        self.entry: Entry | None = None
+        self.reason: Miss | None = None
+        self.detail = ""
+        self.key_inputs: Callable[[], Mapping[str, str]] | None = None
+        self._rejected = False
+        self._explained_inside = False
+        self._fetched: bytes | None = None  # Set when the entry came from the configured store.
+        self._started = 0.0
+        self._saved_inside = 0.0
+        # Raised when the block ends, since torch swallows errors in the code that calls us.
+        self._strict_error: Exception | None = None
+
+    @property
+    def is_nested(self) -> bool:
+        return self._parent is not None or not self._counted
+
+    def __enter__(self) -> TieredLookup:
+        self._parent = _enclosing.get()
+        self._reset = _enclosing.set(self)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        _enclosing.reset(self._reset)
+        if not self._counted or os.getpid() != self._pid:  # A forked child may unwind through it.
+            return
+        saved = self._saved_inside
+        key, name = (str(self.key), self.key.name) if self.key else ("", "")
+        if self.entry and self.key and error_type is None:
+            saved = self._record_use(self.key, self.entry) - (time.monotonic() - self._started)
+            self._reporter.emit(Event("hit", self._kind, key, name, size=self.entry.size))
+        elif self.reason:
+            saved -= time.monotonic() - self._started if self._started else 0
+            self._reporter.emit(
+                Event("miss", self._kind, key, name, self.reason.value, self.detail)
+            )
+            self._record_miss(self.reason)
+        if self._parent:
+            self._parent._saved_inside += max(saved, 0)
+            self._parent._strict_error = self._parent._strict_error or self._strict_error
+        else:
+            self._reporter.counters.add_seconds_saved(saved)
+            if self.key:
+                self._stats_publisher.send_counters()
+        if self._strict_error and error_type is None:
+            raise self._strict_error
+
+    def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
+        def search_remote() -> None:
+            if mutable or not self._choose_prefetched(lambda: [key]):
+                self._choose([key], self._fetch([key]), remote=True)
+
+        self._begin(key)
+        if mutable or not self._choose([key], self._tiers.local().get([key]), remote=False):
+            self._search_remote(search_remote)
+        return self.entry
+
+    def find_variant(
+        self, key: Key, accept: Callable[[Entry], bool], *, fallback: Key | None = None
+    ) -> Entry | None:
+        self._find_variant(key, accept)
+        reason = self.reason
+        if self.entry or fallback is None or reason not in (Miss.ABSENT, Miss.GUARD_FAILED):
+            return self.entry
+        self._find_variant(fallback, accept)
+        if self.entry is None:
+            self.key = key  # The miss, and the compile that follows, belong to the first key.
+            if not self.is_nested:
+                self._manifests.begin_graph(key)
+            if reason and self.reason is Miss.ABSENT:
+                self.miss(reason)
+        return self.entry
+
+    def _find_variant(self, key: Key, accept: Callable[[Entry], bool]) -> None:
+        local, prefetcher = self._tiers.local(), self._prefetcher
+
+        def variants(suffixes: Iterable[str]) -> list[Key]:
+            # The index is unsigned: it can name only variants of the key that we asked for.
+            return [key.with_suffix(suffix) for suffix in suffixes if is_variant_suffix(suffix)]
+
+        def search_remote() -> None:
+            if self._choose_prefetched(
+                lambda: variants(one.variant for one in prefetcher.variants(key)), accept
+            ):
+                return
+            names = [key.index, key.manifest]
+            index, manifest = self._tiers.remote.read(
+                lambda store, _: store.members(names, MAX_MANIFEST_MEMBERS)
+            )
+            self._manifests.was_read(self._manifests.of_graph(key), manifest)
+            if keys := variants(list(index)[:MAX_MEMBERS]):
+                ahead = [one for one in prefetcher.lacking(manifest, local) if one not in keys]
+                self._choose(keys, self._fetch(keys, ahead), accept, remote=True)
+
+        self._begin(key)
+        if not self.is_nested:
+            self._manifests.begin_graph(key)
+        keys = variants(local.variants(key))
+        if not self._choose(keys, local.get(keys), accept, remote=False):
+            self._search_remote(search_remote)
+
+    def miss(self, reason: Miss, detail: str = "") -> None:
+        self.entry, self.reason, self.detail = None, reason, detail
+
+    def reject(self, reason: Miss, detail: str) -> None:
+        self.miss(reason, detail)
+        if not self._rejected:
+            self._rejected = True
+            self._strict_error = self._reporter.bad_entry(self._kind, self.key, reason, detail)
+
+    def _begin(self, key: Key) -> None:
+        self.key, self._started = key, self._started or time.monotonic()
+        self.miss(Miss.ABSENT)
+
+    def _fetch(self, keys: list[Key], ahead: Sequence[Key] = ()) -> list[bytes | None]:
+        fetch = self._prefetcher.fetch
+        return self._tiers.remote.read(lambda store, progress: fetch(store, progress, ahead, keys))
+
+    def _choose_prefetched(
+        self, candidates: Callable[[], list[Key]], accept: Callable[[Entry], bool] = lambda _: True
+    ) -> bool:
+        prefetcher = self._prefetcher
+        prefetcher.settle()
+        keys = candidates()
+        # A bad copy is not reported: the entry may have been mended since, and is read again.
+        return self._choose(keys, prefetcher.get(keys), accept, remote=True, report=False)
+
+    def _search_remote(self, search: Callable[[], object]) -> None:
+        try:
+            search()
+        except StoreError as fault:
+            self.miss(Miss.STORE_UNAVAILABLE, str(fault))
+            self._strict_error = self._reporter.strict_error(fault)
+
+    def _choose(
+        self,
+        keys: list[Key],
+        blobs: list[bytes | None],
+        accept: Callable[[Entry], bool] = lambda _: True,
+        *,
+        remote: bool,
+        report: bool = True,
+    ) -> bool:
+        asked_for, problem = self.key, None
+        for key, blob in zip(keys, blobs, strict=True):
+            if blob is None:
+                continue
+            try:
+                entry = self._tiers.decode(key, blob)
+            except EntryError as error:
+                problem = problem or (key, error)
+                continue
+            if accept(entry):
+                self.key, self.entry, self._fetched = key, entry, blob if remote else None
+                return True
+            if self.reason is Miss.ABSENT:
+                self.miss(Miss.GUARD_FAILED)
+        if problem and report:
+            self.key, cause = problem
+            self.reject(cause.reason, str(cause))
+            self.key = asked_for
+        return False
+
+    def _record_use(self, key: Key, entry: Entry) -> float:
+        """Returns the compile seconds that the hit spared."""
+        self._prefetcher.drop(key)
+        self._manifests.add(key)
+        if self._fetched is not None:
+            self._saver.keep_fetched(key, self._fetched)
+        elif self._saver.touch(key):
+            return time.monotonic() - self._started  # torch's own files would have served as well.
+        return float(entry.header["compile_seconds"])
+
+    def _record_miss(self, reason: Miss) -> None:
+        """Of nested misses, the innermost has the cause."""
+        key = self.key
+        if key and (self.key_inputs or self._rejected) and not self._explained_inside:
+            with self._reporter.suppress_errors(self._kind, "record a miss"):
+                inputs = {**key.facts, **(self.key_inputs() if self.key_inputs else {})}
+                self._stats_publisher.record_miss(
+                    MissRecord(str(key), key.name, key.family, reason.value, self.detail, inputs)
+                )
+            if self._parent:
+                self._parent._explained_inside = True

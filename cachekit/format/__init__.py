@@ -1,0 +1,1 @@
+"""The stored format: keys, entries, seals and hints."""

@@ -1,0 +1,1 @@
+"""The tools with which torch and Triton are patched."""

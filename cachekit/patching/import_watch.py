@@ -1,0 +1,138 @@
+"""Run a callback once a module has been imported, without importing it ourselves.
+
+torch's compiler modules import each other in circles. Callbacks therefore wait until the outermost
+watched import has finished, when no module is half made.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Callback = Callable[[ModuleType], None]
+ImportScope = Callable[[], contextlib.AbstractContextManager[object]]
+
+COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "triton")
+# Its modules are part of the circles. The package itself comes with a plain `import torch`.
+_AUTOGRAD_PACKAGE = "torch._functorch._aot_autograd"
+
+
+class _Watcher:
+    """A finder on `sys.meta_path` that wraps the loader of each outermost watched import."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[object, tuple[str, Callback]] = {}
+        self.before: dict[object, Callable[[], None]] = {}
+        self.scopes: dict[object, ImportScope] = {}
+        self.prefixes: tuple[str, ...] = (*COMPILER_PACKAGES, _AUTOGRAD_PACKAGE)
+        self.thread = threading.local()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not (self.waiting or self.before or self.scopes) or not name.startswith(self.prefixes):
+            return None
+        if getattr(self.thread, "busy", False):
+            return None
+        self.thread.busy = True
+        try:
+            for finder in list(sys.meta_path):
+                find = getattr(finder, "find_spec", None)
+                spec: ModuleSpec | None = find(name, path, target) if find else None
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
+                    return spec
+        finally:
+            self.thread.busy = False
+        return None
+
+    def run_ready(self, just_finished: ModuleType | None = None) -> None:
+        outer = getattr(self.thread, "finished", None)
+        # Remembered for the callbacks that register further callbacks.
+        finished = self.thread.finished = just_finished or outer
+        try:
+            for ticket, (name, callback) in list(self.waiting.items()):
+                module = sys.modules.get(name)
+                half_made = getattr(getattr(module, "__spec__", None), "_initializing", False)
+                if module is None or (half_made and module is not finished):
+                    continue
+                if self.waiting.pop(ticket, None) is not None:  # Else another thread has run it.
+                    callback(module)
+        finally:
+            self.thread.finished = outer
+
+
+class _NotifyingLoader:
+    """Runs the watcher's callbacks around the work of a real loader."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._is_loaded = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        # This is the last moment at which a callback can import the module and find it whole.
+        while _watcher.before and spec.name.startswith(COMPILER_PACKAGES):
+            loaded_before = sys.modules.get(spec.name)
+            _watcher.before.popitem()[1]()
+            self._is_loaded |= sys.modules.get(spec.name) is not loaded_before
+        return sys.modules[spec.name] if self._is_loaded else self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        if self._is_loaded:
+            return
+        _watcher.thread.busy = True
+        try:
+            with contextlib.ExitStack() as stack:
+                for scope in list(_watcher.scopes.values()):
+                    stack.enter_context(scope())
+                self._loader.exec_module(module)
+        finally:
+            _watcher.thread.busy = False
+        _watcher.run_ready(module)
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, callback: Callback) -> Callable[[], None]:
+    """Call `callback(module)`, at once if `name` is loaded. Returns a function that cancels it.
+
+    The callback runs inside somebody's `import` statement, so it must not raise.
+    """
+    if not name.startswith(_watcher.prefixes) and name not in sys.builtin_module_names:
+        _watcher.prefixes += (name,)
+    cancel = _register(_watcher.waiting, (name, callback))
+    _watcher.run_ready()
+    return cancel
+
+
+def before_compiler_import(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call `callback` once, just before a compiler is imported. Returns a function that cancels."""
+    return _register(_watcher.before, callback)
+
+
+def around_compiler_imports(scope: ImportScope) -> Callable[[], None]:
+    """Run each outermost watched import inside `scope()`. Returns a function that cancels."""
+    return _register(_watcher.scopes, scope)
+
+
+def _register(table: dict[object, Any], value: object) -> Callable[[], None]:
+    ticket = object()
+    table[ticket] = value
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+    def cancel() -> None:
+        table.pop(ticket, None)
+
+    return cancel

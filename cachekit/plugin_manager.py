@@ -1,0 +1,114 @@
+"""Plugin discovery, and a typed front on the hooks."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from cachekit import hookspecs
+from cachekit.errors import CachekitError, SettingsError
+from cachekit.util.messages import describe, redact_url, warn_once
+
+if TYPE_CHECKING:
+    from cachekit.api.events import Event
+    from cachekit.api.layer import Layer
+    from cachekit.api.store import Store
+    from cachekit.config.settings import Settings
+    from cachekit.handles import Token
+
+
+class PluginManager:
+    def __init__(self, plugins: Iterable[object] = ()) -> None:
+        self._manager = pluggy.PluginManager("cachekit")
+        self._manager.add_hookspecs(hookspecs)
+        self._hooks = self._manager.hook
+        self._broken: list[str] = []
+        for plugin in plugins:
+            self._manager.register(plugin)
+
+    def discover(self) -> PluginManager:
+        """Load the installed plugins one at a time, since pluggy stops at the first broken one."""
+        points = importlib.metadata.entry_points(group="cachekit")
+        # pluggy asks the last plugin first, and others must be able to overrule the built-ins.
+        for point in sorted(points, key=lambda p: not p.value.startswith("cachekit_plugins.")):
+            try:
+                plugin = point.load()
+                if not self._manager.is_registered(plugin):
+                    self._manager.register(plugin, point.value)
+                    self._check_hook_names(plugin)
+            except Exception as error:  # noqa: BLE001 - any plugin code may have failed
+                self._broken.append(f"the plugin {point.value} did not load ({describe(error)})")
+        return self
+
+    def _check_hook_names(self, plugin: object) -> None:
+        try:
+            self._manager.check_pending()
+        except pluggy.PluginValidationError:
+            self._manager.unregister(plugin)
+            raise
+
+    def names(self) -> list[str]:
+        return [name for name, plugin in self._manager.list_name_plugin() if plugin is not None]
+
+    def require_all_loaded(self) -> None:
+        """A plugin that did not load may have had key facts or refusals, which we cannot guess."""
+        if self._broken:
+            raise CachekitError(f"{self._broken[0]}; repair or uninstall it")
+
+    def open_store(self, url: str, settings: Settings) -> Store:
+        store: Store | None = self._hooks.cachekit_open_store(url=url, settings=settings)
+        if store is None:
+            raise SettingsError(
+                f"no store serves {redact_url(url)}; use redis://, rediss://, unix://, file:// or "
+                "a path"
+            )
+        return store
+
+    def layers(self) -> list[Layer]:
+        return [layer for layers in reversed(self._hooks.cachekit_layers()) for layer in layers]
+
+    def fingerprint(self, kind: str, subject: object) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        for found in self._hooks.cachekit_fingerprint(kind=kind, subject=subject):
+            for name, value in found.items():
+                # Two plugins may pick one name, and neither fact may be lost.
+                facts[name] = f"{facts[name]} | {value}" if name in facts else str(value)
+        return facts
+
+    def strip(self, obj: object) -> Token | None:
+        token: Token | None = self._hooks.cachekit_strip(obj=obj)
+        return token
+
+    def rehydrate(self, token: Token) -> object:
+        obj = self._hooks.cachekit_rehydrate(token=token)
+        if obj is None:
+            raise CachekitError(f"no installed plugin knows the rule {token.rule!r}")
+        return obj
+
+    def repair(self, kernel: object) -> None:
+        self._hooks.cachekit_repair(kernel=kernel)
+
+    def should_store(self, header: Mapping[str, Any]) -> bool:
+        hook = self._hooks.cachekit_should_store
+        return all(_call(one, header=header) is not False for one in hook.get_hookimpls())
+
+    def event(self, event: Event) -> None:
+        for observer in self._hooks.cachekit_event.get_hookimpls():
+            try:
+                _call(observer, event=event)
+            except Exception as error:  # noqa: BLE001 - an observer must not cost anything else
+                name = observer.plugin_name
+                warn_once(name, f"the plugin {name} failed on an event: {describe(error)}")
+
+
+def _call(implementation: pluggy.HookImpl, **arguments: object) -> object:
+    return implementation.function(*(arguments[name] for name in implementation.argnames))
+
+
+@functools.cache
+def installed() -> PluginManager:
+    return PluginManager().discover()

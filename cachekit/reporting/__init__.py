@@ -1,0 +1,1 @@
+"""Counters, warnings, the log, and the records that explain a miss."""

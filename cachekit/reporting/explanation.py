@@ -1,0 +1,167 @@
+"""Why a lookup missed: the record of a miss, and what sets it apart from the nearest entry."""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cachekit.api.store import Store
+from cachekit.errors import EntryError
+from cachekit.format import entry, hints
+from cachekit.format.entry import Entry
+from cachekit.format.header import make_header
+from cachekit.format.key import Key
+from cachekit.util.reasons import MEANING, Miss
+
+INPUTS_FILE = "inputs.json"  # In a graph entry: what went into its key, by name.
+_RECORD_FILE = "miss.json"
+_RECORD_LIMIT = 10**6
+_RECORD_SECONDS = 7 * 86400
+_CANDIDATES = 8
+_UNSET = "(unset)"
+_WORD_LISTS = ("cpu_flags",)
+
+
+@dataclass(frozen=True)
+class MissRecord:
+    key: str
+    name: str
+    family: str
+    reason: str
+    detail: str
+    inputs: dict[str, str] = field(default_factory=dict)
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        if self.name in _WORD_LISTS and _UNSET not in (self.old, self.new):
+            old, new = set(self.old.split()), set(self.new.split())
+            changes = [f"-{word}" for word in sorted(old - new)]
+            return f"{self.name}: {' '.join(changes + [f'+{w}' for w in sorted(new - old)])}"
+        return f"{self.name}: {self.old} -> {self.new}"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    miss: MissRecord
+    nearest: str | None = None
+    differences: list[Difference] = field(default_factory=list)
+
+    def causes(self) -> list[str]:
+        if self.differences:
+            return [str(difference) for difference in self.differences]
+        miss = self.miss
+        if self.nearest:
+            return [f"nothing that is recorded differs from {self.nearest}"]
+        meaning = MEANING.get(miss.reason, miss.reason)
+        return [f"{meaning}: {miss.detail}" if miss.detail else meaning]
+
+
+def encode_record(record: MissRecord, name: str) -> bytes:
+    """In the format of an entry, so that the same careful decoder reads it. Never signed."""
+    files = {_RECORD_FILE: json.dumps(asdict(record)).encode()}
+    return entry.encode(make_header(name, "miss", record.name), files, None, _RECORD_LIMIT)
+
+
+def write_record(namespace: str, record: MissRecord, ttl: int | None) -> Callable[[Store], None]:
+    identity = uuid.uuid4().hex[:16]
+    name, index = hints.name(namespace, "miss", identity), hints.name(namespace, "misses")
+    blob = encode_record(record, name)
+
+    def write(store: Store) -> None:
+        store.put(name, blob, min(ttl or _RECORD_SECONDS, _RECORD_SECONDS))
+        (before,) = store.members([index], hints.MAX_MEMBERS)
+        store.add_members({index: [identity]}, hints.MAX_MEMBERS, ttl)
+        dropped = [old for old in list(before)[hints.MAX_MEMBERS - 1 :] if old.isalnum()]
+        store.delete([hints.name(namespace, "miss", old[:16]) for old in dropped])
+
+    return write
+
+
+def recent_records(store: Store, namespace: str) -> list[MissRecord]:
+    (identities,) = store.members([hints.name(namespace, "misses")], hints.MAX_MEMBERS)
+    names = [
+        hints.name(namespace, "miss", i[:16]) for i in identities if i.isascii() and i.isalnum()
+    ]
+    records = []
+    for name, blob in zip(names, store.get(names, _RECORD_LIMIT, lambda: None), strict=True):
+        try:
+            fields = json.loads(
+                entry.decode(blob or b"", name, None, _RECORD_LIMIT).files[_RECORD_FILE]
+            )
+            checked: dict[str, Any] = {
+                part: str(fields[part]) for part in ("key", "name", "family", "reason", "detail")
+            }
+            checked.update(inputs=as_texts(fields["inputs"]), time=float(fields["time"]))
+            records.append(MissRecord(**checked))
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            continue  # Expired, damaged or forged.
+    return records
+
+
+def inputs_file(inputs: Mapping[str, str]) -> bytes:
+    return json.dumps(inputs).encode()
+
+
+def inputs_of(found: Entry) -> dict[str, str]:
+    try:
+        inputs = as_texts(json.loads(found.files.get(INPUTS_FILE, b"{}")))
+    except (ValueError, RecursionError):
+        inputs = {}
+    return as_texts(found.header.get("facts")) | inputs
+
+
+def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
+    differences = [
+        Difference(name, old.get(name, _UNSET), new.get(name, _UNSET))
+        # Another torch changes many settings, and must not be lost among them.
+        for name in sorted({*old, *new}, key=lambda name: ("config " in name, name))
+        if old.get(name) != new.get(name)
+    ]
+    if any(one.name == "graph inputs" for one in differences):  # They no longer pair up.
+        differences = [one for one in differences if not one.name.startswith("input ")]
+    # The graph's code follows from much else, so it is worth naming only when nothing else is.
+    return [one for one in differences if one.name != "graph code"] or differences
+
+
+def explain(
+    store: Store, miss: MissRecord, limit: int, progress: Callable[[], None] = lambda: None
+) -> Explanation:
+    """Reads a few entries that the hints name, checked by their checksum, and unpickles none."""
+    key = Key.parse(miss.key, family=miss.family)
+    if miss.reason != Miss.ABSENT.value or key is None or not key.family:
+        return Explanation(miss)
+    same_operators, recent = store.members(hints.related(key), hints.MAX_MEMBERS)
+    for tails in (same_operators, recent):
+        # Not the entry that this very miss went on to store.
+        others = [one for one in map(key.sibling, tails) if one and one.digest != key.digest]
+        names = [str(other) for other in others[:_CANDIDATES]]
+        candidates = []
+        for name in names:
+            progress()
+            try:
+                found = entry.decode(
+                    store.get([name], limit, progress)[0] or b"", name, None, limit
+                )
+            except EntryError:
+                continue
+            created = found.header.get("created")
+            # With other operators, only an earlier form of the same function is worth comparing.
+            is_related = tails is same_operators or found.header.get("name") == miss.name
+            if is_related and isinstance(created, float) and created <= miss.time:
+                candidates.append(Explanation(miss, name, compare(inputs_of(found), miss.inputs)))
+        if candidates:
+            return min(candidates, key=lambda candidate: len(candidate.differences))
+    return Explanation(miss)
+
+
+def as_texts(mapping: Any) -> dict[str, str]:
+    return {str(k): str(v) for k, v in mapping.items()} if isinstance(mapping, dict) else {}

@@ -1,0 +1,94 @@
+"""Turns what happens in the cache into events, warnings and the errors of strict mode."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from cachekit.api.events import Event
+from cachekit.config.settings import Settings
+from cachekit.errors import CachekitError, EntryError, Refused, StoreError
+from cachekit.format.key import Key
+from cachekit.reporting import event_log
+from cachekit.reporting.counters import Counters
+from cachekit.util.messages import describe, redact_url, warn_once
+from cachekit.util.reasons import Miss, Skip
+
+
+class Reporter:
+    """Every event goes through here, to the counters, the log and `observe`."""
+
+    def __init__(
+        self, settings: Settings, counters: Counters, observe: Callable[[Event], None]
+    ) -> None:
+        self._settings = settings
+        self._observe = observe
+        self.counters = counters
+
+    def emit(self, event: Event) -> None:
+        self.counters.count(event)
+        if self._settings.log:
+            event_log.write(self._settings.log, event)
+        self._observe(event)
+
+    def skip(self, key: Key, reason: Skip, detail: str = "") -> None:
+        self.emit(Event("skip", key.kind, str(key), key.name, reason.value, detail))
+
+    def fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
+        self.emit(Event("fault", kind, reason=reason, detail=text))
+        if self._settings.strict:
+            raise CachekitError(text)
+        warn_once(topic, text)
+
+    @contextlib.contextmanager
+    def suppress_errors(self, kind: str, task: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - optional work must not fail the job
+            self.fault(f"{kind} {task}", kind, f"could not {task}: {describe(error)}.")
+
+    def missing_facts(self, kind: str, error: Exception) -> None:
+        if isinstance(error, Refused):  # A refusal is expected, so it is not counted as a fault.
+            warn_once("facts", f"{error}, so code that depends on it is not cached.")
+        else:
+            cause = f"cannot tell what {kind} artifacts depend on ({describe(error)})"
+            self.fault("facts", kind, f"{cause}, so they are not cached.")
+
+    def bad_entry(
+        self, kind: str, key: Key | None, reason: Miss, detail: str
+    ) -> CachekitError | None:
+        """Report an entry that cannot be used, and return the error to raise in strict mode."""
+        text = f"ignored the entry {key} ({reason.value}): {detail}."
+        self.emit(Event("fault", kind, str(key), reason=reason.value, detail=detail))
+        if self._settings.strict:
+            return CachekitError(text)
+        repairer = "a read-write job" if self._settings.read_only else "this job"
+        warn_once("entry", f"{text} It is compiled again, and {repairer} replaces it.")
+        return None
+
+    def not_saved(self, key: Key, error: Exception) -> None:
+        what = f"did not store the {key.kind} entry {key.name}"
+        if isinstance(error, EntryError) and error.reason is Miss.TOO_LARGE:
+            self.skip(key, Skip.TOO_LARGE, str(error))
+            warn_once("size", f"{what}: {error}. Raise CACHEKIT_MAX_ENTRY_SIZE to store it.")
+        elif isinstance(error, Refused):
+            self.skip(key, Skip.REFUSED, str(error))
+            warn_once("refused", f"{what}: {error}.")
+        else:
+            self.skip(key, Skip.REFUSED, describe(error))
+            self.fault("refused", key.kind, f"{what}: {describe(error)}.")
+
+    def store_fault(self, fault: StoreError) -> None:
+        """It never raises, since it may run on a background thread. See `strict_error`."""
+        self.emit(Event("fault", reason=Miss.STORE_UNAVAILABLE.value, detail=str(fault)))
+        effect = "It is still read." if fault.writes_only else "The job goes on without it."
+        effect = "The rest of it is still used." if fault.some_keys else effect
+        topic = f"store {redact_url(self._settings.url)} {fault.writes_only}"
+        warn_once(topic, self._describe(fault) + ("" if self._settings.strict else f" {effect}"))
+
+    def strict_error(self, fault: StoreError) -> CachekitError | None:
+        """The error that the compiling thread must raise for this fault, if any."""
+        return CachekitError(self._describe(fault)) if self._settings.strict else None
+
+    def _describe(self, fault: StoreError) -> str:
+        verb = "write to" if fault.writes_only else "use"
+        remedy = f" {fault.remedy}." if fault.remedy else ""
+        return f"cannot {verb} {redact_url(self._settings.url)}: {str(fault).rstrip('.')}.{remedy}"

@@ -1,0 +1,173 @@
+"""Everything that is written to the configured store, in order, on one thread that sees bytes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cachekit.api.events import Event
+from cachekit.api.store import Store
+from cachekit.config.settings import Settings
+from cachekit.errors import StoreError
+from cachekit.format import hints
+from cachekit.format.key import Key
+from cachekit.storage.remote import RemoteStore
+from cachekit.util.messages import describe
+from cachekit.util.reasons import Skip
+
+_JOB_OVERHEAD_BYTES = 1024  # So that jobs without a value are bounded too.
+_TOUCH_BATCH = 256
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Upload:
+    key: Key
+    blob: bytes
+
+
+@dataclass(frozen=True)
+class Refresh:
+    """Keep an entry alive. If the store lacks it, upload what `own_copy` returns."""
+
+    key: Key
+    own_copy: Callable[[], bytes | None] | None = None
+
+
+@dataclass(frozen=True)
+class MetadataWrite:
+    """The write of a hint. `on_done` runs after it, or when it is given up."""
+
+    write: Callable[[Store], object]
+    size: int = 0
+    frees_space: bool = False  # Worth trying on a store that has just refused a write.
+    on_done: Callable[[], None] = lambda: None
+
+
+Job = Upload | Refresh | MetadataWrite
+
+
+class Writer:
+    def __init__(
+        self, remote: RemoteStore, settings: Settings, emit: Callable[[Event], None]
+    ) -> None:
+        self._remote = remote
+        self._ttl = settings.ttl
+        self._use = hints.use_members(settings.labels)
+        self._capacity = settings.max_entry_size + 1024 * _JOB_OVERHEAD_BYTES
+        self._emit = emit
+        self._changed = threading.Condition()
+        self._queue: deque[Job] = deque()  # A job stays here until it is done.
+        self._queued_bytes = 0
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self.lost_uploads = 0
+        self.last_fault: StoreError | None = None
+
+    def submit(self, job: Job) -> None:
+        if self._remote.outage:
+            self.last_fault = self._remote.outage
+            self._give_up(job, Skip.STORE_UNAVAILABLE)
+            return
+        with self._changed:
+            fits = not self._closed and self._queued_bytes + _weight(job) <= self._capacity
+            if fits:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._run, name="cachekit-write", daemon=True)
+                    thread.start()
+                    self._thread = thread
+                self._queue.append(job)
+                self._queued_bytes += _weight(job)
+                self._changed.notify_all()
+        if not fits:
+            self._give_up(job, Skip.QUEUE_FULL)
+
+    def drain(self, seconds: float) -> bool:
+        """Wait for the queue, but not for a stuck store. Return whether no upload is left in it."""
+        give_up = time.monotonic() + seconds
+        while self._queue and not self._remote.outage and time.monotonic() < give_up:
+            if time.monotonic() > self._remote.write_due:
+                self.last_fault = self._remote.fail(self._remote.timed_out())._detached()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._queue, _POLL_SECONDS)
+        with self._changed:
+            return not any(isinstance(job, Upload) for job in self._queue)
+
+    def close(self) -> int:
+        """Give up what is still queued, and return how many uploads that was."""
+        with self._changed:
+            self._closed = True
+            abandoned = list(self._queue)
+            self._queue.clear()
+            self._changed.notify_all()
+        for job in abandoned:
+            self._give_up(job, Skip.STORE_UNAVAILABLE if self._remote.outage else Skip.EXIT_TIMEOUT)
+        return sum(isinstance(job, Upload) for job in abandoned)
+
+    def _run(self) -> None:
+        while batch := self._next_batch():
+            first = batch[0]
+            try:
+                if isinstance(first, Upload):
+                    self._upload(first)
+                elif isinstance(first, MetadataWrite):
+                    self._remote.write(first.write, first.size, despite_refusal=first.frees_space)
+                    first.on_done()
+                else:
+                    self._refresh([job for job in batch if isinstance(job, Refresh)])
+            except Exception as error:  # noqa: BLE001 - even a plugin's nonsense must not end us
+                if not isinstance(error, StoreError):
+                    error = self._remote.fail(StoreError(describe(error)))
+                self.last_fault = error._detached()
+                if not self._closed:
+                    self._give_up(first, Skip.STORE_UNAVAILABLE)
+            with self._changed:
+                for _ in batch if not self._closed else ():
+                    self._queued_bytes -= _weight(self._queue.popleft())
+                self._changed.notify_all()
+
+    def _next_batch(self) -> list[Job]:
+        """One job, or all the refreshes at the head of the queue."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            batch: list[Job] = []
+            for job in self._queue:
+                if not isinstance(job, Refresh) or len(batch) == _TOUCH_BATCH:
+                    return batch or [job]
+                batch.append(job)
+            return batch
+
+    def _upload(self, job: Upload) -> None:
+        key = job.key
+        self._remote.write(lambda store: store.put(str(key), job.blob, self._ttl), len(job.blob))
+        self._add(hints.listings([key]), hints.MAX_MEMBERS)
+        self._add({key.hint("use"): self._use}, hints.MAX_USES)
+        self._emit(Event("upload", key.kind, str(key), key.name, size=len(job.blob)))
+
+    def _refresh(self, jobs: list[Refresh]) -> None:
+        names = [str(job.key) for job in jobs]
+        present = self._remote.write(lambda store: store.touch(names, self._ttl))
+        alive = [job.key for job, is_present in zip(jobs, present, strict=True) if is_present]
+        # Added and not merely touched: an index may have been evicted without its entries.
+        self._add(hints.listings(alive), hints.MAX_MEMBERS)
+        self._add({key.hint("use"): self._use for key in alive}, hints.MAX_USES)
+        for job in {job.key: job for job in jobs if job.key not in alive}.values():
+            if job.own_copy and (blob := job.own_copy()):
+                self._upload(Upload(job.key, blob))
+
+    def _add(self, additions: dict[str, list[str]], limit: int) -> None:
+        if additions:
+            self._remote.write(lambda store: store.add_members(additions, limit, self._ttl))
+
+    def _give_up(self, job: Job, reason: Skip) -> None:
+        if isinstance(job, MetadataWrite):
+            job.on_done()
+        elif isinstance(job, Upload):
+            self.lost_uploads += 1
+            self._emit(Event("skip", job.key.kind, str(job.key), job.key.name, reason.value))
+
+
+def _weight(job: Job) -> int:
+    size = len(job.blob) if isinstance(job, Upload) else getattr(job, "size", 0)
+    return _JOB_OVERHEAD_BYTES + size

@@ -1,0 +1,1 @@
+"""Helpers that several groups of plugins share."""

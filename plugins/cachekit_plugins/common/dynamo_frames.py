@@ -1,0 +1,37 @@
+"""Reads the arguments with which Dynamo compiles a frame."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def is_inductor(backend: object) -> bool:
+    return "inductor" in (backend, getattr(backend, "compiler_name", None))
+
+
+def backend_of(compiler_fn: Any) -> Any:
+    """What the user chose, inside Dynamo's wrapper for debugging or DDP's for splitting graphs."""
+    splitter = getattr(compiler_fn, "__self__", None)
+    compiler_fn = getattr(splitter, "backend_compile_fn", compiler_fn)
+    return getattr(compiler_fn, "_torchdynamo_orig_backend", compiler_fn)
+
+
+def outline(arguments: Mapping[str, Any], *, sizes: bool) -> Iterator[str]:
+    """What tells apart the models and inputs that pass through one decorator's wrapper."""
+    import torch
+
+    def of_tensor(tensor: Any, with_size: bool) -> str:
+        size = tuple(tensor.shape) if with_size and not tensor.is_nested else tensor.dim()
+        return f"{size} {tensor.dtype} {tensor.device.type}"
+
+    yield f"grad {torch.is_grad_enabled()}"
+    with torch._C.DisableTorchFunction():
+        for name, argument in sorted(arguments.items()):
+            values = argument.values() if type(argument) is dict else argument
+            for value in values if type(argument) in (dict, list, tuple) else [argument]:
+                if issubclass(type(value), torch.nn.Module) and "_modules" in vars(value):
+                    for module in torch.nn.Module.modules(value):
+                        weights = (one for one in module._parameters.values() if one is not None)
+                        yield f"{name} {type(module).__qualname__}"
+                        yield from (of_tensor(weight, True) for weight in weights)
+                elif type(value) is torch.Tensor:
+                    yield f"{name} {of_tensor(value, sizes)}"

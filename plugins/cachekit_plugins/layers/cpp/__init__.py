@@ -1,0 +1,1 @@
+"""The layers for what the C++ compiler builds."""

@@ -1,0 +1,1 @@
+"""The layers for AOTAutograd and FX graphs."""

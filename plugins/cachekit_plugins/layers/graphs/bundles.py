@@ -1,0 +1,77 @@
+"""The Triton kernels inside a graph entry: which go in, and their repair when they come back."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Layer, Seams, provisional
+
+# The binaries of the generated module that was loaded last. When a compile ends, that is its graph.
+_latest_binaries: ContextVar[set[str] | None] = ContextVar("cachekit_binaries", default=None)
+
+
+def _binaries_of(kernels: Iterable[Any]) -> set[str]:
+    from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
+
+    results = (result for kernel in kernels for result in kernel.compile_results)
+    return {triton_hash_to_path_key(result.kernel.hash) for result in results}
+
+
+def _has_its_binaries(autotuner: Any) -> bool:
+    """For one that lacks them, torch prints a traceback before it asks the layers below."""
+    try:
+        for result in autotuner.kernel.compile_results:
+            result.reload_cubin_path()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _attach_modules(cache: Cache, async_compile: ModuleType, seams: Seams) -> None:
+    def wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
+        from torch._inductor.runtime import triton_heuristics
+
+        original(self, scope)
+        held = list(scope.values())
+        held += [k for one in held if "MultiKernelCall" in type(one).__name__ for k in one.kernels]
+        kernels = [one for one in held if isinstance(one, triton_heuristics.CachingAutotuner)]
+        _latest_binaries.set(_binaries_of(kernels) if kernels else None)
+
+    seams.wrap(async_compile.AsyncCompile, "wait", wait)
+
+
+def _attach(cache: Cache, triton_bundler: ModuleType, seams: Seams) -> None:
+    def load_autotuners(original: Any, cls: Any, static_autotuners: Any) -> Any:
+        repaired = []
+        for autotuner in filter(_has_its_binaries, static_autotuners or ()):
+            with cache.suppress_errors("fx", "repair a kernel"):
+                provisional.repair_kernel(cache, autotuner.kernel)
+                repaired.append(autotuner)
+        return original(cls, repaired)
+
+    def begin_compile(original: Any, cls: Any) -> None:
+        _latest_binaries.set(None)
+        original(cls)
+
+    def collect(original: Any, cls: Any) -> Any:
+        # After a benchmark, torch would take the candidates that it launched, and no other kernel.
+        if (own := _latest_binaries.get()) and cls._entries is not None:
+            static = [one for one in cls._static_autotuners if own & _binaries_of([one.kernel])]
+            own = own | _binaries_of(one.kernel for one in static)
+            entries = {one.kernel_hash: one for one in cls._entries if one.kernel_hash in own}
+            cls._entries, cls._static_autotuners = list(entries.values()), static
+            cls._winners = None
+        return original(cls)
+
+    seams.require(triton_bundler.TritonBundler, "_entries", "_static_autotuners")
+    seams.wrap(triton_bundler.TritonBundler, "begin_compile", begin_compile)
+    seams.wrap(triton_bundler.TritonBundler, "collect", collect)
+    seams.wrap(triton_bundler.TritonBundler, "load_autotuners", load_autotuners)
+
+
+LAYER = Layer(
+    "bundles",
+    {"torch._inductor.triton_bundler": _attach, "torch._inductor.async_compile": _attach_modules},
+    needs=("folder_trust",),
+)

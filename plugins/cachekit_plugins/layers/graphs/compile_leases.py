@@ -1,0 +1,37 @@
+"""The leases on graphs. Each ends with the compile that took it, and never spans a step."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Key, Layer, Seams, Stage
+from cachekit_plugins.layers.safety import rank_sync
+
+
+def try_acquire(cache: Cache, key: Key) -> None:
+    """A process that is to trace a graph will miss its FX graph too."""
+    if key.kind == "fx" and cache.leases.holds_any() and not rank_sync.waiting_could_hang():
+        cache.leases.try_acquire(key, stage=Stage.COMPILING)
+
+
+def wait_or_acquire(cache: Cache, key: Key, look_again: Callable[[], object]) -> None:
+    if rank_sync.waiting_could_hang():
+        return
+    if key.kind == "aot":
+        # A training entry comes only with the holder's first backward, so one wait is all it is
+        # worth. Its FX graph is there by then; or, if the holder died, is taken over at that stage.
+        cache.leases.wait_or_acquire(key, look_again, stage=Stage.TRACING, holders=1, costly=False)
+    else:
+        cache.leases.wait_or_acquire(key, look_again, stage=Stage.COMPILING, holders=2)
+
+
+def _attach(cache: Cache, compile_fx: ModuleType, seams: Seams) -> None:
+    def scoped(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with cache.leases.scope():
+            return original(*args, **kwargs)
+
+    seams.wrap(compile_fx, "compile_fx", scoped)
+    seams.wrap(compile_fx, "_compile_fx_inner", scoped)  # A backward enters here, later.
+
+
+LAYER = Layer("leases", {"torch._inductor.compile_fx": _attach})

@@ -1,0 +1,257 @@
+"""AOTAutograd and FX graph entries, with every guard variant.
+
+torch's own folder is asked first. What we fetch never goes there, since torch would unpickle it
+unchecked. The payload is torch's own pickle, so that Mega-Cache can pass it on as it is.
+"""
+
+import base64
+import functools
+import json
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Event, Key, Layer, Lookup, Miss, Seams, Skip, Snapshot, provisional
+from cachekit.provisional import INPUTS_FILE, describe, inputs_file
+from cachekit_plugins.layers.cpp import vector_isa
+from cachekit_plugins.layers.graphs import (
+    audit,
+    compile_leases,
+    donation,
+    graph_checks,
+    graph_conditions,
+    graph_keys,
+    graph_loading,
+    shape_guards,
+)
+from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Found, Search
+from cachekit_plugins.layers.safety import privacy
+
+
+class _Sink:
+    """Stands where torch's remote cache would, to receive the bytes that torch has pickled."""
+
+    def __init__(self) -> None:
+        self.value: dict[str, Any] | None = None
+
+    def put(self, key: str, value: dict[str, Any]) -> None:
+        self.value = value
+
+
+_saving: ContextVar[_Sink | None] = ContextVar("cachekit_graph_sink", default=None)
+
+
+def _stamp(cache: Cache, torch_key: str, artifact: Any) -> None:
+    record = graph_keys.record_of(cache, torch_key)
+    if record is None:
+        # Its key may hold the facts of a cache that has been turned off since.
+        graph_conditions.stamp(artifact, {"unshared": "its compile began before the cache was on"})
+    if record is None or record.start is None:
+        return
+    conditions = record.start.finish()
+    for name in _named_graphs(artifact):
+        part = graph_keys.record_of(cache, name)
+        if part and (why := part.unaccounted or part.unshared):
+            conditions.setdefault("unshared", why)
+    record.unshared = conditions.get("unshared", "")
+    graph_conditions.stamp(artifact, conditions)
+
+
+def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -> None:
+    key, record = graph_keys.key_for(cache, kind, torch_key), graph_keys.record_of(cache, torch_key)
+    value = sink.value
+    if not (value and key and record):
+        return
+    if key.facts.get("guards") == "skipped" or graph_checks.bypass_reason(kind):
+        return
+    if audit.finish(cache, kind, key.name, torch_key, artifact, functools.partial(_peek, cache)):
+        return
+    if record.unshared:
+        reason = Skip.UNRECORDED_CONDITION.value
+        cache.emit(Event("skip", kind, str(key), key.name, reason, record.unshared))
+        return
+
+    def snapshot() -> Snapshot:
+        graphs = graph_checks.compiled_graphs(artifact)
+        for graph in graphs:
+            graph_checks.refuse_local_paths(graph.source_code)
+        files = {
+            GRAPH_FILE: base64.b64decode(value["data"]),
+            CONDITIONS_FILE: json.dumps(graph_conditions.summary(artifact)).encode(),
+            INPUTS_FILE: inputs_file(record.inputs),
+        }
+        return Snapshot(files, {privacy.BLANKED_FIELD: len(graphs)} if graphs else {})
+
+    with cache.suppress_errors(kind, "store a graph"):
+        variant = graph_conditions.variant(key, artifact)
+        cache.save(variant, snapshot, value["time_taken_ms"] / 1000)
+        if kind == "aot":
+            parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
+            provisional.add_owner(cache, variant, filter(None, parts))
+
+
+def _named_graphs(artifact: Any) -> list[str]:
+    """The keys of the FX graphs that an AOTAutograd entry points to."""
+    parts = (getattr(artifact, name, None) for name in ("compiled_fw", "compiled_bw"))
+    return [info[0] for part in parts if (info := getattr(part, "fx_graph_cache_info", None))]
+
+
+def _peek(cache: Cache, torch_key: str, guards: str | None) -> Any:
+    """The FX graph that an AOTAutograd entry names, without counting a hit or a miss."""
+    from torch._inductor.codecache import FxGraphCache
+
+    for graph, _, _ in FxGraphCache.iterate_over_candidates(True, None, torch_key):
+        if graph.guards_expr == guards:
+            return graph
+    key = graph_keys.key_for(cache, "fx", torch_key)
+    with cache.lookup("fx", counted=False) as lookup:
+        search = key and Search(lookup, key, None, lambda its, _: its == guards, [])
+        return search.found.artifact if search and search.run() and search.found else None
+
+
+def _find(cache: Cache, lookup: Lookup, key: Key, search: Search) -> Found | None:
+    # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
+    is_shared_out = not lookup.is_nested and not audit.is_under_way(cache)
+    if is_shared_out:
+        compile_leases.try_acquire(cache, key)
+    if search.run() is None and is_shared_out and lookup.reason is not Miss.STORE_UNAVAILABLE:
+        compile_leases.wait_or_acquire(cache, key, search.run)
+    return search.found if lookup.entry else None
+
+
+def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+    def iterate_over_candidates(original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        load = graph_loading.current.get()
+        candidates = original(*args, **kwargs)
+        if load is None or graph_checks.guards_are_skipped():
+            return candidates  # type: ignore[no-any-return]
+        return (one for one in candidates if not graph_conditions.first_unmet(one[0], load.start))
+
+    def find_guarded_entry(
+        original: Any,
+        cls: Any,
+        key: str,
+        local: bool,
+        remote_cache: Any,
+        evaluate_guards: Any,
+        hints: Any,
+    ) -> Any:
+        load = graph_loading.current.get()
+        if load is None:  # `CompiledArtifact.load`: the user has chosen this very graph.
+            return original(cls, key, local, None, evaluate_guards, hints)
+        kind = "fx" if cls is codecache.FxGraphCache else "aot"
+        lookup = load.lookup
+        load.begin(key)
+        own = original(cls, key, local, None, evaluate_guards, hints)
+        reason = graph_checks.bypass_reason(kind)
+        our_key = graph_keys.key_for(cache, kind, key)
+        if reason or our_key is None:
+            if own[0] is None:
+                load.bypass(our_key, reason)
+            return own
+        search = Search(lookup, our_key, load.start, evaluate_guards, hints)
+        is_audited = load.start is not None and audit.is_wanted(cache)
+        if own[0] is not None and not is_audited:
+            cache.touch(graph_conditions.variant(our_key, own[0]))
+            return own
+        if own[0] is None:
+            found = _find(cache, lookup, our_key, search)
+        else:
+            found = search.found if search.run() else None
+        if not is_audited:
+            return (*found, {"cache_status_detailed": "hit"}) if found else own
+
+        stored = [audit.Stored(found.artifact, lookup.key)] if found and lookup.key else []
+        if own[0] is not None:
+            file = os.path.join(cls._get_tmp_dir_for_key(key), codecache.sha256_hash(own[1]))
+            stored.append(audit.Stored(own[0], file))
+        audit.begin(cache, key, stored)
+        if not stored:
+            return own
+        lookup.miss(Miss.AUDITED)
+        return None, None, {"cache_status_detailed": "full_miss"}
+
+    seams.require(codecache, "sha256_hash")
+    seams.wrap(codecache.GuardedCache, "iterate_over_candidates", iterate_over_candidates)
+    seams.wrap(codecache.GuardedCache, "find_guarded_entry", find_guarded_entry)
+
+
+def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+    def lookup_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with graph_loading.loading(cache, "fx") as load:
+            lookup = load.lookup
+            try:
+                graph, info = original(*args, **kwargs)
+            except Exception as error:
+                if lookup.entry is None:
+                    raise
+                lookup.reject(Miss.UNLOADABLE, describe(error))
+                graph, info = None, {"cache_status_detailed": "full_miss"}
+            if graph is None and lookup.entry:
+                lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
+            load.finish(loaded=graph is not None)
+            return graph, info
+
+    def save_graph(
+        original: Any,
+        key: str,
+        compiled_graph: Any,
+        example_inputs: Any,
+        local: bool,
+        remote_cache: Any,
+    ) -> None:
+        sink = _Sink()
+        _stamp(cache, key, compiled_graph)
+        original(key, compiled_graph, example_inputs, local, sink)
+        _save(cache, "fx", key, compiled_graph, sink)
+
+    _attach_lookup(cache, codecache, seams)
+    seams.require(codecache, "get_hash")
+    seams.wrap(codecache.FxGraphCache, "_lookup_graph", lookup_graph)
+    seams.wrap(codecache.FxGraphCache, "_save_graph", save_graph)
+
+
+def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+    def try_load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with graph_loading.loading(cache, "aot") as load:
+            lookup = load.lookup
+            result = original(*args, **kwargs)
+            compiled = result[0] if isinstance(result, tuple) else result
+            if compiled is None and lookup.entry:
+                lookup.miss(Miss.INCOMPLETE, "a graph that it needs is missing or did not load")
+            load.finish(loaded=compiled is not None)
+            return result
+
+    def save(original: Any, key: str, entry: Any, remote: bool) -> None:
+        sink = _Sink()
+        _stamp(cache, key, entry)
+        reset = _saving.set(sink)
+        try:
+            original(key, entry, True)
+        finally:
+            _saving.reset(reset)
+        _save(cache, "aot", key, entry, sink)
+
+    seams.wrap(autograd_cache.AOTAutogradCache, "try_load", try_load)
+    seams.wrap(autograd_cache.AOTAutogradCache, "save", save)
+    seams.wrap(autograd_cache.AOTAutogradCache, "get_remote_cache", lambda _: _saving.get())
+
+
+def _attach_output_code(cache: Cache, output_code: ModuleType, seams: Seams) -> None:
+    vector_isa.attach(cache, output_code, seams)
+    donation.attach_graphs(cache, output_code, seams)
+
+
+LAYER = Layer(
+    "graphs",
+    {
+        "torch._inductor.codecache": _attach_fx,
+        "torch._inductor.output_code": _attach_output_code,
+        "torch.fx.experimental.symbolic_shapes": shape_guards.attach,
+        "torch._functorch._aot_autograd.aot_autograd_result": donation.attach_autograd,
+        "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
+    },
+    needs=("graph_keys", "rank_reads", "privacy", "bundles", "cpp"),
+)

@@ -1,0 +1,136 @@
+"""What a compile turned out to depend on, beyond its key and its guards.
+
+It is stamped on the finished graph, so that torch's own files carry it as well as our entries.
+"""
+
+import json
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from cachekit import Cache, Key, digest
+from cachekit_plugins.fingerprints import distributed
+from cachekit_plugins.fingerprints.graph_facts import GraphSubject, nodes_of, values_of
+from cachekit_plugins.layers.cpp import vector_isa
+from cachekit_plugins.layers.graphs import donation, graph_checks, shape_guards
+from cachekit_plugins.layers.safety import out_of_memory, rank_reads
+
+_STAMP = "cachekit_conditions"
+# The stamp is a dict of plain values, so that a torch without cachekit can load the graph too.
+Stamp = dict[str, Any]
+
+
+class CompileStart:
+    """How things stood when a graph's key was made."""
+
+    def __init__(self, cache: Cache, subject: GraphSubject, *, is_backward: bool) -> None:
+        from torch._inductor.codecache import FxGraphCache
+
+        self.assumed, self.hints = "", []
+        self.donated = donation.donated_inputs() if is_backward else []
+        self._cache, self._reads = cache, rank_reads.mark(cache)
+        self._failed_allocations = out_of_memory.count()
+        self._shape_env = None
+        shape_env = FxGraphCache._get_shape_env()
+        if shape_env is None or graph_checks.guards_are_skipped() or not shape_env.var_to_range:
+            return
+        nodes = list(nodes_of(subject.graph_module))
+        symints = FxGraphCache._filter_backed_symints(subject.example_inputs)
+        self._shape_env, self._old_guards = weakref.ref(shape_env), len(shape_env.guards)
+        self._symbols = shape_guards.symbols_in(values_of(subject.example_inputs, nodes))
+        self._sizes = shape_guards.symbols_in(symints)
+        self.assumed = shape_guards.known_so_far(shape_env, symints) if symints else ""
+        self.hints = [str(one.node.hint) for one in symints]
+
+    def finish(self) -> Stamp:
+        reads = rank_reads.since(self._cache, self._reads)
+        sizes = distributed.group_sizes()
+        named = (read.removeprefix(rank_reads.SIZE_OF) for read in reads)
+        groups = sorted(set(named) - reads)
+        is_placed = rank_reads.RANK in reads or not sizes.keys() >= set(groups)
+        stamp = {
+            "assumed": self.assumed,
+            "hints": self.hints,
+            "donated": self.donated,
+            "group sizes": {} if is_placed else {name: sizes[name] for name in groups},
+            "placement": distributed.placement() if is_placed else "",
+            "unshared": self._why_unshared(reads),
+        }
+        return {name: value for name, value in stamp.items() if value}
+
+    def _why_unshared(self, reads: set[str]) -> str:
+        if rank_reads.COLLECTIVE in reads:
+            return "ranks talked to each other while they compiled it"
+        if out_of_memory.count() != self._failed_allocations:
+            return "the GPU ran out of memory while it was compiled"
+        shape_env = self._shape_env and self._shape_env()
+        lost = shape_env and shape_guards.first_lost(
+            shape_env, self._symbols, self._sizes, self._old_guards
+        )
+        return f"it rests on the guard {lost}, which torch does not keep" if lost else ""
+
+
+def stamp(artifact: Any, conditions: Stamp) -> None:
+    setattr(artifact, _STAMP, conditions)
+    for graph in graph_checks.compiled_graphs(artifact):
+        vector_isa.stamp(graph)
+        setattr(graph, _STAMP, conditions)
+
+
+def of(artifact: Any) -> Stamp | None:
+    """None for a graph of the first release."""
+    return getattr(artifact, _STAMP, None)
+
+
+def summary(artifact: Any) -> dict[str, Any]:
+    """What sets one variant apart from the others under the same key."""
+    return {
+        "guards": artifact.guards_expr or "",
+        "cpu": vector_isa.required_host(graph_checks.compiled_graphs(artifact)),
+        **{name: value for name, value in (of(artifact) or {}).items() if name != "hints"},
+    }
+
+
+def key_of_this_rank(key: Key) -> Key | None:
+    """A graph that read its rank has a key of its own, since one key has room for few variants."""
+    return _placed(key, distributed.placement()) if distributed.is_initialized() else None
+
+
+def variant(key: Key, artifact: Any) -> Key:
+    conditions = summary(artifact)
+    if "placement" in conditions:
+        key = _placed(key, conditions["placement"])
+    return key.for_guards(json.dumps(conditions))
+
+
+def _placed(key: Key, placement: str) -> Key:
+    return replace(key, digest=digest(key.digest, placement))
+
+
+def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
+    """Why this process must not use the graph. Its guards are checked elsewhere.
+
+    There is no `start` for a graph that an AOTAutograd entry or a trace names and vouches for.
+    """
+    stamped = of(artifact)
+    conditions = {"assumed": artifact.guards_expr} if stamped is None else stamped
+    if conditions.get("unshared"):
+        return str(conditions["unshared"])
+    if not vector_isa.fits_host(summary(artifact)["cpu"]):
+        return "its C++ is for another CPU"
+    if "placement" in conditions and conditions["placement"] != distributed.placement():
+        return f"it was compiled for the rank {conditions['placement']}"
+    wanted = conditions.get("group sizes")
+    if wanted and not wanted.items() <= distributed.group_sizes().items():
+        return "it was compiled for process groups of other sizes"
+    # torch would add the writer's guards to ours, and they may contradict the ranges set here.
+    assumed = shape_guards.clauses(conditions.get("assumed"))
+    if start and (extra := assumed - shape_guards.clauses(start.assumed)):
+        return f"it was compiled for a program that assumes {min(extra)}"
+    if getattr(artifact, "fx_kwargs", {}).get("is_backward"):
+        offered = donation.donated_inputs()
+        if stamped is None and not donation.overwrites_only(artifact.source_code, offered):
+            return "it may overwrite saved tensors that are still needed"
+        if stamped is not None and stamped.get("donated", []) != offered:
+            return "other saved tensors were donated to it"
+    return None

@@ -1,0 +1,180 @@
+"""Puts our facts into torch's own graph keys, so that torch's local files obey them too."""
+
+import pickle
+import sys
+import uuid
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Event, Key, Layer, Miss, SeamMismatch, Seams, digest_facts, provisional
+from cachekit_plugins.common.graph_activity import GraphActivity
+from cachekit_plugins.fingerprints import overrides
+from cachekit_plugins.fingerprints.graph_facts import GraphSubject
+from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
+from cachekit_plugins.layers.graphs import graph_inputs
+from cachekit_plugins.layers.graphs.graph_checks import guards_are_skipped
+from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
+
+_OLDEST_TORCH = (2, 11)
+_REMEMBERED_KEYS = 2000
+
+
+@dataclass
+class GraphRecord:
+    """What is known of a graph whose key was made in this process."""
+
+    facts: dict[str, str] | None  # None if they could not be had.
+    start: CompileStart | None = None
+    unaccounted: str = ""  # The code that kept the facts from being had.
+    unshared: str = ""  # Why the finished graph cannot be shared.
+    name: str = ""
+    family: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
+
+
+_pending_record: ContextVar[GraphRecord | None] = ContextVar("cachekit_graph", default=None)
+# With torch's own record of the latest key, which holds the graph and goes after the lookup.
+_details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
+    "cachekit_key_details", default=None
+)
+
+
+class _Records(dict[str, GraphRecord]):
+    """The records by torch's key. A training graph is saved only at its first backward."""
+
+
+def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
+    """Return our key for torch's, or None for a graph whose facts could not be gathered.
+
+    An FX key that an AOTAutograd entry names was not made here; the latter's key vouches for it.
+    """
+    record = record_of(cache, torch_key) or GraphRecord({}, name=torch_key)
+    if record.facts is None:
+        return None
+    key = cache.make_key(kind, record.name, [torch_key], record.facts)
+    return replace(key, family=record.family)
+
+
+def record_of(cache: Cache, torch_key: str) -> GraphRecord | None:
+    """Return None if its compile began before the cache was turned on, or in another process."""
+    return cache.state(_Records).get(torch_key)
+
+
+def finish_lookup(cache: Cache, torch_key: str, *, missed: bool) -> None:
+    """Only a miss pays for describing the key's inputs, which explain it and are stored."""
+    record, latest = record_of(cache, torch_key), _details.get()
+    if latest is not None and latest[0] is record:
+        _details.set(None)
+        if missed:
+            latest[0].inputs = graph_inputs.describe(latest[1])
+
+
+def _remember(cache: Cache, torch_key: str) -> None:
+    records = cache.state(_Records)
+    if len(records) >= _REMEMBERED_KEYS:
+        records.pop(next(iter(records)), None)
+    records.pop(torch_key, None)  # Inserted again, it is the last to be dropped.
+    record = records[torch_key] = _pending_record.get() or GraphRecord(None)
+    cache.state(GraphActivity).latest_name = record.name
+    _pending_record.set(None)
+
+
+def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> GraphRecord:
+    try:
+        facts = cache.facts(kind, subject)
+        if kind == "aot":
+            facts |= overrides.of_decompositions(details.aot_config.decompositions)
+        start = CompileStart(cache, subject, is_backward=bool(details.fx_kwargs.get("is_backward")))
+    except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
+        if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
+            return GraphRecord(None, unaccounted=str(error))  # No warning: the next layer serves.
+        provisional.report_missing_facts(cache, kind, error)
+        return GraphRecord(None)
+    if cache.signer:  # What an unsigned job compiled may hold kernels that it fetched.
+        facts["signer"] = cache.signer
+    if guards_are_skipped():
+        facts["guards"] = "skipped"
+    return GraphRecord(facts, start)
+
+
+def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+    if torch_release() < _OLDEST_TORCH:
+        raise SeamMismatch(f"torch {sys.modules['torch'].__version__} is older than 2.11")
+
+    def init_details(
+        original: Any, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(self, gm, example_inputs, *args, **kwargs)
+        kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
+        record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
+        # With no facts, a key that never comes again: torch can still save and load the graph.
+        self.cachekit_facts = (
+            uuid.uuid4().hex if record.facts is None else digest_facts(record.facts)
+        )
+        _drop_what_only_locates(self)
+        _details.set((record, self))
+        _pending_record.set(record)
+        with cache.suppress_errors(kind, "describe a graph"):
+            record.name, record.family = graph_inputs.name_of(self), graph_inputs.family_of(gm)
+
+    def prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+        key_info, cache_info = original(*args, **kwargs)
+        if key_info is None:
+            _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
+        else:
+            _remember(cache, key_info[0])
+        return key_info, cache_info
+
+    seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
+    seams.wrap(codecache.FxGraphCache, "prepare_key", prepare_key)
+
+
+def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+    if not issubclass(autograd_cache.AOTAutogradCacheDetails, autograd_cache.FxGraphHashDetails):
+        raise SeamMismatch("AOTAutograd's key no longer builds on the FX key")
+
+    def autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+        _pending_record.set(None)
+        try:
+            result = original(*args, **kwargs)
+        except Exception as error:
+            _count_uncacheable(cache, "aot", str(error))
+            raise
+        _remember(cache, result[0])
+        return result
+
+    seams.wrap(autograd_cache, "autograd_cache_key", autograd_cache_key)
+
+
+def _drop_what_only_locates(details: Any) -> None:
+    """Where the compiler is and how the cache was turned on say nothing about the graph."""
+    config = getattr(details, "inductor_config", None)
+    if isinstance(config, dict):
+        details.inductor_config = {name: v for name, v in config.items() if name != "cpp.cxx"}
+    pickled = getattr(details, "autograd_config", None)
+    if isinstance(pickled, bytes):
+        settings = pickle.loads(pickled)  # torch pickled it a moment ago, in this process.
+        settings.pop("enable_remote_autograd_cache", None)
+        details.autograd_config = settings
+
+
+def _count_uncacheable(cache: Cache, kind: str, why: str) -> None:
+    cache.emit(Event("miss", kind, reason=Miss.UNCACHEABLE.value, detail=why[:500]))
+
+
+def _remember_rules(cache: Cache, module: ModuleType, seams: Seams) -> None:
+    overrides.remember_table(module)
+
+
+LAYER = Layer(
+    "graph_keys",
+    {
+        overrides.LOWERINGS: _remember_rules,
+        overrides.DECOMPOSITIONS: _remember_rules,
+        "torch._inductor.codecache": _attach_fx,
+        "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
+    },
+)

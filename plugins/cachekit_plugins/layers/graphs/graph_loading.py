@@ -1,0 +1,70 @@
+"""The lookup that lasts for as long as torch takes to find a graph and to load it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from cachekit import Cache, Key, Lookup, Miss, provisional
+from cachekit_plugins.common.graph_activity import GraphActivity
+from cachekit_plugins.layers.graphs import graph_keys
+from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
+
+current: ContextVar["GraphLoad | None"] = ContextVar("cachekit_graph_load", default=None)
+
+
+class _LatestMiss:
+    """When AOTAutograd misses, its FX graphs miss for the same cause, which is recorded once."""
+
+    is_recorded = False
+
+
+class GraphLoad:
+    """One attempt to load a graph. torch's `find_guarded_entry` fills in its lookup."""
+
+    def __init__(self, cache: Cache, kind: str, lookup: Lookup) -> None:
+        self._cache, self._kind = cache, kind
+        self.lookup = lookup
+        self.start: CompileStart | None = None
+        self._torch_key = ""
+        self._record: graph_keys.GraphRecord | None = None
+
+    def begin(self, torch_key: str) -> None:
+        self._torch_key, self._record = torch_key, graph_keys.record_of(self._cache, torch_key)
+        self.start = self._record.start if self._record and not self.lookup.is_nested else None
+
+    def bypass(self, key: Key | None, reason: Miss | None) -> None:
+        """Count a miss without asking the store."""
+        record = self._record
+        self.lookup.key = key
+        if reason or not (record and record.unaccounted):
+            self.lookup.miss(reason or Miss.NO_KEY_FACTS)
+            return
+        self.lookup.miss(Miss.UNACCOUNTED_CODE, record.unaccounted)
+        with self._cache.suppress_errors(self._kind, "record a miss"):
+            reason_name = Miss.UNACCOUNTED_CODE.value
+            provisional.record_miss(self._cache, record.name, reason_name, record.unaccounted)
+
+    def finish(self, *, loaded: bool) -> None:
+        cache, lookup, record = self._cache, self.lookup, self._record
+        with cache.suppress_errors(self._kind, "describe a graph"):
+            graph_keys.finish_lookup(cache, self._torch_key, missed=not loaded)
+        if not loaded and (lookup.key or self._kind == "fx"):
+            cache.state(GraphActivity).announce_miss()
+        latest = cache.state(_LatestMiss)
+        has_a_cause = lookup.reason not in (None, Miss.AUDITED) and not loaded
+        if has_a_cause and (lookup.is_nested or not latest.is_recorded):
+            lookup.key_inputs = lambda: record.inputs if record else {}
+        if self._kind == "aot":
+            latest.is_recorded = bool(lookup.key_inputs and lookup.key)
+
+
+@contextlib.contextmanager
+def loading(cache: Cache, kind: str) -> Iterator[GraphLoad]:
+    if kind == "aot":
+        cache.state(_LatestMiss).is_recorded = False
+    with cache.lookup(kind) as lookup:
+        reset = current.set(load := GraphLoad(cache, kind, lookup))
+        try:
+            yield load
+        finally:
+            current.reset(reset)

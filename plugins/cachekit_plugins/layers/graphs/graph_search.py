@@ -1,0 +1,86 @@
+"""A graph as an entry, and the search for a stored variant that is right for this process."""
+
+import json
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cachekit import Entry, Key, Lookup, Miss
+from cachekit.provisional import describe
+from cachekit_plugins.layers.cpp import vector_isa
+from cachekit_plugins.layers.graphs import graph_checks, graph_conditions, graph_inputs
+
+GRAPH_FILE, CONDITIONS_FILE = "graph.pickle", "conditions.json"
+
+
+class Found(NamedTuple):
+    artifact: Any
+    content: bytes
+
+
+class Search:
+    """It may be run again, as it is after a wait for another process."""
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        key: Key,
+        start: graph_conditions.CompileStart | None,
+        evaluate_guards: Callable[[str, Any], object],
+        hints: Sequence[Any],
+    ) -> None:
+        self._lookup, self._key, self._start = lookup, key, start
+        self._evaluate_guards, self._hints = evaluate_guards, hints
+        self._objections: list[str] = []
+        self._error: Exception | None = None
+        self.found: Found | None = None
+
+    def run(self) -> Entry | None:
+        lookup = self._lookup
+        # Most graphs do not read their rank, and are stored under the key of all ranks.
+        lookup.find_variant(
+            self._key, self._accept, fallback=graph_conditions.key_of_this_rank(self._key)
+        )
+        if lookup.reason is Miss.GUARD_FAILED and self._objections:
+            lookup.detail = self._objections[0]
+        entry = lookup.entry
+        if entry and self._error:
+            lookup.reject(Miss.UNLOADABLE, describe(self._error))
+        return entry
+
+    def _accept(self, entry: Entry) -> bool:
+        if not self._may_fit(entry):
+            return False
+        try:
+            artifact, self._error = _load(entry.files[GRAPH_FILE]), None
+        except Exception as error:  # noqa: BLE001 - the graph is compiled instead
+            self._error = error
+            return True
+        if objection := graph_conditions.first_unmet(artifact, self._start):
+            self._objections.append(objection)
+            return False
+        self.found = Found(artifact, entry.files[GRAPH_FILE])
+        return True
+
+    def _may_fit(self, entry: Entry) -> bool:
+        """What can be told without unpickling the graph."""
+        try:
+            conditions = json.loads(entry.files[CONDITIONS_FILE])
+            guards, evaluate = conditions["guards"], self._evaluate_guards
+            if guards and not evaluate(guards, self._hints):
+                self._objections.append(graph_inputs.failed_guard(guards, self._hints, evaluate))
+                return False
+            return vector_isa.fits_host(conditions["cpu"])
+        except Exception:  # noqa: BLE001 - a guard that cannot be evaluated does not hold
+            return False
+
+
+def _load(content: bytes) -> Any:
+    from torch._inductor.codecache import get_hash
+
+    artifact = pickle.loads(content)
+    for graph in graph_checks.compiled_graphs(artifact):
+        # torch writes the source under this name and trusts what it finds there later, so the name
+        # must follow from the source and not from the entry's say-so.
+        graph.cache_key = get_hash(graph.source_code.strip())
+    return artifact

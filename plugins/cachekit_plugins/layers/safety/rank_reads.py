@@ -1,0 +1,117 @@
+"""Watches what a compile asks of the process groups, since none of it is in torch's keys.
+
+Every way to a rank, a group's size or a collective ends in a method of `ProcessGroup`. Those are
+patched only while torch compiles, so a step pays nothing.
+"""
+
+import contextlib
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FrameType, ModuleType
+from typing import Any
+
+from cachekit import Cache, Layer, Seams
+from cachekit_plugins.fingerprints import distributed
+
+RANK, COLLECTIVE, SIZE_OF = "rank", "collective", "size of "
+_COLLECTIVE_METHODS = re.compile(r"gather|scatter|reduce|broadcast|all_?to_?all|send|recv|barrier")
+# These ask for the rank only to name a file or to start a line.
+_BYSTANDERS = (
+    *("logging", "torch._logging", "torch._dynamo.repro", "torch._dynamo.debug_utils"),
+    *("torch._inductor.debug", "torch.distributed.c10d_logger", "cachekit_plugins."),
+)
+
+_compiling: ContextVar[bool] = ContextVar("cachekit_compiling", default=False)
+
+
+class _Reads(Counter[str]):
+    """How often each question has been asked during a compile."""
+
+
+def mark(cache: Cache) -> Counter[str] | None:
+    """To be given to `since`. None outside a watched compile, where reads would go unseen."""
+    is_watched = _compiling.get() or not distributed.is_initialized()
+    return cache.state(_Reads).copy() if is_watched else None
+
+
+def since(cache: Cache, before: Counter[str] | None) -> set[str]:
+    return {RANK} if before is None else set(cache.state(_Reads) - before)
+
+
+def _asker(frame: FrameType | None) -> str:
+    """The module that wants to know, above torch's own ways of asking."""
+    while frame and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def _is_being_traced() -> bool:
+    """A collective on fake tensors goes into the graph, and nobody waits in it."""
+    native = sys.modules["torch"]._C
+    return native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE) is not None
+
+
+def _watched(cache: Cache, name: str, method: Any) -> Callable[..., Any]:
+    reads = cache.state(_Reads)
+
+    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _compiling.get():
+            pass  # Another thread of the job.
+        elif name in ("rank", "size"):
+            if not _asker(sys._getframe(1)).startswith(_BYSTANDERS):
+                reads[RANK if name == "rank" else SIZE_OF + str(group.group_name)] += 1
+        elif not _is_being_traced():
+            reads[COLLECTIVE] += 1
+            cache.leases.release_all()  # The ranks that it needs may be waiting for this one.
+        return method(group, *args, **kwargs)
+
+    call.cachekit_original = method  # type: ignore[attr-defined]
+    return call
+
+
+class _Watch:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._compiles = 0
+        self._patches = Seams()
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with self._lock:
+            self._compiles += 1
+            if self._compiles == 1:
+                self._patch()
+        reset = _compiling.set(True)
+        try:
+            yield
+        finally:
+            _compiling.reset(reset)
+            with self._lock:
+                self._compiles -= 1
+                if not self._compiles:
+                    self._patches.undo()
+
+    def _patch(self) -> None:
+        group = sys.modules["torch.distributed"].ProcessGroup
+        for name in list(vars(group)):
+            if name in ("rank", "size") or _COLLECTIVE_METHODS.search(name):
+                self._patches.set(group, name, _watched(self._cache, name, getattr(group, name)))
+
+
+def _attach(cache: Cache, compile_fx: ModuleType, seams: Seams) -> None:
+    watch = _Watch(cache)
+
+    def watched(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with watch.scope() if distributed.is_initialized() else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    seams.wrap(compile_fx, "compile_fx", watched)
+    seams.wrap(compile_fx, "_compile_fx_inner", watched)  # A backward enters here, later.
+
+
+LAYER = Layer("rank_reads", {"torch._inductor.compile_fx": _attach})

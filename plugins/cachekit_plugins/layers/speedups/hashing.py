@@ -1,0 +1,97 @@
+"""Gets the hashes of torch and Triton sooner. Both stay what they are, bit for bit."""
+
+import contextlib
+import hashlib
+import importlib.machinery
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Layer, SeamMismatch, Seams
+from cachekit_plugins.common.dynamo_frames import is_inductor
+
+# In the order in which `import` prefers them.
+_SUFFIXES = (
+    *importlib.machinery.EXTENSION_SUFFIXES,
+    *importlib.machinery.SOURCE_SUFFIXES,
+    *importlib.machinery.BYTECODE_SUFFIXES,
+)
+
+_THREAD_NAME = "cachekit-hash"
+
+
+def _module_file(stem: str, files: Sequence[str] | set[str]) -> str | None:
+    return next((stem + suffix for suffix in _SUFFIXES if stem + suffix in files), None)
+
+
+def hash_modules(folder: str, prefix: str, hasher: Any) -> None:
+    """Each module's name and bytes. torch does the same through `pkgutil`, at thrice the cost."""
+    with os.scandir(folder) as listing:
+        is_folder = {item.name: item.is_dir() for item in listing}
+    files = {name for name in is_folder if not is_folder[name]}
+    for stem in sorted({name.partition(".")[0] for name in is_folder} - {"", "__init__"}):
+        package = os.path.join(folder, stem)
+        init = _module_file("__init__", os.listdir(package)) if is_folder.get(stem) else None
+        if name := os.path.join(stem, init) if init else _module_file(stem, files):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                hasher.update((prefix + stem).encode())
+                hasher.update(file.readall())
+        if init:
+            hash_modules(package, f"{prefix}{stem}.", hasher)
+
+
+def _wait_for_triton() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():
+            thread.join()
+
+
+def _attach_codecache(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+    def build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> None:
+        if roots is None or len(roots) != 1 or not os.path.isdir(roots[0]):
+            return original(roots, prefix, hasher)  # type: ignore[no-any-return]
+        return hash_modules(roots[0], prefix, hasher)
+
+    def init_details(original: Any, *args: Any, **kwargs: Any) -> None:
+        codecache.torch_key()  # torch's hash is computed while the thread hashes Triton.
+        _wait_for_triton()  # Otherwise torch would hash Triton a second time.
+        original(*args, **kwargs)
+
+    sample = os.path.join(sys.modules["torch"].__path__[0], "backends")
+    theirs, ours = hashlib.sha256(), hashlib.sha256()
+    codecache.build_code_hash([sample], "", theirs)
+    hash_modules(sample, "", ours)
+    if theirs.digest() != ours.digest():
+        raise SeamMismatch("torch hashes its source in another way")
+    seams.wrap(codecache, "build_code_hash", build_code_hash)
+    seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
+
+
+def _attach_dynamo(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
+    started = threading.Event()
+
+    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
+        triton_cache = sys.modules.get("triton.runtime.cache")
+        if triton_cache and is_inductor(compiler_fn) and not started.is_set():
+
+            def hash_triton() -> None:
+                with contextlib.suppress(Exception):  # torch will meet the error itself.
+                    triton_cache.triton_key()  # It remembers its result.
+
+            started.set()
+            threading.Thread(target=hash_triton, name=_THREAD_NAME, daemon=True).start()
+        return original(compiler_fn)
+
+    seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
+
+
+# It walks Triton's packages, and a child must not inherit an import lock that it holds.
+os.register_at_fork(before=_wait_for_triton)
+
+LAYER = Layer(
+    "hashing",
+    {"torch._inductor.codecache": _attach_codecache, "torch._dynamo.eval_frame": _attach_dynamo},
+)

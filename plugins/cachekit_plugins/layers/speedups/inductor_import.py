@@ -1,0 +1,62 @@
+"""Leaves out two pieces of work in Inductor's import that a warm start has no use for."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Layer, Seams
+
+_HOMES_OF_TEMPLATES = ("torch._inductor.kernel", "torch._inductor.lowering")
+_operators_are_loaded: ContextVar[bool] = ContextVar("cachekit_operators_loaded", default=False)
+
+
+class _TemplateOnFirstUse:
+    def __init__(self, parse: Callable[[], Any]) -> None:
+        self._parsed = functools.cache(parse)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_parsed":  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self._parsed(), name)
+
+
+def _is_being_imported(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+
+
+def _attach_templates(cache: Cache, common: ModuleType, seams: Seams) -> None:
+    def template_from_string(original: Any, source: str) -> Any:
+        # Only torch's own. A user's template has its syntax checked where it is defined.
+        if any(map(_is_being_imported, _HOMES_OF_TEMPLATES)) and common.jinja2_env() is not None:
+            return _TemplateOnFirstUse(lambda: original(source))
+        return original(source)
+
+    seams.require(common, "jinja2_env")
+    seams.wrap(common.KernelTemplate, "_template_from_string", template_from_string)
+
+
+def _attach_operators(cache: Cache, utils: ModuleType, seams: Seams) -> None:
+    # torch loads every composite operator once for each namespace. Once for all is the same.
+    def collect_all(original: Any) -> Any:
+        utils._materialize_cpp_cia_ops()
+        reset = _operators_are_loaded.set(True)
+        try:
+            return original()
+        finally:
+            _operators_are_loaded.reset(reset)
+
+    def materialize(original: Any) -> None:
+        if not _operators_are_loaded.get():
+            original()
+
+    seams.wrap(utils, "_materialize_cpp_cia_ops", materialize)
+    seams.wrap(utils, "_collect_all_valid_cia_ops", collect_all)
+
+
+LAYER = Layer(
+    "inductor_import",
+    {"torch._inductor.codegen.common": _attach_templates, "torch._export.utils": _attach_operators},
+)

@@ -1,0 +1,1 @@
+"""The layers for what Triton builds."""

@@ -1,0 +1,114 @@
+"""Triton's own cache folders, one entry for all stages of a compile: any kernel, any backend."""
+
+import copy
+import functools
+import os
+import sys
+import time
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from cachekit import Cache, Key, Layer, Seams, provisional
+from cachekit.provisional import local_folder
+from cachekit_plugins.common import folders, switches
+from cachekit_plugins.fingerprints.toolchain import file_digest
+
+# False where Triton's `compile` was imported before the cache was on, and so ends no lease.
+_compiling: ContextVar[bool] = ContextVar("cachekit_triton_compile", default=False)
+
+
+def serves(manager: Any) -> bool:
+    """False for Triton's dump and override folders, and when the user has taken charge."""
+    cache_root = sys.modules["triton.knobs"].cache.dir
+    ordinary = manager.cache_dir == os.path.join(cache_root, manager.key)
+    return ordinary and not switches.triton_redirected() and not switches.caches_disabled()
+
+
+def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
+    switches.triton_redirected()  # Fails here, once, if a setting that it reads is gone.
+    last_one_missed = False
+
+    def key_for(manager: Any, filename: str) -> Key | None:
+        name = filename.removesuffix(".json")
+        return cache.key("triton", name, lambda: (manager.key, filename), manager.key)
+
+    def init(original: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(self, key, *args, **kwargs)
+        except OSError:
+            if "TRITON_CACHE_DIR" in os.environ:
+                raise
+            # The home cannot be written. Inductor moves Triton here too, but only when it compiles.
+            inductor = os.path.dirname(local_folder())
+            os.environ["TRITON_CACHE_DIR"] = os.path.join(inductor, "triton", "0")
+            original(self, key, *args, **kwargs)
+
+    def get_group(original: Any, self: Any, filename: str) -> Any:
+        nonlocal last_one_missed
+        group = original(self, filename)
+        key = key_for(self, filename) if serves(self) else None
+        if key is None:
+            return group
+        if group and filename in group:
+            cache.touch(key)
+            return group
+        restore = functools.partial(folders.write_kernel_group, self.cache_dir, cache.signer)
+        if _compiling.get():
+            fetched = provisional.load_binary(cache, key, restore, expect_miss=last_one_missed)
+        else:
+            fetched = cache.load(key, restore)
+        last_one_missed = not fetched
+        self.cachekit_miss = None if fetched else (key, time.monotonic())
+        return fetched or group
+
+    def put_group(original: Any, self: Any, filename: str, group: dict[str, str]) -> Any:
+        result = original(self, filename, group)
+        if miss := vars(self).pop("cachekit_miss", None):
+            key, started = miss
+            cache.save(key, lambda: folders.read_files(group), time.monotonic() - started)
+        return result
+
+    seams.wrap(triton_cache.FileCacheManager, "__init__", init)
+    seams.wrap(triton_cache.FileCacheManager, "get_group", get_group)
+    seams.wrap(triton_cache.FileCacheManager, "put_group", put_group)
+
+
+def _attach_compiler(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
+    def compile_(original: Any, *args: Any, **kwargs: Any) -> Any:
+        reset = _compiling.set(True)
+        try:
+            with cache.leases.scope():
+                return original(*args, **kwargs)
+        finally:
+            _compiling.reset(reset)
+
+    seams.wrap(compiler, "compile", compile_)
+
+
+def _attach_amd(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
+    if hasattr(compiler, "file_hash"):  # From Triton 3.9 on, it hashes the contents itself.
+        return
+
+    def options_hash(original: Any, self: Any) -> Any:
+        # Triton hashes the libraries' paths, which differ between virtual environments.
+        by_content = copy.copy(self)
+        libraries = tuple(
+            (name, file_digest(path) if os.path.isfile(path) else path)
+            for name, path in self.extern_libs
+        )
+        object.__setattr__(by_content, "extern_libs", libraries)
+        return original(by_content)
+
+    seams.wrap(compiler.HIPOptions, "hash", options_hash)
+
+
+LAYER = Layer(
+    "triton_files",
+    {
+        "triton.runtime.cache": _attach,
+        "triton.compiler.compiler": _attach_compiler,
+        "triton.backends.amd.compiler": _attach_amd,
+    },
+    needs=("workers", "folder_trust"),
+)

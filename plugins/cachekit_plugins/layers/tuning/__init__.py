@@ -1,0 +1,1 @@
+"""The layers for the results of benchmarks."""

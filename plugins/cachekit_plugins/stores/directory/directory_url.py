@@ -1,0 +1,37 @@
+"""Folders as people type them: `file://` URLs and plain paths."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from cachekit import SettingsError, provisional
+from cachekit.provisional import warn_once
+
+PRIVATE = 0o077
+# A server's address with a slip in it must not quietly become a folder of that name.
+_MEANT_AS_URL = re.compile(r"[^/~.][^/]*[:@]|.*://|(localhost|[0-9]+(\.[0-9]+){3})$", re.DOTALL)
+
+
+def parse(url: str) -> tuple[str, int] | None:
+    """The folder and the umask in a `file://` URL or a plain path; else None."""
+    umask = PRIVATE
+    if url[:5].lower() == "file:":
+        path, _, query = re.sub(r"^//(localhost(?=/))?", "", url[5:]).partition("?")
+        path = unquote(path, errors="surrogateescape")
+        if not path.startswith(("/", "~", ".")):
+            raise SettingsError("a file URL needs an absolute path, as in file:///var/cache/models")
+        for name, _, text in (item.partition("=") for item in query.split("&") if item):
+            if name != "umask":
+                hint = provisional.did_you_mean(name, ["umask"])
+                warn_once(name, f"the URL option {name[:40]!r} is unknown{hint}. It is ignored.")
+            elif re.fullmatch(r"0?0?[0-7]{2}", text):
+                umask = int(text, 8)
+            else:
+                raise SettingsError("the URL option umask must be octal, such as 027 or 002")
+    elif not url.startswith("/") and _MEANT_AS_URL.match(url):
+        return None
+    else:
+        path = url
+    if "\0" in path:
+        raise SettingsError("the path holds a NUL character")
+    return os.path.abspath(os.path.expanduser(path)), umask

@@ -1,0 +1,134 @@
+"""Stands before Dynamo's `_compile`: serves a frame from the store, or has it traced and stored."""
+
+import inspect
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams
+from cachekit.provisional import describe
+from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.layers.graphs import audit
+from cachekit_plugins.traces import bypass, comparing, guards, recording, storing
+from cachekit_plugins.traces.bypass import UncacheableTrace
+from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.trace import Trace, build_trace, install
+from cachekit_plugins.traces.validator import TraceValidator
+
+# What Dynamo leaves unguarded is not told by any signature, so a newer one is not trusted.
+_NEWEST_TORCH = (2, 16)
+_ARGUMENTS = (
+    *("code", "globals", "locals", "closure", "compiler_fn", "one_graph", "export", "hooks"),
+    *("cache_entry", "cache_size", "compile_id"),
+)
+
+
+class _Outcome(NamedTuple):
+    served: Any = None  # What to return to Dynamo.
+    withheld: Trace | None = None  # It would have been served, and is to be compared instead.
+    audited: Key | None = None
+
+
+def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _Outcome:
+    chosen: list[tuple[Trace, TraceValidator]] = []
+    differences: dict[str, str] = {}
+
+    def accept(entry: Entry) -> bool:
+        name = entry.header["key"]
+        if name not in differences:
+            trace = Trace.from_files(entry.files)
+            validator = TraceValidator(cache, frame, trace.dependencies)
+            chosen.append((trace, validator))
+            if (difference := validator.first_difference(trace.expected)) is None:
+                return True
+            differences[name] = difference
+            chosen.pop()[1].installation.undo()
+        return False
+
+    with cache.lookup("trace") as lookup:
+        lookup.key_inputs = lambda: inputs
+        try:
+            if lookup.find_variant(key, accept) is None:
+                if lookup.reason is Miss.GUARD_FAILED:
+                    lookup.miss(Miss.CHANGED, next(iter(differences.values())))
+            elif (is_audited := audit.is_wanted(cache)) or cache.settings.traces == "check":
+                lookup.miss(Miss.AUDITED if is_audited else Miss.CHECKED)
+                lookup.key_inputs = None
+                return _Outcome(None, chosen[0][0], lookup.key if is_audited else None)
+            elif (result := install(cache, frame, *chosen[0])) is not None:
+                return _Outcome(result)
+            else:
+                lookup.miss(Miss.INCOMPLETE, "its graph is missing or did not load")
+        except Exception as error:  # noqa: BLE001 - the frame is traced instead
+            lookup.reject(Miss.UNLOADABLE, describe(error))
+        finally:
+            for _, validator in chosen:
+                validator.installation.undo()
+    return _Outcome()
+
+
+def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
+    record = recording.Recording(frame)
+    reset = recording.current.set(record)
+    try:
+        return compile_frame(), record
+    finally:
+        recording.current.reset(reset)
+
+
+def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
+    try:
+        frame.require_ordinary()
+    except UncacheableTrace as refusal:
+        bypass.report(cache, frame.name, refusal)
+        return compile_frame()
+    key = None
+    with cache.suppress_errors("trace", "make the key of a trace"):
+        key, inputs = frame.key(cache)
+    if key is None:
+        return compile_frame()
+    found = _Outcome() if frame.must_be_traced() else _look_up(cache, frame, key, inputs)
+    if found.served is not None:
+        return found.served
+
+    result, record = _trace(frame, compile_frame)
+    if result.guarded_code is None:  # Dynamo skips this frame.
+        return result
+    ended = time.monotonic()
+    fresh: Trace | UncacheableTrace | None = None
+    with cache.suppress_errors("trace", "store a trace"):
+        try:
+            fresh = build_trace(cache, record, result.guarded_code)
+            if not found.audited:
+                storing.store(cache, record, key, inputs, fresh, ended)
+        except UncacheableTrace as refusal:
+            fresh = refusal
+            bypass.report(cache, frame.name, refusal)
+    if found.withheld and fresh and found.audited:
+        comparing.run_audit(cache, found.audited, found.withheld, fresh)
+    elif found.withheld and fresh:
+        comparing.check(cache, frame.name, found.withheld, fresh)
+    return result
+
+
+def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
+    if torch_release() > _NEWEST_TORCH:
+        raise SeamMismatch(f"torch {torch.__version__} is newer than the layer knows")
+    signature = inspect.signature(convert_frame._compile)
+    if missing := [name for name in _ARGUMENTS if name not in signature.parameters]:
+        raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
+    guards.require_known_internals()
+
+    def compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
+        frame = Frame(signature.bind(*args, **kwargs).arguments)
+        reset = recording.current.set(None)  # A compile inside a compile is not a part of it.
+        try:
+            return _serve(cache, frame, lambda: original(*args, **kwargs))
+        finally:
+            recording.current.reset(reset)
+
+    recording.attach(seams)
+    seams.wrap(convert_frame, "_compile", compile_frame)

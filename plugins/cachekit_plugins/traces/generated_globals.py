@@ -1,0 +1,93 @@
+"""The names that Dynamo adds to the user's globals, for its bytecode and its guards to use."""
+
+import builtins
+import sys
+import types
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.recording import Attempt
+
+_PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume": "__resume_at"}
+
+
+class GeneratedGlobal(NamedTuple):
+    kind: str  # "graph", "builtins", "module", "resume" or "object".
+    value: Any = None
+
+
+def classify(attempt: Attempt, scope: Mapping[str, Any]) -> dict[str, GeneratedGlobal]:
+    return {
+        name: _classify(name, value, attempt, scope) for name, value in attempt.made_globals.items()
+    }
+
+
+def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any]) -> GeneratedGlobal:
+    if name.startswith(_PREFIXES["graph"]):
+        return GeneratedGlobal("graph")
+    if value is vars(builtins):
+        return GeneratedGlobal("builtins")
+    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        return GeneratedGlobal("module", value.__name__)
+    if id(value) in attempt.resumes:
+        return GeneratedGlobal("resume", value)
+    if name.startswith(_PREFIXES["resume"]) and type(value) is types.FunctionType:
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        is_ours = value.__globals__ is scope or any(one is scope for one in held)
+        for code in (value.__code__, *held) if is_ours else ():
+            if id(code) in attempt.resumes:
+                return GeneratedGlobal("resume", code)
+    elif name.startswith("__torch") and name not in attempt.output.installed_globals:
+        return GeneratedGlobal("object", value)
+    raise UncacheableTrace(BypassReason.UNPORTABLE_GLOBAL, f"Dynamo made the global {name} for it")
+
+
+def fresh_names(kinds: Sequence[str]) -> list[str]:
+    """Unique, as one trace may be loaded twice; and of one length, as guards are sorted by that."""
+    token = uuid.uuid4().hex[:12]
+    return [f"{_PREFIXES.get(kind, '__made')}_{n:03}_{token}" for n, kind in enumerate(kinds)]
+
+
+def resume_function(name: str, code: types.CodeType, scope: dict[str, Any]) -> Any:
+    """In the form in which Dynamo's bytecode expects it."""
+    output = torch._dynamo.output_graph.OutputGraph
+    if not hasattr(output, "install_resume_function_global"):
+        return code if code.co_freevars else types.FunctionType(code, scope, name)
+    made: dict[str, Any] = {}
+    receiver = types.SimpleNamespace(install_global_unsafe=made.__setitem__)
+    output.install_resume_function_global(receiver, name, code, scope)
+    return made[name]
+
+
+class Installation:
+    """Names put into a frame's globals, all of which go again unless they are kept."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self._scope = scope
+        self._aliases: list[str] = []
+        self._cleanups: list[Any] = []
+
+    def add(self, name: str, value: object) -> None:
+        self._cleanups.append(torch._dynamo.utils.CleanupHook.create(self._scope, name, value))
+
+    def add_alias(self, alias: str, module: object) -> None:
+        if alias not in self._scope:
+            self._scope[alias] = module
+            self._aliases.append(alias)
+        elif self._scope[alias] is not module:
+            raise LookupError(f"{alias} stands for another module")
+
+    def keep_as_long_as(self, code: types.CodeType) -> None:
+        """Like Dynamo's own: the aliases stay for good, since other frames share them."""
+        torch._dynamo.utils.CleanupManager.instance[code] = self._cleanups
+        self._aliases, self._cleanups = [], []
+
+    def undo(self) -> None:
+        while self._cleanups:
+            self._cleanups.pop()()
+        while self._aliases:
+            del self._scope[self._aliases.pop()]

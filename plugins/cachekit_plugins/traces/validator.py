@@ -1,0 +1,190 @@
+"""All that must be as it was for a trace to be right here.
+
+The writer and each reader run this same code on their own live objects. The writer keeps a digest
+of each line, and a reader stops at the first that differs. The cheap lines come first.
+"""
+
+import dataclasses
+import hashlib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from cachekit import Cache
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+from cachekit_plugins.traces import captured_graph, guards, pickling
+from cachekit_plugins.traces.bypass import UncacheableTrace
+from cachekit_plugins.traces.description import Depth, Description, Line
+from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.generated_globals import Installation, fresh_names
+from cachekit_plugins.traces.objects import outward_shape
+from cachekit_plugins.traces.recording import Question
+
+DIGEST_BYTES = 16
+# What `TraceValidator.lines` raises when something that it describes is not there to be read.
+READ_ERRORS = (AttributeError, LookupError, ImportError, TypeError, ValueError)
+_ONE_CARD = re.compile(r"\b(uuid|pci_\w+)=[^,)]*")
+
+
+@dataclasses.dataclass
+class Dependencies:
+    """Where to look. It holds no value that is compared."""
+
+    recipe: bytes
+    made_kinds: list[str]
+    made_modules: dict[int, str]  # By the place of the name among those that Dynamo made.
+    imports: dict[str, str]
+    names: list[str]
+    probes: list[tuple[str, str]]
+    variables: list[str]
+    questions: list[Question]
+    outline: captured_graph.Outline | None
+
+
+def digest_of(text: str) -> bytes:
+    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).digest()[:DIGEST_BYTES]
+
+
+class TraceValidator:
+    def __init__(self, cache: Cache, frame: Frame, dependencies: Dependencies) -> None:
+        self._cache, self._frame, self._dependencies = cache, frame, dependencies
+        self.names = fresh_names(dependencies.made_kinds)
+        self.recipe: guards.Recipe = pickling.loads(dependencies.recipe, lambda _, n: self.names[n])
+        self.description = Description(dependencies.names)
+        self.installation = Installation(frame.globals)
+        self._unimported = dependencies.imports | {
+            self.names[number]: module for number, module in dependencies.made_modules.items()
+        }
+        self.graph_facts: dict[str, str] = {}
+        self.guard_manager: Any = None
+
+    def lines(self) -> Iterator[Line]:
+        """It adds to the frame's globals, so `installation` must be undone or kept afterwards."""
+        frame = self._frame
+        for name, kind in zip(self.names, self._dependencies.made_kinds, strict=True):
+            if kind == "builtins":
+                self.installation.add(
+                    name, torch._dynamo.output_graph.get_builtins_dict(frame.globals)
+                )
+        yield (
+            "a global or builtin that it uses",
+            self.description.code_text(frame.code, frame.globals),
+        )
+        yield from self.description.builtins(frame.globals)
+        for name in self._dependencies.variables:
+            yield f"the variable {name}", repr(os.environ.get(name))
+        with torch._C.DisableTorchFunction():
+            for question in self._dependencies.questions:
+                yield f"the answer of {question.module}.{question.name}", _answer(question)
+            yield from self._about_sources()
+            for mode in torch.overrides._get_current_function_mode_stack():
+                yield from self.description.lines("a torch function mode", mode, Depth.GUARDED)
+            yield from self._about_graph()
+        for name in list(self._unimported):
+            self._import(name)
+        for module, name in self._dependencies.probes:
+            yield f"whether {module} has {name}", str(hasattr(sys.modules[module], name))
+        yield from self._about_guards()
+
+    def first_difference(self, expected: bytes) -> str | None:
+        """What is not as the writer saw it, or None if the trace is right for this call."""
+        label, lines, at = "the frame", self.lines(), 0
+        try:
+            for label, text in lines:
+                if digest_of(text) != expected[at : at + DIGEST_BYTES]:
+                    return label
+                at += DIGEST_BYTES
+        except (UncacheableTrace, Unaccounted) as refusal:
+            return str(refusal)
+        except READ_ERRORS:
+            return f"what follows {label}"
+        finally:
+            lines.close()  # type: ignore[attr-defined]
+        return None if at == len(expected) else label
+
+    def _import(self, name: str) -> None:
+        if name in self._unimported:
+            add = self.installation.add if name in self.names else self.installation.add_alias
+            add(name, importlib.import_module(self._unimported.pop(name)))
+
+    def _about_sources(self) -> Iterator[Line]:
+        values, state = guards.Values(self._frame), self.recipe.state
+        sizes = state["input_source_to_sizes_strides"]
+        described: set[Any] = set()
+        # In the order of the trace, so that a module is imported only once its importer has passed.
+        for check in self.recipe.checks:
+            if not check.source.name:  # The guard is on the state of the process.
+                continue
+            # Some versions give the guard on a missing attribute that attribute as its source.
+            is_probe = (
+                check.method.endswith("HASATTR") and not check.keywords and not check.arguments
+            )
+            if is_probe and hasattr(check.source, "member"):
+                yield from self._describe(check.source.base, values, described)
+                if not hasattr(values.of(check.source.base), check.source.member):
+                    yield check.source.name, "missing"
+                    continue
+            yield from self._describe(check.source, values, described)
+            value, label = values.of(check.source), check.source.name
+            method = check.method.removeprefix(guards.LEFT_OUT)
+            if method in guards.BY_VALUE or check.method == guards.LEFT_OUT + "ID_MATCH":
+                yield from self.description.lines(label, value, Depth.WHOLE)
+            elif method != check.method:  # There is no text of a guard to compare.
+                yield label, outward_shape(value)
+            elif check.method == "TENSOR_MATCH" and check.source in sizes:
+                yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
+
+    def _describe(self, source: Any, values: guards.Values, described: set[Any]) -> Iterator[Line]:
+        for one in guards.with_bases(source, described):
+            self._import(getattr(one, "global_name", ""))
+            yield from self.description.lines(one.name, values.of(one), Depth.GUARDED)
+
+    def _about_graph(self) -> Iterator[Line]:
+        if self._dependencies.outline is None:
+            return
+        # Before the stand-in graph, whose inputs would open a context on the writer's device.
+        yield "the current GPU", captured_graph.current_gpu(self._dependencies.outline)
+        with self._frame.as_in_backend():
+            self.graph_facts, settings = captured_graph.conditions(
+                self._cache, self._dependencies.outline
+            )
+        for part in (self.graph_facts, settings):
+            yield from ((name, f"{name} {text}") for name, text in sorted(part.items()))
+
+    def _about_guards(self) -> Iterator[Line]:
+        self.guard_manager, named = guards.rebuild(self.recipe, self._frame)
+        with torch._C.DisableTorchFunction():
+            for label, obj in named.values():
+                yield from self.description.lines(label, obj, Depth.WHOLE)
+
+        def number_of(address: int) -> object:
+            return self.description.number_of(named[address][1])
+
+        # The names that are made anew differ only in a token at their end.
+        token = self.names[0].rpartition("_")[2] if self.names else "\0"
+        lines = (guards.portable(line, number_of) for line in guards.text_of(self.guard_manager))
+        for line in sorted(line.replace(token, "") for line in lines):
+            yield guards.label_of(line), line
+        yield from self.description.virtual_subclasses()
+        verdict = self.guard_manager.check_verbose(self._frame.locals)
+        yield guards.label_of(" ".join(verdict.verbose_code_parts)), str(verdict.result)
+
+
+def _fixed(shape: Sequence[int], traced: Sequence[int | None]) -> str:
+    return str([None if was is None else size for size, was in zip(shape, traced, strict=True)])
+
+
+def _answer(question: Question) -> str:
+    function = getattr(sys.modules[question.module], question.name)
+    try:
+        answer = function(*question.arguments, **dict(question.keywords))
+    except Exception as error:  # noqa: BLE001 - that is its answer
+        return type(error).__name__
+    if type(answer).__name__ in ("ModuleSpec", "Tensor") or " at 0x" in repr(answer):
+        return type(answer).__name__
+    return _ONE_CARD.sub("", repr(answer))

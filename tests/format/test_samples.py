@@ -1,0 +1,111 @@
+"""What a released version stored must open in every later one. Never make these samples again."""
+
+import dataclasses
+import importlib.metadata
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+import cachekit
+from cachekit.admin import listing, summary
+from cachekit.admin.target import Target
+from cachekit.format import entry
+from tests.helpers import FILES, load, load_variant
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "format-1"
+SECRET = "the secret of the samples"
+
+
+def require_the_torch_of_the_samples():
+    """Kernels and guards pickle torch's own classes, and their keys name its version."""
+    if not importlib.metadata.version("torch").startswith("2.14."):
+        pytest.skip("the sample was written by torch 2.14")
+
+
+def assert_holds_the_sample(url, new_cache):
+    assert load(new_cache(url, mode="read-only")) == FILES
+    assert load_variant(new_cache(url, mode="read-only", secret=SECRET), "x > 1") == "x > 1"
+    target = Target.open(str(url))
+    rows = list(listing.rows(target, listing.Selection(labels=[("model", "a sample")])))
+    assert [row.name for row in rows] == ["example", "example"]
+    assert summary.summarise(target)["miss_reasons"] == {"absent": 1}
+
+
+def test_a_directory(new_cache, tmp_path):
+    assert_holds_the_sample(shutil.copytree(SAMPLES / "directory", tmp_path / "copy"), new_cache)
+
+
+def test_redis(new_cache, server):
+    redis = server.client()
+    for key, (kind, value) in json.loads((SAMPLES / "redis.json").read_text()).items():
+        if kind == "string":
+            redis.set(key, bytes.fromhex(value))
+        else:
+            redis.zadd(key, value) if kind == "zset" else redis.hset(key, mapping=value)
+    assert_holds_the_sample(server.url, new_cache)
+
+
+def test_a_trace():
+    """Its guards and bytecode are for the torch and the Python that its key names."""
+    import torch._dynamo  # noqa: F401 - the layer is loaded only after it
+
+    from cachekit_plugins.traces.trace import Trace
+
+    trace = Trace.from_files({"trace.pickle": (SAMPLES / "trace.pickle").read_bytes()})
+    for part in (trace, trace.dependencies, trace.code, trace.dependencies.outline):
+        # A field that is newer than the sample must have a default on its class.
+        names = {field.name for field in dataclasses.fields(part)}
+        assert vars(part).keys() <= names and all(hasattr(part, name) for name in names)
+    assert trace.dependencies.variables == ["SCALE"] and "graph" in trace.dependencies.made_kinds
+
+
+def test_a_whole_trace_with_its_guards_and_bytecode():
+    require_the_torch_of_the_samples()
+    import torch._dynamo  # noqa: F401 - the layer is loaded only after it
+
+    from cachekit_plugins.traces import pickling
+    from cachekit_plugins.traces.trace import Trace
+
+    blob = (SAMPLES / "trace.bin").read_bytes()
+    files = entry.decode(blob, entry.read_header(blob)["key"], None, 10**6).files
+    trace = Trace.from_files(files)
+
+    dependencies = trace.dependencies
+    assert "get_default_dtype" in [question.name for question in dependencies.questions]
+    assert dependencies.outline.devices == ["cpu"]
+    recipe = pickling.loads(dependencies.recipe, lambda *reference: str(reference))
+    assert "TENSOR_MATCH" in [check.method for check in recipe.checks]
+    _, names, _ = pickling.loads(trace.code.parts, lambda kind, _: kind)
+    assert "name" in names and len(pickling.loads(trace.code.resumes, lambda *_: None)) == 1
+
+
+def test_kernels(null_machine):
+    require_the_torch_of_the_samples()
+    reader = null_machine(CACHEKIT_URL="")
+    run = reader.play("sample_kernels", SAMPLES / "kernels.bin")
+
+    assert not any(command.startswith("ptxas") for command in run.compiler_runs)
+    assert list(run.report["kernels"]) == ["static", "not static"]
+    for name, kernel in run.report["kernels"].items():
+        assert kernel["cubins"] == run.report["written"][name] and kernel["locks_work"]
+        assert kernel["static"] is (name == "static") and kernel["launchers"] == 2
+        assert all(Path(path).is_relative_to(reader.root) for path in kernel["paths"])
+
+
+def test_a_blob_with_cycles():
+    found = cachekit.loads((SAMPLES / "cycle.bin").read_bytes())
+    owner, ring = found["owner"], found["ring"]
+    first, second = owner.children
+    assert first is second and first.owner is owner and first.lock is owner.lock
+    assert ring.name == "a ring" and ring.next[0] is ring  # This cycle leads through a token.
+
+
+def test_a_blob_from_dumps():
+    found = cachekit.loads((SAMPLES / "dumps.bin").read_bytes())
+    assert found["lock"] is found["same lock"] and found["lock"].acquire(blocking=False)
+    assert isinstance(found["rlock"], type(threading.RLock()))
+    assert found["record"].size == 3
+    assert found["tensor"].tolist() == [1, 3] and found["tensor"].stride() == (2,)

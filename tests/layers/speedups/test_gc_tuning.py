@@ -1,0 +1,65 @@
+import gc
+
+import pytest
+
+from cachekit_plugins.layers.speedups import gc_tuning
+
+
+@pytest.fixture(autouse=True)
+def usual_collector():
+    threshold = gc.get_threshold()
+    gc.set_threshold(700)
+    yield
+    gc.unfreeze()
+    gc.enable()
+    gc.set_threshold(*threshold)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_pause_ends_as_it_began_even_by_an_error(enabled):
+    gc.enable() if enabled else gc.disable()
+    with pytest.raises(ImportError), gc_tuning.paused():
+        assert not gc.isenabled()
+        raise ImportError
+    assert gc.isenabled() is enabled
+
+
+def test_what_the_user_froze_stays_frozen():
+    gc.freeze()
+    with gc_tuning.paused():
+        pass
+    assert gc.get_freeze_count() > 10_000
+
+
+def test_frames_nest_and_a_real_compile_collects_as_usual():
+    threshold = gc_tuning.Threshold()
+    with threshold.raised():
+        with threshold.raised():
+            assert gc.get_threshold()[0] > 700
+        assert gc.get_threshold()[0] > 700
+        threshold.restore()
+        assert gc.get_threshold()[0] == 700
+        threshold.resume()
+        assert gc.get_threshold()[0] > 700
+    threshold.resume()
+    assert gc.get_threshold()[0] == 700
+
+
+def test_a_threshold_that_the_user_sets_meanwhile_stays():
+    with gc_tuning.Threshold().raised():
+        gc.set_threshold(5)
+    assert gc.get_threshold()[0] == 5
+
+
+@pytest.mark.parametrize("disabled", ["", "gc_tuning"])
+def test_the_first_import_of_the_compiler_runs_without_collections(machine, disabled):
+    program = (
+        "import gc, sys, torch, probe\n"
+        "seen = []\n"
+        "sys.addaudithook(lambda event, about: event == 'import' and "
+        "about[0] == 'torch._dynamo.guards' and seen.append(gc.isenabled()))\n"
+        "import torch._dynamo\n"
+        "probe.report(during=seen, after=gc.isenabled())"
+    )
+    run = machine(CACHEKIT_DISABLE_LAYERS=disabled).run(["-c", program])
+    assert set(run.report["during"]) == {bool(disabled)} and run.report["after"]

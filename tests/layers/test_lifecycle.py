@@ -1,0 +1,44 @@
+"""The built-in layers on the real torch, as the cache is turned on and off."""
+
+import pytest
+
+import cachekit
+from cachekit import plugin_manager
+from tests.helpers import assert_warm
+
+LAYERS = plugin_manager.installed().layers()
+# Without the layer on the left, those on the right could serve a wrong or an untrusted entry.
+UNSAFE_WITHOUT = {
+    "folder_trust": {"bundles", "graphs", "traces", "kernels", "triton_files", "triton_modules"},
+    "rank_reads": {"graphs", "traces", "timings"},
+    "privacy": {"graphs", "traces"},
+    "graph_keys": {"graphs", "traces"},
+    "cpp": {"graphs", "traces"},
+    "workers": {"triton_files", "triton_modules", "best_configs", "first_launch"},
+    "audit": set(),
+    "speedups": set(),
+}
+
+
+def test_disable_leaves_no_patch_and_no_state(machine):
+    run = machine(forked=False, CACHEKIT_TRACES=1).play("on_and_off")
+    assert run.report["while on"]["patches"] > 20 and run.report["while on"]["states"] > 3
+    assert run.report["afterwards"] == {"patches": 0, "states": 0}
+    assert run.report["hits when on again"] > 0 and run.warnings == []
+
+
+@pytest.mark.parametrize("name", UNSAFE_WITHOUT)
+def test_what_goes_off_with_a_layer(tmp_path, name):
+    cachekit.enable(tmp_path, disable_layers=name)
+    is_optional = {layer.name for layer in LAYERS if layer.group == "speedups"}
+    assert set(cachekit.stats()["layers_off"]) - {name} - is_optional == UNSAFE_WITHOUT[name]
+
+
+def test_a_job_without_the_speed_ups_hits_all_the_same(machine, fill_store):
+    fill_store("pointwise")
+    run = machine(forked=False, CACHEKIT_DISABLE_LAYERS="speedups", CACHEKIT_LOG="stderr").play(
+        "pointwise"
+    )
+    assert_warm(run)
+    assert {"gc_tuning", "hashing"} <= set(run.report["cachekit"]["layers_off"])
+    assert run.stderr.count("] hit kind=") == run.report["cachekit"]["hits"] == 3
