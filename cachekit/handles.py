@@ -85,6 +85,8 @@ def _fill(obj: object, state: tuple[dict[str, Any], Callable[[Any], None] | None
 
 
 class _Stripper(pickle.Pickler):
+    """A pickler that stores a token in place of each handle."""
+
     def __init__(self, stream: io.BytesIO, rules: Rules) -> None:
         super().__init__(stream, _PROTOCOL)
         self._rules = rules
@@ -103,6 +105,8 @@ class _Stripper(pickle.Pickler):
 
 
 class _Rehydrator(pickle.Unpickler):
+    """An unpickler that asks the rules for a new object for each token."""
+
     def __init__(self, state: bytes, rules: Rules) -> None:
         super().__init__(io.BytesIO(state))
         self._rules = rules
@@ -156,7 +160,8 @@ def _children(obj: object, rules: Rules) -> Iterator[tuple[str, object]]:
     except Exception:  # noqa: BLE001 - what cannot be pickled has no stored fields
         return
     yield from (("", argument) for argument in arguments if not isinstance(argument, type))
-    for part in state if isinstance(state, tuple) else (state,):  # A tuple: with `__slots__`.
+    # The state is a tuple if the class has `__slots__`.
+    for part in state if isinstance(state, tuple) else (state,):
         if isinstance(part, dict):
             yield from ((f".{name}", value) for name, value in list(part.items()))
         else:

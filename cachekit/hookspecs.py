@@ -33,7 +33,7 @@ def cachekit_open_store(url: str, settings: Settings) -> Store | None:
 
 @hookspec
 def cachekit_layers() -> Iterable[Layer] | None:
-    """Return the layers that you add. Runs once, when torch's compiler or Triton is imported."""
+    """Return the layers that you add. Runs once, when the cache is turned on."""
 
 
 @hookspec

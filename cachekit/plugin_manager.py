@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class PluginManager:
+    """The loaded plugins, with a typed method for each hook."""
+
     def __init__(self, plugins: Iterable[object] = ()) -> None:
         self._manager = pluggy.PluginManager("cachekit")
         self._manager.add_hookspecs(hookspecs)
@@ -94,7 +96,10 @@ class PluginManager:
 
     def should_store(self, header: Mapping[str, Any]) -> bool:
         hook = self._hooks.cachekit_should_store
-        return all(_call(one, header=header) is not False for one in hook.get_hookimpls())
+        return all(
+            _call(implementation, header=header) is not False
+            for implementation in hook.get_hookimpls()
+        )
 
     def event(self, event: Event) -> None:
         for observer in self._hooks.cachekit_event.get_hookimpls():

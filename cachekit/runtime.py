@@ -26,11 +26,14 @@ if TYPE_CHECKING:
 
 
 class _Process:
+    """The cache of this process, and what must be undone when it is turned off."""
+
     def __init__(self) -> None:
         self.cache: CacheFacade | None = None
         self.layers: AttachedLayers | None = None
         self.counters = Counters()
-        self.decided = False  # Set by `enable` and `disable`, which beat a later `import torch`.
+        # `enable` and `disable` set this, since they overrule a later `import torch`.
+        self.decided = False
         self.forked = False
         self.cancel_waiting: list[Callable[[], None]] = []
         self.stop_recording: Callable[[], None] | None = None
@@ -72,7 +75,7 @@ def enable(
     arguments = {name: value for name, value in locals().items() if value is not None}
     from cachekit import plugin_manager
 
-    # As it was before an earlier call exported its arguments.
+    # The environment is read as it was before an earlier call exported its arguments.
     original = {**os.environ, **_process.replaced_variables}
     environ = {name: value for name, value in original.items() if value is not None}
     if settings.is_disabled(environ):
@@ -126,7 +129,7 @@ def active_secret() -> bytes | None:
 
 
 def reset_counters() -> None:
-    """While the cache is off."""
+    """Start counting from zero. A cache that is already on keeps its old counters."""
     _process.counters = Counters()
 
 
@@ -162,7 +165,7 @@ def start_from_environment() -> None:
 
 
 def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> CacheFacade | None:
-    """In a compile worker, before each job: work as the parent process does now."""
+    """Turn the cache on in a compile worker with its parent's settings. It runs before each job."""
     messages.mute()
     _start(chosen)
     if _process.cache:

@@ -12,6 +12,8 @@ _READING = re.compile(rb"\r\n(HELLO|CLIENT|AUTH|SELECT|GET|GETRANGE|ZREVRANGE)\r
 
 
 class DelayedLink:
+    """A proxy that adds a round-trip time, and counts the round trips."""
+
     def __init__(self, server_port: int, round_trip_seconds: float) -> None:
         self.reads = 0
         self._server_port = server_port

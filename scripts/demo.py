@@ -46,8 +46,8 @@ def on_a_null_gpu(title: str, root: Path, settings: dict[str, str]) -> tuple[Run
     run = run_machine(title, machine, ["--device", "cuda"])
     events = device_log.read(log)
     # A kernel's last launch is with the binary that won its tuning.
-    binaries = {one["name"]: one["cubin"] for one in events if one["event"] == "launch"}
-    print(f"  benchmark timings  {sum(one['event'] == 'timing' for one in events)}")
+    binaries = {event["name"]: event["cubin"] for event in events if event["event"] == "launch"}
+    print(f"  benchmark timings  {sum(event['event'] == 'timing' for event in events)}")
     print(f"  Triton kernels     {len(binaries)} loaded and launched, none executed")
     return run, binaries
 

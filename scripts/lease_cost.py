@@ -33,11 +33,11 @@ def start_together(ranks: int, **settings: str) -> list[Run]:
             machine.start([*_WORKLOAD, "--device", f"cuda:{rank}"])
             for rank, machine in enumerate(machines)
         ]
-        return [machine.finish(one) for machine, one in zip(machines, started, strict=True)]
+        return [machine.finish(process) for machine, process in zip(machines, started, strict=True)]
 
 
 def builds(runs: list[Run]) -> int:
-    return sum(one.startswith("ptxas") for run in runs for one in run.compiler_runs)
+    return sum(command.startswith("ptxas") for run in runs for command in run.compiler_runs)
 
 
 def main() -> None:

@@ -23,6 +23,8 @@ _NOT_INHERITED = (
 
 @dataclass(frozen=True)
 class Run:
+    """What one program did on a machine."""
+
     returncode: int
     stderr: str
     seconds: float

@@ -76,7 +76,7 @@ def _architecture(name: str) -> tuple[Any, dict[str, Any]]:
     if name == "vit":
         return model, {"pixel_values": torch.randn(1, 3, 64, 64)}
     names = ["input_ids", "decoder_input_ids"] if config.is_encoder_decoder else ["input_ids"]
-    return model, {one: torch.randint(5, 1000, (1, 16)) for one in names}
+    return model, {candidate: torch.randint(5, 1000, (1, 16)) for candidate in names}
 
 
 def _with_graph_breaks() -> Any:

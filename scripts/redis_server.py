@@ -23,6 +23,8 @@ def free_port() -> int:
 
 
 class RedisServer:
+    """A real server on the loopback interface."""
+
     def __init__(
         self, folder: Path, *options: str, program: str = "redis-server", port: int | None = None
     ) -> None:

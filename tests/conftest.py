@@ -239,4 +239,6 @@ def null_machine(machine, need):
         return new
 
     yield make
-    assert [one for log in logs for one in device_log.read(log) if one["event"] == "error"] == []
+    assert [
+        event for log in logs for event in device_log.read(log) if event["event"] == "error"
+    ] == []

@@ -56,4 +56,6 @@ def assert_warm(run):
 
 def latest_causes(url, kind=""):
     misses = recent_misses(Target.open(str(url)), 32 if kind else 1)
-    return next(one for one in misses if f":{kind}" in one.miss.key).causes()
+    return next(
+        explanation for explanation in misses if f":{kind}" in explanation.miss.key
+    ).causes()

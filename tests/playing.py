@@ -29,8 +29,8 @@ def before_and_after(machine, sources, **env):
     print(reader.stderr)
     results = writer.report["results"] + reader.report["results"]
     named = list(zip([*sources] * 3, results, strict=True))
-    assert [name for name, one in named if one["got"] != one["eager"]] == []
-    assert [name for name, one in named if one["faults"]] == []
+    assert [name for name, result in named if result["got"] != result["eager"]] == []
+    assert [name for name, result in named if result["faults"]] == []
     count = len(sources)
     pairs = zip(results[count:], results[2 * count :], strict=False)
     return dict(zip(sources, pairs, strict=True))
@@ -39,7 +39,9 @@ def before_and_after(machine, sources, **env):
 def served_by(result):
     """The highest layer that hit without a miss, or None."""
     counts = ((kind, result[kind]) for kind in ("trace", "aot", "fx"))
-    return next((kind for kind, one in counts if one.get("hits") and not one["misses"]), None)
+    return next(
+        (kind for kind, counted in counts if counted.get("hits") and not counted["misses"]), None
+    )
 
 
 def was_served(result):

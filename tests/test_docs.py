@@ -38,8 +38,8 @@ DOCUMENTED_IN = {
         *(
             flag
             for command in COMMANDS.values()
-            for one in command.params
-            for flag in one.opts
+            for parameter in command.params
+            for flag in parameter.opts
             if "--" in flag
         ),
         *Row._fields,

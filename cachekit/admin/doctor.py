@@ -26,8 +26,10 @@ _SLOW_ROUND_TRIP_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Check:
+    """One finding of `doctor`, with its fix."""
+
     name: str
-    status: str  # "ok", "warning" or "problem".
+    status: str  # This is "ok", "warning" or "problem".
     finding: str
     fix: str = ""
 
@@ -179,7 +181,7 @@ def _layers(chosen: Settings) -> Iterator[Check]:
         return
     from cachekit import runtime
 
-    runtime.disable()  # Or importing torch would attach a second set.
+    runtime.disable()  # Otherwise importing torch would attach a second set of layers.
     found = plugin_manager.installed()
     layers = found.layers()
     attached = AttachedLayers(CacheFacade(chosen, found), layers)

@@ -14,6 +14,8 @@ Label = tuple[str, str]
 
 @dataclass
 class Plan:
+    """What an eviction would do."""
+
     evict: list[Row] = field(default_factory=list)
     # Entries that others use too, with the labels to take off them.
     unlabel: list[tuple[Row, list[Label]]] = field(default_factory=list)

@@ -22,6 +22,8 @@ _SOURCE_MARKS = ("async_compile", "@triton.jit")
 
 @dataclass(frozen=True)
 class Opened:
+    """A decoded entry, and the state of its seal."""
+
     entry: Entry
     seal: str  # "unsigned", "signed", or "other signer": signed, but not with a secret of ours.
 

@@ -19,6 +19,8 @@ _ALWAYS_GPU = ("triton", "triton_module", "kernel", "best_config", "triton_autot
 
 
 class Row(NamedTuple):
+    """One entry in a listing."""
+
     key: str
     kind: str
     name: str
@@ -77,7 +79,7 @@ def rows_of(target: Target, keys: Iterable[Key], progress: Progress = no_progres
         starts = target.store.peek([str(key) for key in batch], _USUAL_HEADER_BYTES)
         uses = target.store.members([key.hint("use") for key in batch], hints.MAX_USES)
         for key, start, use in zip(batch, starts, uses, strict=True):
-            if start is not None:  # Else it has gone since the scan.
+            if start is not None:  # An entry may have been evicted since the scan.
                 row = _row(key, _header(target, key, *start), start[1], use)
                 yield row._replace(labels=shared_labels.setdefault(row.labels, row.labels))
         progress(len(batch))
@@ -150,7 +152,8 @@ def _torch_rows(target: Target, progress: Progress) -> Iterator[Row]:
     for names in batches(unique(target.store.scan(_TORCH_PREFIX))):
         for name, start in zip(names, target.store.peek(names, 1), strict=True):
             cache, separator, rest = name.removeprefix(_TORCH_PREFIX).partition("::")
-            if start is not None and separator:  # `pt2:<cache>::<key>:c1`, and nothing else.
+            # Only keys of the form `pt2:<cache>::<key>:c1` are torch's.
+            if start is not None and separator:
                 kind = "pt2:" + (cache if len(cache) < 40 else "autotune")
                 yield Row(name, kind, rest.rpartition(":")[0], start[1])
         progress(len(names))

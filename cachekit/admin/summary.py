@@ -74,7 +74,7 @@ def as_prometheus(summary: Mapping[str, Any]) -> str:
         ("hits_total", "Hits of read-write jobs.", hits),
         ("misses_total", "Misses of read-write jobs.", misses),
         ("loaded_bytes_total", "Size of the entries that hit.", [({}, summary["bytes_loaded"])]),
-        # Not a counter: the time that misses cost is taken off it.
+        # This is a gauge, because the time that misses cost is subtracted from it.
         ("saved_seconds", "Compile time saved, net.", [({}, summary["seconds_saved"])]),
     ]
     return "".join(line for metric in metrics for line in _lines(summary["namespace"], *metric))
@@ -84,7 +84,7 @@ def _lines(namespace: str, name: str, meaning: str, samples: Samples) -> Iterato
     yield f"# HELP cachekit_{name} {meaning}\n"
     yield f"# TYPE cachekit_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
     for labels, value in samples:
-        # Not "namespace", which Prometheus on Kubernetes gives to every series.
+        # The label is not called "namespace", which Prometheus on Kubernetes adds to every series.
         pairs = {"cache_namespace": namespace, **labels}.items()
         listed = ",".join(f'{label}="{_escape(text)}"' for label, text in pairs)
         yield f"cachekit_{name}{{{listed}}} {value}\n"

@@ -16,7 +16,7 @@ from cachekit.util.deadline import call_within
 from cachekit.util.messages import redact_url
 
 T = TypeVar("T")
-Progress = Callable[[int], None]  # Called with the number of keys just dealt with.
+Progress = Callable[[int], None]  # It is called with the number of keys that were just processed.
 
 BATCH = 500
 _LEAST_TIMEOUT_SECONDS = 5.0
@@ -27,11 +27,13 @@ class NotFound(CachekitError):
 
 
 def no_progress(_: int) -> None:
-    """For callers that show none."""
+    """The progress callback for callers that show none."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """A store and a namespace in it, as a command has opened them."""
+
     settings: Settings
     store: Store
     all_namespaces: bool = False
@@ -50,7 +52,7 @@ class Target:
         return redact_url(self.settings.url)
 
     def check_reachable(self) -> "Target":
-        """Under a deadline, which the long operations that follow cannot have."""
+        """Probe the store under a deadline, which the long operations that follow cannot have."""
         seconds = max(self.settings.timeout, _LEAST_TIMEOUT_SECONDS)
         try:
             call_within(seconds, lambda progress: self.store.get(["cachekit:probe"], 1, progress))

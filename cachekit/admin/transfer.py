@@ -14,9 +14,11 @@ from cachekit.format.key import STORABLE, Key
 
 @dataclass
 class Copied:
+    """The result of a copy."""
+
     entries: int = 0
     size: int = 0
-    left_out: dict[str, str] = field(default_factory=dict)  # Key -> why.
+    left_out: dict[str, str] = field(default_factory=dict)  # This maps each key to the cause.
 
 
 def copy(

@@ -20,6 +20,8 @@ _NOT_DAMAGE = (Miss.NEWER_FORMAT, Miss.TOO_LARGE)
 
 @dataclass
 class Findings:
+    """The result of a verification."""
+
     states: Counter[str] = field(default_factory=Counter)
     damaged: dict[str, str] = field(default_factory=dict)  # Key -> what is wrong with it.
     orphaned_hints: int = 0
@@ -49,7 +51,7 @@ def verify(target: Target, *, repair: bool, progress: Progress = no_progress) ->
     for names in batches(target.names()):
         for key, blob in whole_values(target, [key for key in map(Key.parse, names) if key]):
             state, problem = _check(target, key, blob)
-            if problem:  # Once more: it may have been replaced while it was being read.
+            if problem:  # It may have been replaced while it was being read, so read it again.
                 again = next(whole_values(target, [key]), None)
                 state, problem = _check(target, *again) if again else ("", "")
             findings.states.update([state] if state else [])

@@ -55,7 +55,7 @@ class Store(abc.ABC):
         return [value is not None for value in self.get(keys, 1, lambda: None)]
 
     def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
-        """Of each set, up to `limit` members with the time when each was added, newest first."""
+        """Return up to `limit` members of each set, newest first, with the time each was added."""
         return [_newest(record, limit) for record in self._records(keys)]
 
     def add_members(

@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         code = app(arguments, prog_name="cachekit", standalone_mode=False)
         sys.stdout.flush()
-    except BrokenPipeError:  # As in `cachekit ls | head`.
+    except BrokenPipeError:  # The reader has closed the pipe, as in `cachekit ls | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = Exit.OK
     except (KeyboardInterrupt, typer.Abort):

@@ -34,8 +34,10 @@ Pytorch = Annotated[bool, typer.Option("--pytorch", help="PyTorch's own pt2:* en
 
 @dataclass
 class _Invocation:
-    url: str | None = None  # From before the command's name.
-    location: str = "the store"  # The one in use, for an error message.
+    """What the current command line has said so far."""
+
+    url: str | None = None  # This is the `--url` that came before the command's name.
+    location: str = "the store"  # An error message names the store that is in use.
 
 
 invocation = _Invocation()

@@ -21,6 +21,8 @@ _WRAPS = ("value", "finding", "problem")
 
 
 class Exit(enum.IntEnum):
+    """The exit codes."""
+
     OK = 0
     FINDING = 1
     USAGE = 2

@@ -26,6 +26,8 @@ _SEALS = {
 
 
 class Order(str, enum.Enum):
+    """The columns by which `ls` can sort."""
+
     used = "used"
     age = "age"
     size = "size"
@@ -194,30 +196,33 @@ def explain(
     else:
         explanations = inspection.recent_misses(target, last)
     if json:
-        output.as_json([_as_json(one) for one in explanations])
+        output.as_json([_as_json(explanation) for explanation in explanations])
     elif not explanations:
         output.line(f"No miss is on record in {target.location}.")
-    for one in explanations if not json else ():
-        _print_explanation(one)
+    for explanation in explanations if not json else ():
+        _print_explanation(explanation)
 
 
-def _as_json(one: Explanation) -> dict[str, Any]:
+def _as_json(explanation: Explanation) -> dict[str, Any]:
     return {
-        **{name: getattr(one.miss, name) for name in ("key", "name", "reason", "detail", "time")},
-        "nearest": one.nearest,
-        "differences": [asdict(difference) for difference in one.differences],
-        "causes": one.causes(),
+        **{
+            name: getattr(explanation.miss, name)
+            for name in ("key", "name", "reason", "detail", "time")
+        },
+        "nearest": explanation.nearest,
+        "differences": [asdict(difference) for difference in explanation.differences],
+        "causes": explanation.causes(),
     }
 
 
-def _print_explanation(one: Explanation) -> None:
-    miss, nearest = one.miss, Key.parse(one.nearest or "")
+def _print_explanation(explanation: Explanation) -> None:
+    miss, nearest = explanation.miss, Key.parse(explanation.nearest or "")
     key = Key.parse(miss.key)
     what = f"{key.kind} {short(key)}" if key else "?"
     output.line(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago.")
-    if one.differences and nearest:
+    if explanation.differences and nearest:
         output.line(f"From the nearest entry, {short(nearest)}, it differs in:")
-    causes = one.causes()
+    causes = explanation.causes()
     for cause in causes[:_MOST_CAUSES]:
         output.line(f"  {cause}")
     if causes[_MOST_CAUSES:]:

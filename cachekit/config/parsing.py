@@ -15,7 +15,7 @@ from datetime import timedelta
 from cachekit.format.key import escape
 
 MIN_SECRET_BYTES = 16
-_MAX_SECONDS = 100 * 365 * 86400  # Far below what Redis and thread timeouts accept.
+_MAX_SECONDS = 100 * 365 * 86400  # This is far below what Redis and thread timeouts accept.
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _UNIT_WORDS = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h"}
 _UNIT_WORDS |= {"day": "d", "week": "w"}
@@ -91,7 +91,7 @@ def switch_or_check(value: object) -> str:
 
 
 def fraction(value: object) -> float:
-    """From 0 to 1, as a number or a percentage. On is 1, and off is 0."""
+    """Parse a number from 0 to 1, or a percentage. On is 1, and off is 0."""
     word = clean(str(value)).lower()
     with contextlib.suppress(ValueError):
         return float(boolean(word))
@@ -181,11 +181,11 @@ def secret_in_file(value: object) -> bytes:
         with open(absolute_path(value), "rb") as file:
             content = file.read(65537)
     except OSError as error:
-        # Not the path: it may be the secret itself, put into the wrong variable.
+        # The path is not shown, since it may be the secret itself, put into the wrong variable.
         raise ValueError(f"the file cannot be read: {error.strerror}") from None
     if len(content) > 65536:
         raise ValueError("the file is over 64 kB, so it is not a secret")
-    if content[:2] in (b"\xff\xfe", b"\xfe\xff"):  # As PowerShell's `>` writes it.
+    if content[:2] in (b"\xff\xfe", b"\xfe\xff"):  # PowerShell's `>` writes UTF-16.
         try:
             return secret(content.decode("utf-16"))
         except UnicodeDecodeError:

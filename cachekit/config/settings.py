@@ -18,12 +18,14 @@ TORCH_SWITCHES = tuple(
     f"TORCHINDUCTOR_{cache}_REMOTE_CACHE" for cache in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE")
 )
 TORCH_ADDRESS = tuple(f"TORCHINDUCTOR_REDIS_{part}" for part in ("URL", "HOST", "PORT"))
-# What Kubernetes adds to every pod for a service whose name starts with "cachekit".
+# Kubernetes adds such variables to every pod for a service whose name starts with "cachekit".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_\w+)?$")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of one cache. `docs/settings.md` describes each."""
+
     url: str = field(default="", repr=False)
     mode: str = "read-write"
     secret: bytes | None = field(default=None, repr=False)
@@ -33,8 +35,8 @@ class Settings:
     summary: bool = True
     strict: bool = False
     explain: bool = False
-    traces: str = "off"  # Or "on", or "check".
-    wait: float = 480.0  # Below the ten minutes after which NCCL gives up on a rank.
+    traces: str = "off"  # This is "off", "on" or "check".
+    wait: float = 480.0  # NCCL gives up on a rank after ten minutes, so this must be less.
     # With the time to notice and report a fault, this keeps its whole cost under 2 s.
     timeout: float = 1.5
     flush_timeout: float = 30.0
@@ -232,7 +234,7 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
         "timeout": f"{settings.timeout:f}",
         "flush_timeout": f"{settings.flush_timeout:f}",
     }
-    # Quoted, so that a value which itself starts and ends with a quote is cleaned only once.
+    # A value that itself starts and ends with a quote is quoted, so that the child keeps it whole.
     return {
         variable(name): f'"{value}"' if parsing.clean(str(value)) != str(value) else str(value)
         for name, value in written.items()

@@ -47,7 +47,7 @@ def _look_and_acquire(session: Session, key: Key, stage: Stage, look: Callable[[
 def load_binary(
     session: Session, key: Key, restore: Callable[[Files], T], *, expect_miss: bool
 ) -> T | None:
-    """As `Cache.load`. It raises `LeaseBusy` in a scope that would rather not wait."""
+    """Like `Cache.load`, with a lease. A scope that is not blocking makes it raise `LeaseBusy`."""
     with session.lookup(key.kind) as lookup:
         look = functools.partial(lookup.find, key)
         if expect_miss:
@@ -70,7 +70,7 @@ def load_binary(
 def load_measurement(
     session: Session, key: Key, restore: Callable[[Files], T], stage: Stage
 ) -> T | None:
-    """Just before a benchmark whose key has missed. That miss is not counted again."""
+    """Call this before a benchmark whose key has missed. That miss is not counted again."""
     restored: list[T] = []
     with session.lookup(key.kind) as lookup:
 

@@ -36,7 +36,7 @@ _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 1.0
 
 
 class LeaseBusy(BaseException):
-    """Another process is at this work. It is no `Exception`, so that compilers let it through."""
+    """Another process holds the lease. It is no `Exception`, so compilers do not catch it."""
 
 
 class _Held:
@@ -77,9 +77,10 @@ class _Held:
 
 @dataclass
 class WaitBudget:
-    """Shared by all the waits of one graph. It runs from the first of them."""
+    """The deadline that all the waits of one graph share. It is set by the first of them."""
 
-    give_up: float | None = None  # By `time.monotonic`, which all processes of a machine share.
+    # This is a `time.monotonic` value, which all processes of a machine share.
+    give_up: float | None = None
 
     def start(self, seconds: float) -> float:
         if self.give_up is None:
@@ -89,6 +90,8 @@ class WaitBudget:
 
 @dataclass
 class _Scope:
+    """One `with leases.scope()` block, and the leases taken inside it."""
+
     outer: _Scope | None
     budget: WaitBudget
     blocking: bool
@@ -113,7 +116,8 @@ class LeaseManager:
         self.tiers, self._settings = tiers, settings
         self._name = f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:6]}"
         self._numbers = itertools.count()
-        self._held: list[_Held] = []  # On any thread: a backward is compiled on another.
+        # This covers all threads, since a backward is compiled on another one.
+        self._held: list[_Held] = []
         self._last_progress = 0.0
         self._no_waits_until = 0.0
 
@@ -156,7 +160,8 @@ class LeaseManager:
             holder = self.request(name, me, polling=False)
             was_free = holder == me
             for _ in range(holders):
-                # Or an earlier one of ours, which only waits for its uploads.
+                # An earlier lease of this process is only waiting for its uploads, so it is not
+                # waited for.
                 if holder.startswith(self._name) or time.monotonic() < self._no_waits_until:
                     break
                 if stage == Stage.BUILDING and not scope.blocking:
@@ -194,7 +199,7 @@ class LeaseManager:
             held.release()
 
     def _scope_for(self, stage: int) -> _Scope | None:
-        """None if no lease of this stage may be taken now."""
+        """Return the current scope, or None if no lease of this stage may be taken now."""
         settings, scope = self._settings, _scope.get()
         if scope is None or settings.read_only or not settings.wait:
             return None
@@ -217,7 +222,7 @@ class LeaseManager:
         return held
 
     def _wait_for_release(self, name: str, me: str, holder: str, give_up: float) -> str:
-        """Whose the lease is once it has left `holder`, or when the time is up."""
+        """Poll until `holder` has lost the lease or the time is up, and return its holder."""
         pause, current = _FIRST_POLL_SECONDS, holder
         while current == holder and (left := give_up - time.monotonic()) > 0:
             time.sleep(min(left, pause * random.uniform(0.5, 1)))

@@ -55,10 +55,10 @@ class TieredLookup:
         self.key_inputs: Callable[[], Mapping[str, str]] | None = None
         self._rejected = False
         self._explained_inside = False
-        self._fetched: bytes | None = None  # Set when the entry came from the configured store.
+        self._fetched: bytes | None = None  # This is set when the entry came from the remote store.
         self._started = 0.0
         self._saved_inside = 0.0
-        # Raised when the block ends, since torch swallows errors in the code that calls us.
+        # This is raised when the block ends, since torch swallows errors in the code that calls us.
         self._strict_error: Exception | None = None
 
     @property
@@ -130,7 +130,7 @@ class TieredLookup:
 
         def search_remote() -> None:
             if self._choose_prefetched(
-                lambda: variants(one.variant for one in prefetcher.variants(key)), accept
+                lambda: variants(held.variant for held in prefetcher.variants(key)), accept
             ):
                 return
             names = [key.index, key.manifest]
@@ -139,7 +139,9 @@ class TieredLookup:
             )
             self._manifests.was_read(self._manifests.of_graph(key), manifest)
             if keys := variants(list(index)[:MAX_MEMBERS]):
-                ahead = [one for one in prefetcher.lacking(manifest, local) if one not in keys]
+                ahead = [
+                    listed for listed in prefetcher.lacking(manifest, local) if listed not in keys
+                ]
                 self._choose(keys, self._fetch(keys, ahead), accept, remote=True)
 
         self._begin(key)
@@ -222,7 +224,7 @@ class TieredLookup:
         return float(entry.header["compile_seconds"])
 
     def _record_miss(self, reason: Miss) -> None:
-        """Of nested misses, the innermost has the cause."""
+        """Record the miss for `explain`. Where lookups nest, only the innermost is recorded."""
         key = self.key
         if key and (self.key_inputs or self._rejected) and not self._explained_inside:
             with self._reporter.suppress_errors(self._kind, "record a miss"):

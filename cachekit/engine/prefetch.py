@@ -103,7 +103,7 @@ class Prefetcher:
             self._held.clear()
 
     def lacking(self, members: Iterable[str], local: LocalCopies) -> list[Key]:
-        """Of the entries that a manifest names, those that are not here yet."""
+        """Return the keys in a manifest that are neither held nor among the local copies."""
         namespace = self._settings.namespace
         keys = (hints.manifest_key(namespace, member) for member in members)
         return local.lacking([key for key in keys if key and key not in self._held])
@@ -123,7 +123,7 @@ class Prefetcher:
         return blobs[: len(now)]
 
     def variants(self, key: Key) -> list[Key]:
-        return [one for one in list(self._held) if one.digest == key.digest and one.variant]
+        return [held for held in list(self._held) if held.digest == key.digest and held.variant]
 
     def get(self, keys: Sequence[Key]) -> list[bytes | None]:
         return [self._held.get(key) for key in keys]

@@ -30,7 +30,8 @@ else:
 MAX_HEADER_BYTES = 256 * 1024
 MAX_HEADER_DEPTH = 8
 MAX_FILES = 1024
-UNPACKED_PER_STORED_BYTE = 4  # The limit on unpacked size, as a multiple of that on entry size.
+# The limit on an entry's unpacked size is this multiple of the limit on its stored size.
+UNPACKED_PER_STORED_BYTE = 4
 _FILE_NAME = re.compile(r"(?!\.\.?$)[^/\\:\x00-\x1f]{1,255}")
 _BYTES_LENGTH_WIDTH = {0xC4: 1, 0xC5: 2, 0xC6: 4}  # msgpack's bin 8, bin 16 and bin 32.
 _REQUIRED_FIELDS = {"key": str, "unpacked_bytes": int, "compile_seconds": float}
@@ -40,6 +41,8 @@ Files = Mapping[str, bytes]
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry whose seal has been checked. `size` is that of its stored form."""
+
     header: dict[str, Any]
     files: dict[str, bytes]
     size: int

@@ -2,8 +2,8 @@
 
 hint:variants:KIND:DIGEST   set     the suffixes of a graph's guard variants
 hint:use:KIND:DIGEST        set     "used", and one member for each label; their times
-hint:needs:KIND:DIGEST      set     the entries that are used along with a graph
-hint:needs:program:DIGEST   set     the entries that a program used when it last changed
+hint:needs:KIND:DIGEST      set     a manifest: the entries used along with a graph
+hint:needs:program:DIGEST   set     a manifest: the entries that a program uses
 hint:lease:KIND:DIGEST      lease   who is compiling this graph
 hint:family:KIND:DIGEST     set     recent entries of graphs with the same operators
 hint:recent:KIND            set     recent entries of this kind
@@ -17,7 +17,8 @@ from urllib.parse import unquote
 
 from cachekit.format.key import Key, escape, prefix
 
-MAX_MEMBERS = 32  # Of a set of variants or relatives: so also the most guard variants of one graph.
+# This bounds a set of variants or of related entries, and so the guard variants of one graph.
+MAX_MEMBERS = 32
 MAX_USES = 256
 MAX_MANIFEST_MEMBERS = 4096
 USED = "used"

@@ -48,14 +48,17 @@ def prefix(namespace: str) -> str:
 
 @dataclass(frozen=True)
 class Key:
+    """The name of an entry. Get one from `Cache.key` or `Cache.make_key`."""
+
     namespace: str
     kind: str
     digest: str
     variant: str = ""
-    # For people: they go into the entry's header, and play no part in finding it.
+    # These go into the entry's header for people to read, and play no part in finding it.
     name: str = field(default="", compare=False)
     facts: Mapping[str, str] = field(default_factory=dict, compare=False)
-    family: str = field(default="", compare=False)  # Shared by entries that are worth comparing.
+    # Entries that are worth comparing share a family.
+    family: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if not _KIND.fullmatch(self.kind):
@@ -66,7 +69,7 @@ class Key:
 
     @staticmethod
     def parse(text: str, family: str = "") -> "Key | None":
-        """None for what is not the key of an entry in this format."""
+        """Return None if `text` is not the key of an entry in this format."""
         match = _ENTRY_KEY.fullmatch(text)
         if match is None:
             return None

@@ -16,7 +16,7 @@ Callback = Callable[[ModuleType], None]
 ImportScope = Callable[[], contextlib.AbstractContextManager[object]]
 
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "triton")
-# Its modules are part of the circles. The package itself comes with a plain `import torch`.
+# This package's modules are part of the circular imports, but `import torch` loads the package.
 _AUTOGRAD_PACKAGE = "torch._functorch._aot_autograd"
 
 
@@ -52,7 +52,7 @@ class _Watcher:
 
     def run_ready(self, just_finished: ModuleType | None = None) -> None:
         outer = getattr(self.thread, "finished", None)
-        # Remembered for the callbacks that register further callbacks.
+        # Callbacks that register further callbacks need to know which import has just finished.
         finished = self.thread.finished = just_finished or outer
         try:
             for ticket, (name, callback) in list(self.waiting.items()):
@@ -60,7 +60,8 @@ class _Watcher:
                 half_made = getattr(getattr(module, "__spec__", None), "_initializing", False)
                 if module is None or (half_made and module is not finished):
                     continue
-                if self.waiting.pop(ticket, None) is not None:  # Else another thread has run it.
+                # Another thread may have run it already.
+                if self.waiting.pop(ticket, None) is not None:
                     callback(module)
         finally:
             self.thread.finished = outer

@@ -15,7 +15,7 @@ from cachekit.patching.seams import SeamMismatch, Seams
 # "namespace/name.overload/dispatch key", as in `torch.library._impls` -> the kernel.
 _kernels: dict[str, Callable[[], object]] = {}
 _changes = [0]
-PY_IMPL = "py_impl "  # Starts the dispatch key of a rule that only Python's dispatcher runs.
+PY_IMPL = "py_impl "  # This starts the dispatch key of a rule that only Python's dispatcher runs.
 
 
 def kernel(registration: str) -> object | None:

@@ -12,6 +12,8 @@ _BYTES = {"hit": "bytes_loaded", "upload": "bytes_uploaded"}
 
 
 class Counters:
+    """The totals of one process. Any thread may add to them."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._values: dict[str, Any] = {
@@ -70,8 +72,8 @@ def _count_in(counters: dict[str, Any], event: Event) -> None:
         reasons[event.reason] = reasons.get(event.reason, 0) + 1
 
 
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count} {one if count == 1 else many}"
+def _counted(count: int, singular: str, many: str) -> str:
+    return f"{count} {singular if count == 1 else many}"
 
 
 def _listed(reasons: dict[str, int]) -> str:

@@ -15,7 +15,7 @@ from cachekit.format.header import make_header
 from cachekit.format.key import Key
 from cachekit.util.reasons import MEANING, Miss
 
-INPUTS_FILE = "inputs.json"  # In a graph entry: what went into its key, by name.
+INPUTS_FILE = "inputs.json"  # This file of a graph's entry lists what went into its key.
 _RECORD_FILE = "miss.json"
 _RECORD_LIMIT = 10**6
 _RECORD_SECONDS = 7 * 86400
@@ -26,6 +26,8 @@ _WORD_LISTS = ("cpu_flags",)
 
 @dataclass(frozen=True)
 class MissRecord:
+    """One miss, with what went into its key."""
+
     key: str
     name: str
     family: str
@@ -37,6 +39,8 @@ class MissRecord:
 
 @dataclass(frozen=True)
 class Difference:
+    """One part of a key that differs between two entries."""
+
     name: str
     old: str
     new: str
@@ -51,6 +55,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Explanation:
+    """A miss, and how it differs from the nearest stored entry."""
+
     miss: MissRecord
     nearest: str | None = None
     differences: list[Difference] = field(default_factory=list)
@@ -62,11 +68,13 @@ class Explanation:
         if self.nearest:
             return [f"nothing that is recorded differs from {self.nearest}"]
         meaning = MEANING.get(miss.reason, miss.reason)
+        if miss.reason == Miss.CHANGED.value and miss.detail:
+            return [f"{miss.detail} has {meaning}"]
         return [f"{meaning}: {miss.detail}" if miss.detail else meaning]
 
 
 def encode_record(record: MissRecord, name: str) -> bytes:
-    """In the format of an entry, so that the same careful decoder reads it. Never signed."""
+    """Encode a record as an unsigned entry, so that the same careful decoder reads it."""
     files = {_RECORD_FILE: json.dumps(asdict(record)).encode()}
     return entry.encode(make_header(name, "miss", record.name), files, None, _RECORD_LIMIT)
 
@@ -103,7 +111,7 @@ def recent_records(store: Store, namespace: str) -> list[MissRecord]:
             checked.update(inputs=as_texts(fields["inputs"]), time=float(fields["time"]))
             records.append(MissRecord(**checked))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            continue  # Expired, damaged or forged.
+            continue  # The record has expired, or is damaged or forged.
     return records
 
 
@@ -126,10 +134,11 @@ def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
         for name in sorted({*old, *new}, key=lambda name: ("config " in name, name))
         if old.get(name) != new.get(name)
     ]
-    if any(one.name == "graph inputs" for one in differences):  # They no longer pair up.
-        differences = [one for one in differences if not one.name.startswith("input ")]
+    # With another number of inputs, they no longer pair up.
+    if any(change.name == "graph inputs" for change in differences):
+        differences = [change for change in differences if not change.name.startswith("input ")]
     # The graph's code follows from much else, so it is worth naming only when nothing else is.
-    return [one for one in differences if one.name != "graph code"] or differences
+    return [change for change in differences if change.name != "graph code"] or differences
 
 
 def explain(
@@ -141,8 +150,12 @@ def explain(
         return Explanation(miss)
     same_operators, recent = store.members(hints.related(key), hints.MAX_MEMBERS)
     for tails in (same_operators, recent):
-        # Not the entry that this very miss went on to store.
-        others = [one for one in map(key.sibling, tails) if one and one.digest != key.digest]
+        # The entry that this very miss went on to store is left out.
+        others = [
+            sibling
+            for sibling in map(key.sibling, tails)
+            if sibling and sibling.digest != key.digest
+        ]
         names = [str(other) for other in others[:_CANDIDATES]]
         candidates = []
         for name in names:

@@ -11,6 +11,8 @@ LONGEST_RETRY_SECONDS = 300.0
 
 
 class Breaker:
+    """A circuit breaker. It is open while `fault` is set."""
+
     def __init__(self) -> None:
         self.fault: StoreError | None = None
         self._lock = threading.Lock()

@@ -19,7 +19,7 @@ from cachekit.util.messages import describe, warn_once
 
 
 def local_folder() -> str:
-    """Asked anew for every operation, since `fresh_cache()` and others move it while we run."""
+    """Return the folder as it is now, since `fresh_cache()` and others move it while we run."""
     inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if inductor is None:  # Only Triton has run so far. This is where Inductor will go.
         user = re.sub(r"[^\w.@-]", "_", getpass.getuser())

@@ -21,6 +21,8 @@ CALLS_AT_ONCE = 8
 
 
 class Address(NamedTuple):
+    """Where a relay listens, and the password that it asks for."""
+
     socket: str
     password: bytes
 

@@ -45,10 +45,10 @@ class RemoteStore:
         self._store: Store | None = None
         self._lock = threading.Lock()
         self._outage = Breaker()
-        self._slowness = Breaker()  # Stops lookups only: uploads make nobody wait.
+        self._slowness = Breaker()  # This stops only lookups, since nobody waits for an upload.
         self._time_left = settings.timeout
         self._refusal: tuple[StoreError, float] | None = None
-        self.write_due = float("inf")  # When the write in progress counts as stuck.
+        self.write_due = float("inf")  # After this time, the write in progress counts as stuck.
 
     @property
     def outage(self) -> StoreError | None:
@@ -93,7 +93,7 @@ class RemoteStore:
         return answer
 
     def write(self, call: Callable[[Store], T], size: int = 0, despite_refusal: bool = False) -> T:
-        """For the writer thread, which nobody waits for beyond `write_due`."""
+        """Run a write on the writer thread, which nobody waits for beyond `write_due`."""
         if fault := self.outage:
             raise fault._detached()
         if not despite_refusal:

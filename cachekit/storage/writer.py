@@ -16,13 +16,15 @@ from cachekit.storage.remote import RemoteStore
 from cachekit.util.messages import describe
 from cachekit.util.reasons import Skip
 
-_JOB_OVERHEAD_BYTES = 1024  # So that jobs without a value are bounded too.
+_JOB_OVERHEAD_BYTES = 1024  # With this, the queue is also bounded for jobs that carry no value.
 _TOUCH_BATCH = 256
 _POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Upload:
+    """The write of a sealed entry."""
+
     key: Key
     blob: bytes
 
@@ -41,7 +43,7 @@ class MetadataWrite:
 
     write: Callable[[Store], object]
     size: int = 0
-    frees_space: bool = False  # Worth trying on a store that has just refused a write.
+    frees_space: bool = False  # Such a write is tried even on a store that has just refused one.
     on_done: Callable[[], None] = lambda: None
 
 
@@ -49,6 +51,8 @@ Job = Upload | Refresh | MetadataWrite
 
 
 class Writer:
+    """A bounded queue of writes, and the thread that works through it."""
+
     def __init__(
         self, remote: RemoteStore, settings: Settings, emit: Callable[[Event], None]
     ) -> None:
@@ -149,7 +153,7 @@ class Writer:
         names = [str(job.key) for job in jobs]
         present = self._remote.write(lambda store: store.touch(names, self._ttl))
         alive = [job.key for job, is_present in zip(jobs, present, strict=True) if is_present]
-        # Added and not merely touched: an index may have been evicted without its entries.
+        # The hints are written again, since an index may have been evicted without its entries.
         self._add(hints.listings(alive), hints.MAX_MEMBERS)
         self._add({key.hint("use"): self._use for key in alive}, hints.MAX_USES)
         for job in {job.key: job for job in jobs if job.key not in alive}.values():

@@ -35,7 +35,8 @@ def say(text: str) -> None:
 def warn_once(topic: str, text: str) -> None:
     """Say `text` unless this process has already spoken on `topic`."""
     claim = object()
-    if _said.setdefault(topic, claim) is claim:  # Atomic, and safe across a fork, unlike a lock.
+    # `setdefault` is atomic and, unlike a lock, safe across a fork.
+    if _said.setdefault(topic, claim) is claim:
         say(text)
 
 
@@ -85,7 +86,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float, roughly: bool = False) -> str:
-    """In the largest unit that fits: exactly, or `roughly` if there are two or more of it."""
+    """Use the largest unit that fits exactly or, if `roughly`, that fits at least twice."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length if roughly else seconds and seconds % length == 0:
             return f"{seconds // length:.0f}{unit}"

@@ -4,6 +4,8 @@ from enum import Enum
 
 
 class Miss(str, Enum):
+    """Why a lookup did not hit."""
+
     ABSENT = "absent"
     GUARD_FAILED = "guard_failed"
     INCOMPLETE = "incomplete"
@@ -26,6 +28,8 @@ class Miss(str, Enum):
 
 
 class Skip(str, Enum):
+    """Why an artifact was not uploaded."""
+
     READ_ONLY = "read_only"
     REFUSED = "refused"
     UNRECORDED_CONDITION = "unrecorded_condition"
@@ -53,7 +57,7 @@ MEANING: dict[str, str] = {
     Miss.UNCACHEABLE: "torch makes no key for this graph",
     Miss.NO_KEY_FACTS: "what it depends on could not be found out",
     Miss.UNACCOUNTED_CODE: "it depends on code that cannot be accounted for",
-    Miss.CHANGED: "this has changed since it was traced",
+    Miss.CHANGED: "changed since it was traced",
     Miss.CHECKED: "it is traced anyway, to be compared",
     Miss.AUDITED: "it is compiled anyway, to be compared",
 }

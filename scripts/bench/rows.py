@@ -142,6 +142,8 @@ class Starts:
 
 
 class Row(NamedTuple):
+    """One way to start a model."""
+
     start: Callable[[Starts], Run]
     compiles: bool = False  # Such a row is slow, and may be repeated less often.
     hits_graphs: bool = True

@@ -15,6 +15,8 @@ _TITLES = {"gpt2": "GPT-2", "gpt2-deep": "GPT-2, 60 layers", "llama": "Llama", "
 
 
 class Case:
+    """The results for one model."""
+
     def __init__(self, name: str, results: Mapping[str, Any]) -> None:
         model, step, *more = name.split()
         words = ["training"] if step == "training" else []
@@ -37,6 +39,8 @@ class Case:
 
 
 class Figure(NamedTuple):
+    """One row of ratios or counts."""
+
     of: Callable[[Case], float]
     limit: float | Callable[[Case], float] | None = None
     digits: int = 2
@@ -85,7 +89,7 @@ _FIGURES = {
 
 
 def cases_of(results: Mapping[str, Any]) -> list[Case]:
-    return [Case(name, one) for name, one in results["cases"].items()]
+    return [Case(name, case) for name, case in results["cases"].items()]
 
 
 def _table(corner: str, cases: list[Case], rows: Iterable[tuple[str, list[str]]]) -> str:
@@ -130,7 +134,7 @@ def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
 def render(results: Mapping[str, Any]) -> str:
     cases = cases_of(results)
     timed = [name for name, row in ROWS.items() if not row.once]
-    figures = [(name, [_cell(case, one) for case in cases]) for name, one in _FIGURES.items()]
+    figures = [(name, [_cell(case, figure) for case in cases]) for name, figure in _FIGURES.items()]
     parts = [f"Measured on {results['machine']}."]
     for corner, figure in (("seconds to the first step", FIRST), ("seconds of the process", WHOLE)):
         rows = [(row, [_seconds(case, row, figure) for case in cases]) for row in timed]

@@ -75,24 +75,24 @@ def main() -> int:
     wrong = [
         (ours, theirs) for ours, theirs in pairs if not agree(ours["outcome"], theirs["outcome"])
     ]
-    alarms = [one["name"] for one in auditor if one["stats"]["faults"]]
-    faults = [one["name"] for one in (*writer, *reader) if one["stats"]["faults"]]
+    alarms = [outcome["name"] for outcome in auditor if outcome["stats"]["faults"]]
+    faults = [outcome["name"] for outcome in (*writer, *reader) if outcome["stats"]["faults"]]
     for ours, theirs in wrong:
         print(f"wrong: {ours['name']}: {ours['outcome']!s:.300} for {theirs['outcome']!s:.300}")
     for label, names in (("false alarm", alarms), ("fault", faults)):
         print("".join(f"{label}: {name}\n" for name in names), end="")
     figures = {
         "programs": len(stock),
-        "that stock torch runs": sum(isinstance(one["outcome"], list) for one in stock),
+        "that stock torch runs": sum(isinstance(outcome["outcome"], list) for outcome in stock),
         "readers with a graph or trace hit": sum(
-            any(counts["hits"] for counts in _of_graphs(one)) for one in reader
+            any(counts["hits"] for counts in _of_graphs(outcome)) for outcome in reader
         ),
         "wrong results": len(wrong),
         "other faults": len(faults),
         "entries audited": sum(
             counts["miss_reasons"].get("audited", 0)
-            for one in auditor
-            for counts in _of_graphs(one)
+            for outcome in auditor
+            for counts in _of_graphs(outcome)
         ),
         "false alarms": len(alarms),
     }

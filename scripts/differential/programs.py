@@ -26,7 +26,9 @@ def choose(count: int, seed: int) -> list[Any]:
         if torch.float32 in op.supported_dtypes("cpu")
         and not any(word in op.full_name for word in _UNDEFINED_RESULTS)
     ]
-    modules = [one for one in module_db if not one.is_lazy and torch.float32 in one.dtypes]
+    modules = [
+        module for module in module_db if not module.is_lazy and torch.float32 in module.dtypes
+    ]
     chance = random.Random(seed)
     chosen = chance.sample(modules, min(count // _MODULE_SHARE, len(modules)))
     chosen += chance.sample(ops, min(count - len(chosen), len(ops)))
@@ -41,18 +43,18 @@ def _calls(info: Any, grad: bool) -> list[Call]:
     if info not in module_db:
         samples = info.sample_inputs("cpu", torch.float32, grad and info.supports_autograd)
         calls = [
-            (info.op, (one.input, *one.args), one.kwargs)
-            for one in itertools.islice(samples, _SAMPLES_LOOKED_AT)
+            (info.op, (sample.input, *sample.args), sample.kwargs)
+            for sample in itertools.islice(samples, _SAMPLES_LOOKED_AT)
         ]
     else:
         calls = []
-        for one in info.module_inputs_func(info, "cpu", torch.float32, grad, training=grad):
-            made, given = one.constructor_input, one.forward_input
+        for sample in info.module_inputs_func(info, "cpu", torch.float32, grad, training=grad):
+            made, given = sample.constructor_input, sample.forward_input
             module = info.module_cls(*made.args, **made.kwargs).train(grad)
             calls.append((module, given.args, given.kwargs))
 
     def is_trivial(call: Call) -> bool:
-        return not any(one.numel() > 1 for one in tree_leaves(call[1]) if torch.is_tensor(one))
+        return not any(leaf.numel() > 1 for leaf in tree_leaves(call[1]) if torch.is_tensor(leaf))
 
     return sorted(calls, key=is_trivial)
 
@@ -87,15 +89,15 @@ def run(info: Any, state: State) -> list[Any]:
     compiled, seen = torch.compile(program, dynamic=state.dynamic), []
     for number, gain in itertools.product(state.calls, state.gains):
         function, *given = calls[number % len(calls)]
-        args, kwargs = tree_map_only(float, lambda one: one * state.stretch, given)
+        args, kwargs = tree_map_only(float, lambda tensor: tensor * state.stretch, given)
         with torch.set_grad_enabled(state.grad), torch.autocast("cpu", enabled=state.autocast):
             results = tree_leaves(compiled(function, args, kwargs, gain, state.count, *sharded))
         seen += results
-        ends = [one.real.sum() for one in results if getattr(one, "requires_grad", False)]
+        ends = [result.real.sum() for result in results if getattr(result, "requires_grad", False)]
         for keep in [True] * state.keeps_graph + [False] if ends else ():
             torch.autograd.backward(ends, retain_graph=keep)
         held = [*tree_leaves(args), *getattr(function, "parameters", list)()]
-        seen += [one.grad for one in held if torch.is_tensor(one) and one.is_leaf]
+        seen += [value.grad for value in held if torch.is_tensor(value) and value.is_leaf]
     return list(map(_plain, seen))
 
 

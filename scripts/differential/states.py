@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class State:
+    """The conditions under which a program runs."""
+
     calls: tuple[int, ...] = (0,)  # Which of the program's samples it is called with, in order.
     gains: tuple[float, ...] = (1.5,)  # A float argument. Each sample is called with each.
     stretch: float = 1.0  # Scales the sample's own float arguments.

@@ -45,7 +45,7 @@ def main() -> None:
     gc.freeze()  # Or each fork would go through all of torch's objects, and copy their pages.
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         pending = [pool.apply_async(play, [number]) for number in range(len(_CHOSEN))]
-        report(results=[one.get(_LONGEST_PROGRAM_SECONDS) for one in pending])
+        report(results=[task.get(_LONGEST_PROGRAM_SECONDS) for task in pending])
 
 
 if __name__ == "__main__":

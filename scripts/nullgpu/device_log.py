@@ -26,7 +26,7 @@ def work_in(events: Iterable[Event], tensors: Mapping[str, Any]) -> list[Event]:
     """
     spans = {
         name: range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-        for name, storage in ((name, one.untyped_storage()) for name, one in tensors.items())
+        for name, storage in ((name, tensor.untyped_storage()) for name, tensor in tensors.items())
     }
 
     def portable(argument: str, unnamed: dict[int, int]) -> str:

@@ -37,7 +37,7 @@ def test_a_third_machine_names_what_differs(machine, url, cli):
 
     # A read-only reader records nothing, and says it itself.
     reader = run("shape", CACHEKIT_MODE="read-only", CACHEKIT_EXPLAIN=1)
-    assert reader.warnings == ["cachekit: square missed: input 0 shape: [4, 4] -> [6, 6]"]
+    assert reader.warnings == ["cachekit: square: cache miss, input 0 shape: [4, 4] -> [6, 6]"]
     assert len(cli("explain", "--json", "--last", 10).json) == 4
 
 

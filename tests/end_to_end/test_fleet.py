@@ -14,7 +14,7 @@ def test_seven_machines_start_together_the_holder_dies_and_the_six_compile_once(
 ):
     # The timeout is for the test machine, which runs them all on a few cores.
     fleet = [machine(CACHEKIT_URL=server.url, CACHEKIT_TIMEOUT=60) for _ in range(7)]
-    started = {one: one.start(["fleet.py", str(tmp_path)]) for one in fleet}
+    started = {member: member.start(["fleet.py", str(tmp_path)]) for member in fleet}
     try:
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == len(fleet), 600)
         (tmp_path / "go").touch()
@@ -23,7 +23,7 @@ def test_seven_machines_start_together_the_holder_dies_and_the_six_compile_once(
         redis = server.client()
         lapses_within = [redis.pttl(key) / 1000 for key in redis.scan_iter("*:lease:*")]
         os.kill(holder, signal.SIGKILL)
-        runs = [one.finish(job) for one, job in started.items() if job.pid != holder]
+        runs = [member.finish(job) for member, job in started.items() if job.pid != holder]
     finally:
         for job in started.values():
             job.kill()

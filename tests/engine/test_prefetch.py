@@ -20,9 +20,9 @@ def use_graph(cache, name, kernels=3):
     key, names = key_of(cache, name), [f"{name} kernel {n}" for n in range(kernels)]
     with cache.lookup("test") as lookup:
         if lookup.find_variant(key, lambda _: True):
-            return all(load(cache, one) == FILES for one in names)
-    for one in names:
-        cache.save(key_of(cache, one), lambda: FILES, 1.0)
+            return all(load(cache, kernel) == FILES for kernel in names)
+    for kernel in names:
+        cache.save(key_of(cache, kernel), lambda: FILES, 1.0)
     cache.save(key.for_guards(""), lambda: FILES, 1.0)
     return False
 

@@ -2,13 +2,13 @@
 
 
 def builds(run):
-    return [one for one in run.compiler_runs if one.startswith("ptxas")]
+    return [command for command in run.compiler_runs if command.startswith("ptxas")]
 
 
 def launches(run, without=()):
     """Empty lists on a real GPU, where the program compares each result with eager instead."""
     return {
-        name: [{k: v for k, v in one.items() if k not in without} for one in case["launches"]]
+        name: [{k: v for k, v in launch.items() if k not in without} for launch in case["launches"]]
         for name, case in run.report["cases"].items()
     }
 

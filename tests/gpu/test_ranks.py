@@ -18,7 +18,10 @@ def together(tmp_path):
         env = {"MEETING": str(meeting), "PROCESSES": str(len(machines)), "CACHEKIT_TIMEOUT": "60"}
         started = [machine.start(["together.py", *cases], **env) for machine in machines]
         try:
-            return [one.finish(it, timeout=400) for one, it in zip(machines, started, strict=True)]
+            return [
+                machine.finish(it, timeout=400)
+                for machine, it in zip(machines, started, strict=True)
+            ]
         finally:
             for process in started:
                 process.kill()

@@ -64,7 +64,7 @@ def play(tag, source):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     torch.compiler.config.cache_key_tag = tag
     program, *others = source.split("# file ")
-    for name, _, text in (one.partition("\n") for one in ["program\n" + program, *others]):
+    for name, _, text in (file.partition("\n") for file in ["program\n" + program, *others]):
         (folder / f"{name}.py").write_text(HEADER + text)
     sys.path.insert(0, str(folder))
     torch.manual_seed(0)

@@ -13,11 +13,11 @@ results = [
     torch.compile(lambda x: x.to("cuda") * 3)(torch.ones(8)),
     torch.compile(lambda x: x.cuda() - 3)(torch.ones(8)),
 ]
-contexts = [int(one["device"]) for one in events() if one["event"] == "context"]
+contexts = [int(event["device"]) for event in events() if event["event"] == "context"]
 # The input says nothing of where the second result goes.
 pair = torch.compile(lambda x: (x * 5, torch.zeros(4, device="cuda")))(torch.ones(8).to("cuda:0"))
 report(
-    devices=[one.device.index for one in (*results, pair[1])],
+    devices=[tensor.device.index for tensor in (*results, pair[1])],
     contexts=contexts,
     traced=counters["stats"]["calls_captured"],
 )

@@ -51,7 +51,9 @@ for step in sys.argv[1:]:
         compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model))
         compiled(batches[rank]).backward(torch.ones(4, 8))
     (reference(batches).sum() / 2).backward()
-    torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, reference)))
+    torch.testing.assert_close(
+        *([p.grad for p in module.parameters()] for module in (model, reference))
+    )
 
     cachekit.flush()
     steps.append(of_each_rank(counters["inductor"]["fxgraph_cache_hit"]))

@@ -37,7 +37,7 @@ AsyncCompile.cpp_pybinding = stall_if_first
 while not (meeting / "go").exists():
     time.sleep(0.02)
 
-outputs = [one(x) for one in (torch.compile(model), reference)]
+outputs = [module(x) for module in (torch.compile(model), reference)]
 for output in outputs:
     output.backward(torch.ones(4, 8))
 torch.testing.assert_close(*outputs)

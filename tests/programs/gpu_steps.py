@@ -28,12 +28,14 @@ if os.environ.get("START_WORKERS"):  # Otherwise torch compiles in this process 
 
 
 def events():
-    return [one for one in device_log.read(LOG) if one["pid"] == str(os.getpid())] if LOG else []
+    return (
+        [event for event in device_log.read(LOG) if event["pid"] == str(os.getpid())] if LOG else []
+    )
 
 
 def timings():
     """Not Inductor's `benchmarking.*` counters, to which a hit adds those of its writer."""
-    return len(_real_timings) + sum(one["event"] == "timing" for one in events())
+    return len(_real_timings) + sum(event["event"] == "timing" for event in events())
 
 
 def check(step, expected, tolerance=1e-3, **tensors):

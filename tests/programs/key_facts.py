@@ -201,10 +201,10 @@ def hits(apply, size, changed):
     counters.clear()
     with apply(changed) as function:
         results = []
-        for one in (torch.compile(function), function):
+        for variant in (torch.compile(function), function):
             torch.manual_seed(0)
             x, g = (torch.randn(size, size, dtype=torch.float32) for _ in range(2))
-            out = one(x.requires_grad_())
+            out = variant(x.requires_grad_())
             results.append((out, torch.autograd.grad(out, x, g)))
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
     return counters["aot_autograd"]["autograd_cache_hit"] == 1

@@ -28,7 +28,7 @@ IN_A_GRAPH, IN_EAGER = gpu_kernels.tuned_add(key=()), gpu_kernels.tuned_add((64,
 
 def compare(function, *inputs, expected=None, tolerance=1e-2, **options):
     compiled = torch.compile(function, **options)
-    named = {f"input {n}": one for n, one in enumerate(inputs) if torch.is_tensor(one)}
+    named = {f"input {n}": value for n, value in enumerate(inputs) if torch.is_tensor(value)}
     return check(
         lambda: compiled(*inputs), lambda: (expected or function)(*inputs), tolerance, **named
     )
@@ -37,10 +37,10 @@ def compare(function, *inputs, expected=None, tolerance=1e-2, **options):
 def compare_gradients(model, loss_of):
     reference, compiled = copy.deepcopy(model), torch.compile(model)
 
-    def gradients(one):
-        one.zero_grad()
-        loss_of(one).backward()
-        return [parameter.grad for parameter in one.parameters()]
+    def gradients(module):
+        module.zero_grad()
+        loss_of(module).backward()
+        return [parameter.grad for parameter in module.parameters()]
 
     named = dict(model.named_parameters())
     return check(lambda: gradients(compiled), lambda: gradients(reference), **named)
@@ -48,7 +48,7 @@ def compare_gradients(model, loss_of):
 
 def training():
     model = torch.nn.Sequential(torch.nn.Linear(1024, 64), torch.nn.GELU()).cuda()
-    return compare_gradients(model, lambda one: one(X).mean())
+    return compare_gradients(model, lambda module: module(X).mean())
 
 
 def dynamic_shapes():
@@ -90,7 +90,7 @@ def llama(mode):
     model, inputs = models.build("llama", small=True)
     model, tokens = model.cuda().train(mode == "training"), inputs["input_ids"].cuda()
     if mode == "training":
-        return compare_gradients(model, lambda one: one(tokens).logits.square().mean())
+        return compare_gradients(model, lambda module: module(tokens).logits.square().mean())
     compiled = torch.compile(model)
     with torch.no_grad():
         return check(lambda: compiled(tokens).logits, lambda: model(tokens).logits, tokens=tokens)
@@ -133,5 +133,5 @@ CASES = {
 
 if __name__ == "__main__":
     cases = {name: measure(CASES[name]) for name in sys.argv[1:]}
-    contexts = [int(one["device"]) for one in events() if one["event"] == "context"]
+    contexts = [int(event["device"]) for event in events() if event["event"] == "context"]
     report(cases=cases, contexts=contexts)

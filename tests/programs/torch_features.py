@@ -24,7 +24,7 @@ def function(x):
 def totals():
     """Without the ISA probes, whose number depends on the host's CPU."""
     kinds = [counts for kind, counts in cachekit.stats()["kinds"].items() if kind != "isa_probe"]
-    return {total: sum(one[total] for one in kinds) for total in ("hits", "misses", "uploads")}
+    return {total: sum(kind[total] for kind in kinds) for total in ("hits", "misses", "uploads")}
 
 
 def run(name, context=None, **options):

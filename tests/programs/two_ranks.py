@@ -25,7 +25,7 @@ def sliced():
 
 def bucketed():
     def gather(a, b):
-        return [all_gather_tensor(one, 0, dist.group.WORLD) for one in (a, b)]
+        return [all_gather_tensor(tensor, 0, dist.group.WORLD) for tensor in (a, b)]
 
     compiled = torch.compile(gather, options={"bucket_all_gathers_fx": "all"})
     return torch.cat(compiled(torch.tensor([rank + 1.0]), torch.tensor([rank + 3.0]))).tolist()

@@ -40,7 +40,7 @@ def with_breaks(x):
 def resume_functions():
     torch.testing.assert_close(torch.compile(with_breaks, backend="eager")(x), with_breaks(x))
     made = torch._dynamo.resume_execution.ContinueExecutionCache.cache[with_breaks.__code__]
-    return [[one.co_code.hex(), list(one.co_lines())] for one in made.values()]
+    return [[code.co_code.hex(), list(code.co_lines())] for code in made.values()]
 
 
 def lines_of_a_key(level):

@@ -3,7 +3,7 @@ from scripts.bench import tables
 
 def samples(*seconds):
     counts = {"process_seconds": 9, "graphs": 1, "reads": 3, "peak_bytes": 0}
-    return [{"first_step_seconds": one, **counts} for one in seconds]
+    return [{"first_step_seconds": value, **counts} for value in seconds]
 
 
 def test_tables_give_medians_and_mark_a_missed_target(tmp_path):

@@ -41,7 +41,7 @@ def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path
     without = play(machine, cases(1, **sources), CACHEKIT_TRACES=0, CACHEKIT_MODE="read-only")
     reader = play(machine, cases(1, **sources))
     (stock, stock_missed), (hit, missed) = without.report["results"], reader.report["results"]
-    assert all(one["got"] == one["eager"] for one in (hit, missed))
+    assert all(result["got"] == result["eager"] for result in (hit, missed))
 
     assert stock["notes"] == [1, 2, 3, 3, 3]
     assert hit["notes"] == [0, 1, 2, 2, 2] and hit["trace"]["hits"] == 1
@@ -63,9 +63,9 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     play(machine, cases(0, **sources))
     run = play(machine, cases(1, **sources), CACHEKIT_TRACES="check", CACHEKIT_MODE="read-only")
     same, unseen = run.report["results"]
-    for one in (same, unseen):
-        assert one["got"] == one["eager"] and not was_served(one)
-        assert one["trace"]["miss_reasons"] == {"checked": 1}
+    for result in (same, unseen):
+        assert result["got"] == result["eager"] and not was_served(result)
+        assert result["trace"]["miss_reasons"] == {"checked": 1}
     assert (same["faults"], unseen["faults"]) == (0, 1)
     (warning,) = run.warnings
     assert "would have been served, but differs from a new trace in its graph" in warning

@@ -30,7 +30,9 @@ def outline(arguments: Mapping[str, Any], *, sizes: bool) -> Iterator[str]:
             for value in values if type(argument) in (dict, list, tuple) else [argument]:
                 if issubclass(type(value), torch.nn.Module) and "_modules" in vars(value):
                     for module in torch.nn.Module.modules(value):
-                        weights = (one for one in module._parameters.values() if one is not None)
+                        weights = (
+                            weight for weight in module._parameters.values() if weight is not None
+                        )
                         yield f"{name} {type(module).__qualname__}"
                         yield from (of_tensor(weight, True) for weight in weights)
                 elif type(value) is torch.Tensor:

@@ -17,7 +17,7 @@ def write_file(path: str, content: bytes) -> None:
             return
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    # Beside the folder: Inductor bundles every file that it finds inside a kernel's.
+    # The temporary file lies outside the folder, since Inductor bundles all that it finds inside.
     temporary = f"{folder}.{uuid.uuid4().hex}.tmp"
     try:
         with open(temporary, "xb") as new:

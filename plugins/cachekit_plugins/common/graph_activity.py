@@ -6,7 +6,7 @@ from cachekit import Seams
 
 
 class GraphActivity:
-    """Shared through `Cache.state`."""
+    """The state that layers share through `Cache.state`."""
 
     def __init__(self) -> None:
         # Kernels with no name of their own are named after the graph that was looked up last.

@@ -1,4 +1,4 @@
-"""The settings of torch and Triton that tell a layer to stand aside, or that belong in any key.
+"""The settings of torch and Triton that make a layer bypass the cache, or that belong in any key.
 
 Modules are looked up and never imported: a program that uses only Triton stays free of torch.
 """
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 
 class Ambient(NamedTuple):
+    """torch's cache key tag, and whether its caches are disabled."""
+
     tag: str
     disabled: bool
 

@@ -8,7 +8,7 @@ from cachekit import hookimpl
 
 @hookimpl
 def cachekit_fingerprint(kind: str, subject: Any) -> Mapping[str, str]:
-    # Here and not above: the command line loads every plugin, and makes no key.
+    # The import is here because the command line loads every plugin, and makes no key.
     from cachekit_plugins.fingerprints.by_kind import facts_for
 
     return facts_for(kind, subject)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def facts(inputs: Sequence[Any]) -> dict[str, str]:
-    """Empty when each input has a storage of its own."""
+    """Describe the inputs that share a storage. Most graphs have none."""
     import torch
 
     plain = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
@@ -41,6 +41,6 @@ def _span(tensor: Any) -> tuple[int, int]:
 
 
 def _hint(number: Any) -> int:
-    """Without adding a guard. A size that is not known yet counts as large."""
+    """Return a size's value without adding a guard. One that is not known yet counts as large."""
     hint = number if isinstance(number, int) else number.node.hint
     return 2**31 if hint is None else int(hint)

@@ -84,6 +84,6 @@ def facts(*, before_autograd: bool) -> dict[str, str]:
 def precision_facts() -> dict[str, str]:
     import torch
 
-    # Not `get_float32_matmul_precision`, which raises once the old and new settings are mixed.
+    # `get_float32_matmul_precision` would raise once the old and new settings are mixed.
     getter = torch._C._get_fp32_precision_getter
     return {f"fp32_precision {backend}.{op}": getter(backend, op) for backend, op in _PRECISIONS}

@@ -52,7 +52,8 @@ _MISSING = "(not defined)"
 def fingerprint(root: object, what: str = "") -> str:
     """`what` names the root in the message of an `Unaccounted`."""
     hasher = hashlib.sha256()
-    queue: list[Any] = [root]  # Also keeps each object alive, and so its id unique.
+    # The queue also keeps each object alive, so that its id stays unique.
+    queue: list[Any] = [root]
     numbers = {id(root): 0}
     try:
         for parts in _walk(queue):
@@ -76,7 +77,7 @@ def fingerprint(root: object, what: str = "") -> str:
 
 
 def fingerprint_if_known(root: object) -> str:
-    """For an FX key, and code whose effect the graph has already recorded."""
+    """Fingerprint code whose effect the graph has already recorded, so that it may be unknown."""
     try:
         return fingerprint(root)
     except Unaccounted:
@@ -133,8 +134,8 @@ def _code_parts(code: types.CodeType) -> Iterator[Any]:
 
 def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     code = function.__code__
-    for one in references.nested_code(code):
-        if names := _REFLECTION.intersection(one.co_names):
+    for nested in references.nested_code(code):
+        if names := _REFLECTION.intersection(nested.co_names):
             raise Unaccounted(min(names))
     yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
     yield vars(function)
@@ -231,7 +232,9 @@ def _native_function_parts(function: Any) -> Iterator[Any]:
 
 def _class_parts(cls: type) -> Iterator[Any]:
     name = f"{cls.__module__}.{cls.__qualname__}"
-    members = {one: value for one, value in vars(cls).items() if one not in _CLASS_BOOKKEEPING}
+    members = {
+        member: value for member, value in vars(cls).items() if member not in _CLASS_BOOKKEEPING
+    }
     if libraries.is_library_class(cls):
         yield from _library_parts(name)
         yield from _patched_members(cls)

@@ -57,7 +57,8 @@ def is_custom(op: Any) -> bool:
     if namespace not in TORCH_NAMESPACES:
         return True
     return namespace not in _CORE_NAMESPACES and any(
-        _is_defined_in_python(one) and has_user_code(_python_code(one)) for one in overloads(op)
+        _is_defined_in_python(overload) and has_user_code(_python_code(overload))
+        for overload in overloads(op)
     )
 
 
@@ -93,7 +94,7 @@ def _require_seen(version: tuple[int, int]) -> None:
     import torch
 
     seen = op_registrations.kernels()
-    for registration in [one for one in list(torch.library._impls) if not one.endswith("/Meta")]:
+    for registration in [name for name in list(torch.library._impls) if not name.endswith("/Meta")]:
         if registration not in seen and overrides_a_traced_kernel(registration):
             namespace, name, key = registration.split("/", 2)
             if not _was_registered_by_torch(f"{namespace}::{name}", key):
@@ -118,7 +119,7 @@ def describe(op: Any) -> Rules:
     if definition is not None:
         rules.fake[:] = [definition._abstract_fn]
         rules.traced.extend(getattr(definition, rule) for rule in _DEFINITION_RULES)
-        rules.traced.extend(one for field, one in vars(definition).items() if "autocast" in field)
+        rules.traced.extend(rule for field, rule in vars(definition).items() if "autocast" in field)
         run_time.append(definition._init_fn)
 
     python_keys = _python_dispatch_keys(name)
@@ -160,7 +161,7 @@ def _was_registered_by_torch(name: str, key: str) -> bool:
     import torch
 
     start = key or "CompositeImplicitAutograd"
-    lines = [one for one in torch._C._dispatch_dump(name).splitlines() if one.startswith(start)]
+    lines = [line for line in torch._C._dispatch_dump(name).splitlines() if line.startswith(start)]
     files = re.findall(r"registered at (.*?\.py|<\w+>):", " ".join(lines))
     return all(file.startswith(torch.__path__[0] + "/") for file in files)
 
@@ -207,7 +208,7 @@ def _python_dispatch_keys(name: str) -> list[str]:
 
 
 def _native_parts(name: str, python_keys: list[str]) -> list[str]:
-    """For kernels in C++, whose code is out of reach: their package, and their library's bytes."""
+    """Identify C++ kernels by their package and their library's bytes, as their code is hidden."""
     import torch
 
     lines = torch._C._dispatch_dump(name).splitlines()

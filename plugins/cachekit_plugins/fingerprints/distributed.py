@@ -7,7 +7,7 @@ from typing import Any
 from cachekit import digest
 
 COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp", "symm_mem", "device_mesh")
-PLACEMENT = "rank"  # The name of the fact that ties a key to one rank.
+PLACEMENT = "rank"  # This fact ties a key to one rank.
 
 
 def is_initialized() -> bool:
@@ -30,14 +30,16 @@ def placement() -> str:
 
 
 def facts(nodes: Sequence[Any], values: Sequence[Any]) -> dict[str, str]:
-    """Empty for a graph with no collective, mesh or DTensor in it."""
+    """Return the facts of a graph with a collective, a mesh or a DTensor, and else none."""
     found = {}
     words = [word for node in nodes if _is_collective(node.target) for word in _strings(node)]
     if any(_is_collective(node.target) for node in nodes):
         named = {name: group for name, group in _groups().items() if name in words}
         found["process groups"] = digest(str(sorted(named.items())))[:16]
     # DTensor memoises what it derives from a mesh coordinate, so its reads cannot be observed.
-    if placed := [one for one in (*values, *(node.target for node in nodes)) if _is_placed(one)]:
+    if placed := [
+        value for value in (*values, *(node.target for node in nodes)) if _is_placed(value)
+    ]:
         found[PLACEMENT] = placement()
         found["meshes"] = digest(*map(_layout, placed))[:16]
     return found
@@ -50,7 +52,9 @@ def is_group_or_mesh(value: Any) -> bool:
 
 def describe_group_or_mesh(group_or_mesh: Any) -> str:
     """All that this process could read from it."""
-    name, dimensions = (getattr(group_or_mesh, one, "") for one in ("group_name", "mesh_dim_names"))
+    name, dimensions = (
+        getattr(group_or_mesh, field, "") for field in ("group_name", "mesh_dim_names")
+    )
     return f"{placement()} {name} {dimensions} {_layout(group_or_mesh)}"
 
 
@@ -76,7 +80,9 @@ def _is_collective(target: Any) -> bool:
 
 
 def _strings(node: Any) -> list[str]:
-    return [one for one in (*node.args, *node.kwargs.values()) if isinstance(one, str)]
+    return [
+        argument for argument in (*node.args, *node.kwargs.values()) if isinstance(argument, str)
+    ]
 
 
 def _real(value: Any) -> Any:
@@ -86,7 +92,7 @@ def _real(value: Any) -> Any:
 def _is_placed(value: Any) -> bool:
     value = _real(value)
     owners = (value,) if type(value).__name__ == "function" else type(value).__mro__
-    return any(str(one.__module__).startswith("torch.distributed.") for one in owners)
+    return any(str(owner.__module__).startswith("torch.distributed.") for owner in owners)
 
 
 def _layout(value: Any) -> str:

@@ -52,13 +52,14 @@ def _lowered(label: str, ops: list[Any], nodes: list[Any]) -> str:
     descriptions = [custom_ops.describe(op) for op in ops]
     results = [node.meta.get("val") for node in nodes if custom_ops.used_by([node])]
     layouts = [
-        f"{one.dtype} {one.device} {one.shape} {one.layout is torch.strided and one.stride()}"
-        for one in torch.utils._pytree.tree_leaves(results)
-        if isinstance(one, torch.Tensor)
+        f"{tensor.dtype} {tensor.device} {tensor.shape} "
+        f"{tensor.layout is torch.strided and tensor.stride()}"
+        for tensor in torch.utils._pytree.tree_leaves(results)
+        if isinstance(tensor, torch.Tensor)
     ]
     return digest(
-        fingerprint([(one.signature, one.lowering) for one in descriptions], label),
-        fingerprint_if_known([one.fake for one in descriptions]),
+        fingerprint([(rules.signature, rules.lowering) for rules in descriptions], label),
+        fingerprint_if_known([rules.fake for rules in descriptions]),
         *layouts,
     )
 
@@ -86,7 +87,7 @@ def _untraced_calls(nodes: list[Any]) -> dict[str, Any]:
             parts = [] if isinstance(held, torch.fx.GraphModule) else [held]
         torch.fx.node.map_aggregate((node.args, node.kwargs), parts.append)
         found += [part for part in parts if _is_unknown_to_torch(part)]
-    versioned = [_version(one) or one for one in found]
+    versioned = [_version(call) or call for call in found]
     return {"untraced calls": versioned} if found else {}
 
 

@@ -46,7 +46,7 @@ def current_device_facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[st
     if not torch.accelerator.is_available():
         return {}
     current = torch.accelerator.current_device_index()
-    given = {one.device.index for one in inputs if torch.is_tensor(one)} - {None}
+    given = {value.device.index for value in inputs if torch.is_tensor(value)} - {None}
     is_implied = given == {current} and not any(map(_names_no_index, nodes))
     return {} if is_implied else {CURRENT_DEVICE: str(current)}
 
@@ -54,11 +54,11 @@ def current_device_facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[st
 def _names_no_index(node: Any) -> bool:
     device = sys.modules["torch"].device
     parts = (node.target, *node.args, *node.kwargs.values())
-    return any(str(one) in ("cuda", "xpu") for one in parts if type(one) in (str, device))
+    return any(str(part) in ("cuda", "xpu") for part in parts if type(part) in (str, device))
 
 
 def tuning_facts() -> dict[str, str]:
-    """For a result that was measured on the current device."""
+    """Return the facts of a result that was measured on the current device."""
     models = _models()
     if len(models) > 1:
         return {"gpu": models[sys.modules["torch"].accelerator.current_device_index()]}

@@ -62,8 +62,10 @@ def working_devices(tensors: Sequence[Any]) -> set[Any]:
 
     If the graph does get C++ for it, the entry is stamped with its CPU.
     """
-    has_gpu = any(one.device.type not in ("cpu", "meta") for one in tensors)
-    return {one.device for one in tensors if not (has_gpu and one.is_cpu and one.dim() == 0)}
+    has_gpu = any(tensor.device.type not in ("cpu", "meta") for tensor in tensors)
+    return {
+        tensor.device for tensor in tensors if not (has_gpu and tensor.is_cpu and tensor.dim() == 0)
+    }
 
 
 def _gpu_facts() -> dict[str, str]:
@@ -74,7 +76,8 @@ def _gpu_facts() -> dict[str, str]:
     if "triton" in sys.modules and has_triton():
         facts.update(toolchain.triton_facts())
         facts.update(toolchain.libdevice_facts())
-        facts["triton_backend"] = triton_hash_with_backend()[:40]  # Covers the version of ptxas.
+        # This covers the version of ptxas.
+        facts["triton_backend"] = triton_hash_with_backend()[:40]
     return facts
 
 

@@ -10,7 +10,8 @@ import sysconfig
 from cachekit import CachekitError
 
 CPU_INFO = "/proc/cpuinfo"
-_FEATURE_LINES = ("flags", "features", "isa", "cpu")  # x86; Arm and s390x; RISC-V; POWER.
+# These are the lines of x86, of Arm and s390x, of RISC-V, and of POWER.
+_FEATURE_LINES = ("flags", "features", "isa", "cpu")
 
 # Flags of timers, power, virtualisation and mitigations. They vary with the kernel and the
 # hypervisor, and no compiler emits code for them. A flag that is not listed counts.
@@ -77,7 +78,7 @@ def cpu_facts() -> dict[str, str]:
     facts["libstdc++"] = _cxx_runtime()
     facts.update({name: os.environ[name] for name in _ISA_VARIABLES if name in os.environ})
     if "amx_tile" in flags:
-        # Also asks the kernel for permission, which the probes that a hit skips would have done.
+        # This also asks the kernel for permission, as the probes that a hit skips would have done.
         facts["amx_permitted"] = str(torch.cpu._init_amx())
     if "sve" in flags:
         with open("/proc/sys/abi/sve_default_vector_length") as file:
@@ -86,7 +87,7 @@ def cpu_facts() -> dict[str, str]:
 
 
 def cpu_timing_facts() -> dict[str, str]:
-    """For timings, which depend on the model. A machine with a GPU is timing the GPU."""
+    """Return the CPU's model, on which timings depend, unless the machine is timing a GPU."""
     import torch
 
     if torch.cuda.is_available():

@@ -12,7 +12,7 @@ _BY_STORAGE = ("as_strided", "set_", "resize_", "_reinterpret_tensor")
 
 
 def facts(inputs: Sequence[Any], nodes: Sequence[Any], values: Sequence[Any]) -> dict[str, str]:
-    """Empty for most graphs."""
+    """Return the facts that apply to this graph. Most graphs have none."""
     import torch
 
     found = {}
@@ -21,7 +21,7 @@ def facts(inputs: Sequence[Any], nodes: Sequence[Any], values: Sequence[Any]) ->
         found[DYNAMIC_FLOATS] = "checked"
     names = (str(getattr(node.target, "__name__", node.target)) for node in _calls(nodes))
     if any(name.startswith(_BY_STORAGE) for name in names):
-        offsets = [str(one.storage_offset()) for one in inputs if _is_strided(one)]
+        offsets = [str(value.storage_offset()) for value in inputs if _is_strided(value)]
         if set(offsets) - {"0"}:
             found["storage offsets"] = " ".join(offsets)
     # Lowerings inline, repack and test frozen weights, while torch keys only the smallest ones.
@@ -30,7 +30,7 @@ def facts(inputs: Sequence[Any], nodes: Sequence[Any], values: Sequence[Any]) ->
         for node in nodes
         if node.op == "get_attr"
     )
-    if frozen := [one for one in held if getattr(one, "_is_frozen_param", False)]:
+    if frozen := [constant for constant in held if getattr(constant, "_is_frozen_param", False)]:
         found["frozen weights"] = digest(*map(tensor_digest, frozen))[:16]
     return found
 

@@ -51,18 +51,18 @@ def _pairs(base: Any) -> Callable[[Any], Iterable[Any]]:
 
 
 def _memoised(function: Any) -> Iterable[Any]:
-    """With its results, which may stem from an earlier state of what the function reads."""
+    """Return a cached function with its results, which may stem from an earlier state."""
     if not libraries.has_user_code(function.__wrapped__):
         return ()
-    held = [one for one in gc.get_referents(function) if not isinstance(one, type)]
+    held = [referent for referent in gc.get_referents(function) if not isinstance(referent, type)]
     # A bounded cache has already given its keys and results, and its dict holds only their links.
     is_bounded = function.cache_info().maxsize is not None
-    return [one for one in held if not (is_bounded and _holds_links(one))]
+    return [referent for referent in held if not (is_bounded and _holds_links(referent))]
 
 
 def _holds_links(table: object) -> bool:
     values = table.values() if type(table) is dict else ()
-    return any(type(one).__name__ == "_lru_list_elem" for one in values)
+    return any(type(link).__name__ == "_lru_list_elem" for link in values)
 
 
 # How to read the part of an object that is kept in C. No other native class is accounted for.
@@ -96,7 +96,7 @@ def without_order(value: Any) -> Any:
     """A set of plain values in a form that is the same in every process. Else `value` itself."""
     if type(value) not in (set, frozenset):
         return value
-    is_plain = all(type(one) in ATOMS or _is_whole_in_its_repr(one) for one in value)
+    is_plain = all(type(item) in ATOMS or _is_whole_in_its_repr(item) for item in value)
     if is_plain or all(map(custom_ops.is_operator, value)):
         return sorted(value, key=repr)
     return value

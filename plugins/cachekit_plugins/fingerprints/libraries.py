@@ -54,7 +54,7 @@ def is_library(module_name: str) -> bool:
 
 
 def module_of(function: types.FunctionType) -> str:
-    """By its globals, since `functools.wraps` copies `__module__`."""
+    """Find a function's module by its globals, since `functools.wraps` copies `__module__`."""
     return str(function.__globals__.get("__name__"))
 
 
@@ -120,7 +120,7 @@ def has_user_code(root: object) -> bool:
 
 
 def is_exported(cls: type) -> bool:
-    """False for a class that was made on the spot, and so may hold anybody's code."""
+    """Whether its module exports it. A class that was made at run time may hold anybody's code."""
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     return is_native(cls) or module.get(cls.__name__) is cls
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from cachekit_plugins.fingerprints import custom_ops, instances, libraries
 
-# Each attribute, and the names by which code comes to read it.
+# This maps each attribute to the names by which code comes to read it.
 ABOUT_THE_SOURCE = {
     "__annotations__": {
         *("__annotations__", "annotation", "return_annotation", "get_type_hints", "get_annotations")
@@ -21,7 +21,7 @@ ABOUT_THE_SOURCE = {
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    return {*code.co_names, *(one for one in code.co_consts if type(one) is str)}
+    return {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
 
 
 def attributes(obj: Any, names: Set[str]) -> Iterator[tuple[str, Any]]:

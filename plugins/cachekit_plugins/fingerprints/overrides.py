@@ -25,12 +25,12 @@ _torchs_own: dict[int, Any] = {}  # The rules that hold no user's code, kept ali
 
 
 def remember_table(module: ModuleType) -> None:
-    """Right after its import, so that one of torch's rules in the place of another shows too."""
+    """Copy a table right after its import, to notice one of torch's rules in another's place."""
     _as_imported.setdefault(module.__name__, dict(getattr(module, _TABLES[module.__name__])))
 
 
 def facts(*, before_autograd: bool, sharded: bool) -> dict[str, str]:
-    """Empty for an untouched torch."""
+    """Return a fact for each overridden rule. An untouched torch has none."""
     found = {name: fingerprint(rule, name) for name, rule in (*_in_tables(), *_patterns())}
     for name, rule in (*_kernels(), *(_sharding_rules() if sharded else ())):
         found[name] = fingerprint(rule, name) if before_autograd else fingerprint_if_known(rule)
@@ -106,12 +106,13 @@ def _patterns() -> Iterator[tuple[str, Any]]:
             (name, number, _label(target), place): entry
             for name, held in vars(module).items()
             if "pattern" in name.lower()
-            for number, one in enumerate(_members(held))
-            if isinstance(one, matcher.PatternMatcherPass)
-            for (_, target), of_target in list(one.patterns.items())
+            for number, member in enumerate(_members(held))
+            if isinstance(member, matcher.PatternMatcherPass)
+            for (_, target), of_target in list(member.patterns.items())
             for place, entry in enumerate(of_target)
         }
-        # Not by their place among torch's own, most of which are added at the first miss.
+        # Their place among torch's own is left out, since most of those are added at the first
+        # miss.
         if keys := _users(entries):
             yield f"patterns in {short_name}", [(*key[:3], entries[key]) for key in keys]
 

@@ -28,12 +28,12 @@ _NEVER_IN_A_GRAPH = (
 )
 _SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
 
-# Of each owner: its members when they were last looked through, and the names of those replaced.
+# This holds each owner's members when they were last checked, and the names of those replaced.
 _judged: dict[str, tuple[dict[str, Any], list[str]]] = {}
 
 
 def facts(*, before_autograd: bool = True) -> dict[str, str]:
-    """Empty for an untouched torch."""
+    """Return a fact for each replaced function. An untouched torch has none."""
     replaced = {f"patched {name}": value for name, value in _replaced()}
     return {
         name: fingerprint(value, name) if before_autograd else fingerprint_if_known(value)

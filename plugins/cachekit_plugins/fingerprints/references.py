@@ -13,6 +13,8 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Import(NamedTuple):
+    """An `import` statement inside a function."""
+
     module: str
     members: tuple[str, ...] | None
     level: int
@@ -37,15 +39,15 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
-    """Of nested code too. Without those that start with `__`, such as the ones Dynamo makes."""
-    steps = (step for one in nested_code(code) for step in dis.get_instructions(one))
+    """Return the globals that the code and its nested code load, except names that start `__`."""
+    steps = (step for nested in nested_code(code) for step in dis.get_instructions(nested))
     loaded = {step.argval for step in steps if step.opname in _GLOBALS}
     return tuple(sorted(name for name in loaded if not name.startswith("__")))
 
 
 @functools.lru_cache(maxsize=4096)
 def references(code: types.CodeType) -> list[Reference]:
-    """Of nested code too, in the order of the bytecode."""
+    """Return the references of the code and of its nested code, in the order of the bytecode."""
     steps = _steps(code)
     imported = _imported_names(steps)
     found = []
@@ -58,8 +60,8 @@ def references(code: types.CodeType) -> list[Reference]:
                 roots.append((name, ()))
             # One instruction may load two names, and what follows it applies to the last.
             after = steps[index + 1 :] if roots and name == names[-1] else []
-            count = next((n for n, one in enumerate(after) if one.opname not in _ATTRIBUTES), 0)
-            taken, use = tuple(one.argval for one in after[:count]), after[count : count + 4]
+            count = next((n for n, later in enumerate(after) if later.opname not in _ATTRIBUTES), 0)
+            taken, use = tuple(later.argval for later in after[:count]), after[count : count + 4]
             is_membership = bool(use) and use[0].opname == "CONTAINS_OP"
             found += [
                 Reference(root, is_global, path + taken, is_membership, _literal(use))
@@ -87,7 +89,7 @@ def assigned_free_variables(code: types.CodeType) -> frozenset[str]:
 
 
 def _steps(code: types.CodeType) -> list[dis.Instruction]:
-    steps = (step for one in nested_code(code) for step in dis.get_instructions(one))
+    steps = (step for nested in nested_code(code) for step in dis.get_instructions(nested))
     return [step for step in steps if step.opname not in _NO_EFFECT]
 
 

@@ -39,7 +39,7 @@ def torch_facts() -> dict[str, str]:
 def cpp_build_facts() -> dict[str, str]:
     from torch._inductor import config
 
-    # Not the compiler: a reader may have none.
+    # The compiler is left out, since a reader may have none.
     names = {name for name in live_settings(config) if name.startswith(_CPP_CONFIG)} - {"cpp.cxx"}
     settings = [f"{name}={getattr(config, name)!r}" for name in sorted(names)]
     return {"cpp_config": digest(*settings), **set_variables(_CPP_VARIABLES)}
@@ -74,7 +74,7 @@ def libdevice_facts() -> dict[str, str]:
     from torch._inductor.runtime import compile_tasks
     from triton import knobs
 
-    # As a compile would, before it looks: otherwise the key would depend on what ran earlier.
+    # A compile would choose the path first. Otherwise the key would depend on what ran earlier.
     choose_libdevice: Any = getattr(compile_tasks, "_set_triton_libdevice_path", lambda: None)
     choose_libdevice()
     path = knobs.nvidia.libdevice_path

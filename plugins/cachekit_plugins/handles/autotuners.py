@@ -15,7 +15,7 @@ from cachekit.provisional import current_signer
 from cachekit_plugins.common import folders
 from cachekit_plugins.handles import locks, triton_objects
 
-# What a launch leaves behind; `precompile` and the next launch make it again.
+# A launch leaves these behind. `precompile` and the next launch make them again.
 _LAUNCH_STATE: dict[str, Any] = {
     "launchers": list,
     "benchmark_failure_reasons": dict,
@@ -67,7 +67,8 @@ def _make_autotuner(data: tuple[Any, int | None]) -> object:
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
     cls, device = data
-    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device or 0))  # As `__init__` does.
+    # The class's `__init__` would have done this.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device or 0))
     return cls.__new__(cls)
 
 
@@ -134,7 +135,7 @@ def _point_at_this_machine(kernel: Any) -> None:
 
 
 def _strip_result(result: Any) -> Token:
-    # Not its `__getstate__`, which would take the `CompiledKernel` apart before that has its turn.
+    # Its `__getstate__` would take the `CompiledKernel` apart before our rule for that sees it.
     return Token("instance", type(result), dict(vars(result)))
 
 

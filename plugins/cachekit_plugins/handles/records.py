@@ -34,7 +34,7 @@ def _pickles_itself(cls: Any) -> bool:
 
 
 def _data_members(obj: object) -> dict[str, Any]:
-    """Told from methods by how the class declares them, so a member may well be callable."""
+    """Tell data from methods by how the class declares them, since data may be callable too."""
     members = dict(getattr(obj, "__dict__", {}))
     for name in dir(type(obj)):
         declared = inspect.getattr_static(type(obj), name)
@@ -51,5 +51,6 @@ def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
 REHYDRATE = {
     "named_tuple": lambda data: _named_tuple_class(data[0], data[1])(*data[2]),
     "pybind11": lambda _: types.SimpleNamespace(),
-    "instance": lambda cls: cls.__new__(cls),  # For the rules that only edit an object's fields.
+    # This serves the rules that only edit an object's fields.
+    "instance": lambda cls: cls.__new__(cls),
 }

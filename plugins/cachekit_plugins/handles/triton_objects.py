@@ -59,7 +59,7 @@ def jit_function_in(kernel: Any) -> Any:
 
 def _strip_compiled_kernel(kernel: Any) -> Token:
     fields = dict(vars(kernel))
-    # The loaded module, the function handle and the launcher: `_init_handles` makes them again.
+    # `_init_handles` makes the loaded module, the function handle and the launcher again.
     fields.update(module=None, function=None, _run=None)
     if libraries := getattr(kernel.metadata, "extern_libs", None):
         portable = [[name, _portable_path(path)] for name, path in libraries]

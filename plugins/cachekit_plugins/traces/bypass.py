@@ -6,6 +6,8 @@ from cachekit import Cache, Event, Refused, provisional
 
 
 class BypassReason(str, Enum):
+    """Why a frame's trace is not stored."""
+
     SWITCHED_OFF = "switched_off"
     OTHER_BACKEND = "other_backend"
     DISTRIBUTED = "distributed"

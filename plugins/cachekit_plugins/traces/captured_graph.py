@@ -36,11 +36,13 @@ class Outline:
 
 @dataclasses.dataclass
 class CapturedGraph:
+    """A graph that Dynamo has handed to its backend."""
+
     outline: Outline
     kernels: list[Any]
     text: str
     torch_keys: list[str] = dataclasses.field(default_factory=list)
-    entry: Any = None  # Once torch has loaded or saved it.
+    entry: Any = None  # This is set once torch has loaded or saved the entry.
 
     @property
     def torch_key(self) -> str | None:
@@ -70,7 +72,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     nodes = list(nodes_of(graph_module))
     for node in nodes:
         _require_plain(node)
-    tensors = [one for one in values_of(inputs, nodes) if isinstance(one, torch.Tensor)]
+    tensors = [value for value in values_of(inputs, nodes) if isinstance(value, torch.Tensor)]
     outline = Outline(
         sorted(map(str, working_devices(tensors))),
         sorted(custom_ops.used_by(nodes)),
@@ -78,7 +80,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
             "attention" in str(node.target) for node in nodes if node.op == "call_function"
         ),
     )
-    # Not by `graph_module.code`: torch's key differs once that has been generated.
+    # Reading `graph_module.code` would generate it, and that changes torch's key.
     text = "\n".join(node.format_node() or "" for node in nodes)
     return CapturedGraph(outline, extensions.triton_kernels(nodes), text)
 
@@ -152,7 +154,7 @@ def conditions(cache: Cache, outline: Outline) -> tuple[dict[str, str], dict[str
 
 
 def load(cache: Cache, torch_key: str, guards: str) -> Callable[..., Any] | None:
-    """As torch would after its own lookup, but with no traced inputs to check the guards on.
+    """Load a graph as torch would after its own lookup, but without traced inputs for its guards.
 
     Those guards are among the trace's, so the entry to take is the one that has the same.
     """
@@ -175,7 +177,7 @@ def load(cache: Cache, torch_key: str, guards: str) -> Callable[..., Any] | None
         except Exception as error:  # noqa: BLE001 - the frame is traced instead
             attempt.lookup.miss(Miss.INCOMPLETE, describe(error))
             return None
-    # What a hit of torch's own leaves behind: a count, and the entry for Mega-Cache.
+    # A hit of torch's own would leave a count, and the entry for Mega-Cache.
     torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] += 1
     artifact_type = autograd_cache.AOTAutogradCacheArtifact.type()
     CacheArtifactManager.record_artifact(artifact_type, torch_key, content)

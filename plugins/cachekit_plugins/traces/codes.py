@@ -9,7 +9,7 @@ from cachekit import digest
 
 _RESUME_LINE = re.compile(r"(?<=_at_)\d+$")
 
-# By id: code objects that differ only in a constant's type may compare equal.
+# These are kept by id, since code objects that differ only in a constant's type compare equal.
 _digests: dict[int, tuple["weakref.ref[CodeType]", str]] = {}
 
 
@@ -45,6 +45,6 @@ def constant_text(value: object) -> str:
 def quoted_names(code: CodeType) -> Iterator[str]:
     """The strings in it that could be given to `getattr`."""
     for constant in code.co_consts:
-        for one in constant if isinstance(constant, tuple | frozenset) else [constant]:
-            if isinstance(one, str) and one.isidentifier():
-                yield one
+        for item in constant if isinstance(constant, tuple | frozenset) else [constant]:
+            if isinstance(item, str) and item.isidentifier():
+                yield item

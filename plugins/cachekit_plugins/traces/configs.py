@@ -18,9 +18,9 @@ def as_text(value: Any) -> str:
     if type(value) in _PLAIN:
         return repr(value)
     if type(value) is dict:
-        return str(sorted(f"{as_text(name)}: {as_text(one)}" for name, one in value.items()))
+        return str(sorted(f"{as_text(name)}: {as_text(item)}" for name, item in value.items()))
     if type(value) in (list, tuple, set, frozenset):
-        texts = [as_text(one) for one in value]
+        texts = [as_text(item) for item in value]
         return str(texts if type(value) in (list, tuple) else sorted(texts))
     if callable(getattr(value, "uuid", None)) and (uuid := value.uuid()) is not None:
         return repr(uuid)
@@ -35,7 +35,7 @@ def of_tracing() -> dict[str, str]:
 
 
 def of_lowering() -> dict[str, str]:
-    """With those of Inductor that hold a pass. The key of an FX graph has its others."""
+    """Return AOTAutograd's settings and Inductor's passes. An FX key has Inductor's others."""
     inductor = sys.modules["torch._inductor.config"]
     passes = [name for name in live_settings(inductor) if name.endswith(("_pass", "_passes"))]
     return _settings("autograd config", "torch._functorch.config") | {

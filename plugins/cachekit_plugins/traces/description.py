@@ -40,7 +40,7 @@ from cachekit_plugins.traces.objects import (
     unguarded_properties,
 )
 
-Line = tuple[str, str]  # What it is about, and what is so.
+Line = tuple[str, str]  # A line is a label and the text that is compared.
 
 
 class Depth(enum.Enum):
@@ -72,9 +72,12 @@ _MOST_UNGUARDED_OBJECTS = 100_000
 
 
 class Description:
+    """The description of all objects that one trace leads to."""
+
     def __init__(self, names: Collection[str]) -> None:
         """`names` are all that the traced code mentions."""
-        self.objects: list[Any] = []  # Also keeps each alive, and so its id unique.
+        # The list also keeps each object alive, so that its id stays unique.
+        self.objects: list[Any] = []
         self.codes: dict[str, types.CodeType] = {}
         self._names = frozenset(names)
         self._uses_pytrees = any(name.startswith("tree_") for name in names)
@@ -96,8 +99,8 @@ class Description:
 
     def code_text(self, code: types.CodeType, scope: Mapping[str, Any]) -> str:
         """Dynamo does not guard that a global is missing, nor that none hides a builtin."""
-        for one in nested_code(code):
-            self.codes.setdefault(code_digest(one), one)
+        for nested in nested_code(code):
+            self.codes.setdefault(code_digest(nested), nested)
         is_users = scope and not is_library(str(scope.get("__name__")))
         missing = [name for name in global_names(code) if name not in scope] if is_users else []
         return f"{code_digest(code)} {missing}"
@@ -112,12 +115,12 @@ class Description:
                 yield from self.lines(f"the builtin {name}", members[name], Depth.WHOLE)
 
     def virtual_subclasses(self) -> Iterator[Line]:
-        """Of each abstract class described so far. `register` changes neither of the two."""
-        classes = [one for one in self.objects if issubclass(type(one), type)]
+        """Describe what is registered with each abstract class, which the classes do not show."""
+        classes = [obj for obj in self.objects if issubclass(type(obj), type)]
         classes += sorted(ATOMS | {tuple}, key=stable_name)
-        for base in [one for one in classes if issubclass(type(one), abc.ABCMeta)]:
+        for base in [cls for cls in classes if issubclass(type(cls), abc.ABCMeta)]:
             with contextlib.suppress(TypeError):  # A protocol that does not answer this.
-                answers = [number for number, one in enumerate(classes) if issubclass(one, base)]
+                answers = [number for number, cls in enumerate(classes) if issubclass(cls, base)]
                 yield f"what is registered with {base.__qualname__}", str(answers)
 
     def _refer(self, value: Any, depth: Depth) -> str:
@@ -161,11 +164,15 @@ class Description:
         if not is_mutable(cls):
             yield f"the class {name}", name
             return
-        members = {one: value for one, value in vars(cls).items() if one not in BOOKKEEPING}
+        members = {
+            member: value for member, value in vars(cls).items() if member not in BOOKKEEPING
+        }
         ancestry = self._each((type(cls), *cls.__bases__), Depth.NAMED)
         # Dynamo puts its own constructor on each class of module that it meets.
         is_module = issubclass(cls, torch.nn.Module)
-        listed = sorted(one for one in members if not (is_module and one in _MADE_AND_COPIED))
+        listed = sorted(
+            member for member in members if not (is_module and member in _MADE_AND_COPIED)
+        )
         more = self._asked_about(cls) + self._pytree_text(cls)
         yield f"the class {name}", f"{name} {ancestry} {listed} {more}"
         if not is_library(str(cls.__module__)):
@@ -191,9 +198,10 @@ class Description:
     def _function_text(self, function: types.FunctionType) -> str:
         held = [cell_contents(cell) for cell in function.__closure__ or ()]
         marks = sorted(fields_of(function).items())
-        held += [one for name, one in marks if name in self._names or name.startswith("_")]
-        if is_library_function(function):  # Its own state is machinery, and the user's code is not.
-            held = [one for one in held if type(one) in (types.FunctionType, bool)]
+        held += [mark for name, mark in marks if name in self._names or name.startswith("_")]
+        # Of a library's closure, only the code and the switches count.
+        if is_library_function(function):
+            held = [value for value in held if type(value) in (types.FunctionType, bool)]
         module = function.__globals__.get("__name__")
         is_loaded = getattr(sys.modules.get(str(module)), "__dict__", None) is function.__globals__
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
@@ -253,7 +261,9 @@ class Description:
         if kind is types.CellType:
             return self._refer(cell_contents(obj), depth)
         if issubclass(kind, enum.Enum):
-            fields = {name: one for name, one in fields_of(obj).items() if name != "_sort_order_"}
+            fields = {
+                name: value for name, value in fields_of(obj).items() if name != "_sort_order_"
+            }
             return f"{list(fields)} {self._each(fields.values(), held)}"
         return f"{self._contents_text(label, obj, depth)} {self._fields_text(obj, depth)}"
 
@@ -262,7 +272,7 @@ class Description:
         kind = type(obj)
         if issubclass(kind, dict | types.MappingProxyType):
             base: Any = next(
-                (one for one in (collections.OrderedDict, dict) if isinstance(obj, one)), kind
+                (cls for cls in (collections.OrderedDict, dict) if isinstance(obj, cls)), kind
             )
             if is_a_namespace(obj, base):
                 return ""

@@ -24,8 +24,10 @@ _REVISION = "2"
 
 
 class Frame:
+    """One call of Dynamo's `_compile`."""
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        """From the arguments of Dynamo's `_compile`, by name."""
+        """Take the arguments of Dynamo's `_compile`, by name."""
         self.arguments = arguments
         self.code: CodeType = arguments["code"]
         self.globals: dict[str, Any] = arguments["globals"]
@@ -35,7 +37,7 @@ class Frame:
     @property
     def name(self) -> str:
         own = getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2]
-        passed_on = self.locals.get("args")  # By a decorator's wrapper.
+        passed_on = self.locals.get("args")  # A decorator's wrapper passes the model on in these.
         first = passed_on[0] if type(passed_on) is tuple and passed_on else None
         model = type(self.locals.get("self", first))
         is_wrapped = issubclass(model, torch.nn.Module) and model.__name__ not in own
@@ -43,7 +45,7 @@ class Frame:
 
     @contextlib.contextmanager
     def as_in_backend(self) -> Iterator[None]:
-        """With the options given to `torch.compile`, and outside inference mode if Dynamo is."""
+        """Apply the options of `torch.compile`, and leave inference mode if Dynamo would."""
         outside_inference_mode = torch._dynamo.utils.maybe_disable_inference_mode()
         with torch._inductor.config.patch(self.backend.config), outside_inference_mode:
             yield
@@ -94,7 +96,7 @@ class Frame:
             raise UncacheableTrace(BypassReason.SPECIAL_MODE, f"it is compiled with {active[0]}")
 
     def key(self, cache: Cache) -> tuple[Key, dict[str, str]]:
-        """With what went into it, by name. All that depends on the trace is checked later."""
+        """Return the key and its named inputs. What depends on the trace is checked later."""
         dynamo = torch._dynamo
         seen = sorted(f"{name} {entry}" for name, entry in self.sizes_seen().items())
         code = code_digest(self.code)

@@ -1,4 +1,4 @@
-"""Stands before Dynamo's `_compile`: serves a frame from the store, or has it traced and stored."""
+"""Wraps Dynamo's `_compile`: it serves a frame from the store, or has it traced and stored."""
 
 import inspect
 import time
@@ -18,7 +18,7 @@ from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
 
-# What Dynamo leaves unguarded is not told by any signature, so a newer one is not trusted.
+# No signature tells what Dynamo leaves unguarded, so a newer version is not trusted.
 _NEWEST_TORCH = (2, 16)
 _ARGUMENTS = (
     *("code", "globals", "locals", "closure", "compiler_fn", "one_graph", "export", "hooks"),
@@ -27,7 +27,9 @@ _ARGUMENTS = (
 
 
 class _Outcome(NamedTuple):
-    served: Any = None  # What to return to Dynamo.
+    """The result of looking for a frame's trace."""
+
+    served: Any = None  # This is returned to Dynamo.
     withheld: Trace | None = None  # It would have been served, and is to be compared instead.
     audited: Key | None = None
 

@@ -16,6 +16,8 @@ _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume"
 
 
 class GeneratedGlobal(NamedTuple):
+    """A global that Dynamo has added for its bytecode."""
+
     kind: str  # "graph", "builtins", "module", "resume" or "object".
     value: Any = None
 
@@ -37,7 +39,7 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
         return GeneratedGlobal("resume", value)
     if name.startswith(_PREFIXES["resume"]) and type(value) is types.FunctionType:
         held = [cell.cell_contents for cell in value.__closure__ or ()]
-        is_ours = value.__globals__ is scope or any(one is scope for one in held)
+        is_ours = value.__globals__ is scope or any(value is scope for value in held)
         for code in (value.__code__, *held) if is_ours else ():
             if id(code) in attempt.resumes:
                 return GeneratedGlobal("resume", code)
@@ -47,13 +49,13 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
 
 
 def fresh_names(kinds: Sequence[str]) -> list[str]:
-    """Unique, as one trace may be loaded twice; and of one length, as guards are sorted by that."""
+    """Make unique names, as a trace may load twice, and of one length, as guards sort by that."""
     token = uuid.uuid4().hex[:12]
     return [f"{_PREFIXES.get(kind, '__made')}_{n:03}_{token}" for n, kind in enumerate(kinds)]
 
 
 def resume_function(name: str, code: types.CodeType, scope: dict[str, Any]) -> Any:
-    """In the form in which Dynamo's bytecode expects it."""
+    """Wrap a resume function's code in the form that Dynamo's bytecode expects."""
     output = torch._dynamo.output_graph.OutputGraph
     if not hasattr(output, "install_resume_function_global"):
         return code if code.co_freevars else types.FunctionType(code, scope, name)
@@ -82,7 +84,7 @@ class Installation:
             raise LookupError(f"{alias} stands for another module")
 
     def keep_as_long_as(self, code: types.CodeType) -> None:
-        """Like Dynamo's own: the aliases stay for good, since other frames share them."""
+        """Keep the names for as long as `code` lives. Aliases stay, as frames share them."""
         torch._dynamo.utils.CleanupManager.instance[code] = self._cleanups
         self._aliases, self._cleanups = [], []
 

@@ -32,7 +32,7 @@ _BY_TEXT = frozenset(
     RANGE_ITERATOR_MATCH SEQUENCE_LENGTH SET_CONTAINS SET_NOT_CONTAINS SHAPE_ENV TENSOR_MATCH
     TORCH_FUNCTION_STATE TUPLE_ITERATOR_LEN TYPE_MATCH WEAKREF_ALIVE""".split()  # noqa: SIM905
 )
-# Starts the method of a check that Dynamo asked for and then left out. It is only described.
+# This prefix marks a check that Dynamo asked for and then left out. It is only described.
 LEFT_OUT = "left out: "
 _IDENTITY = re.compile(r"(___check_(?:obj|type)_id\(.*?, )(\d+)\)(?:, type=.*)?$", re.DOTALL)
 _ADDRESS_OR_VERSION = re.compile(r" at 0x[0-9a-f]+|(?<=___dict_version)(\(.*\)) == \d+$")
@@ -40,14 +40,18 @@ _REMARK = re.compile(r"\s*(  # | \(HINT: ).*|\s+$", re.DOTALL)
 
 
 class Check(NamedTuple):
+    """One of Dynamo's guards, without the value that it expects."""
+
     source: Any
-    method: str  # Of Dynamo's `GuardBuilder`.
+    method: str  # This names a method of Dynamo's `GuardBuilder`.
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
 
 @dataclasses.dataclass
 class Recipe:
+    """All that is needed to build a trace's guards again."""
+
     checks: list[Check]
     shape_guards: list[str]
     state: dict[str, Any]  # The fields of `OutputGraphGuardsState` that come from the trace.
@@ -65,7 +69,7 @@ def _live_state(frame: Frame) -> dict[str, Any]:
 
 
 def recipe_of(frame: Frame, output: Any, left_out: Iterable[tuple[Any, str]]) -> Recipe:
-    """From an `OutputGraph` whose guards have just been built."""
+    """Make the recipe of an `OutputGraph` whose guards have just been built."""
     names = {field.name for field in dataclasses.fields(OutputGraphGuardsState)}
     state = {
         name: getattr(output, name) for name in sorted(names - {*_live_state(frame), "_guards"})
@@ -79,8 +83,8 @@ def recipe_of(frame: Frame, output: Any, left_out: Iterable[tuple[Any, str]]) ->
     }
     state["guard_on_key_order"] = set(output.guard_on_key_order)
     state["_aotautograd_guards"] = list(output.aotautograd_guards)
-    shapes = [one for one in output.guards if one.create_fn_name() == "SHAPE_ENV"]
-    shape_guards = [text for one in shapes for text in one.code_list or ()]
+    shapes = [guard for guard in output.guards if guard.create_fn_name() == "SHAPE_ENV"]
+    shape_guards = [text for guard in shapes for text in guard.code_list or ()]
     checks = [_check_of(guard) for guard in output.guards]
     checks += [Check(source, LEFT_OUT + method, (), {}) for source, method in left_out]
     return Recipe(checks, shape_guards, state)
@@ -94,12 +98,14 @@ def _check_of(guard: Any) -> Check:
             BypassReason.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}"
         )
     keywords = {
-        name: one for name, one in getattr(create, "keywords", {}).items() if name != "value"
+        name: value for name, value in getattr(create, "keywords", {}).items() if name != "value"
     }
     return Check(guard.originating_source, method, getattr(create, "args", ()), keywords)
 
 
 class _Rebuilt(dynamo_guards.CheckFunctionManager):  # type: ignore[misc]
+    """Dynamo's guard builder, which also notes each object that a guard names by its id."""
+
     named_by_id: dict[int, tuple[str, object]]
 
     def id_ref(self, obj: object, obj_str: str) -> int:
@@ -110,7 +116,7 @@ class _Rebuilt(dynamo_guards.CheckFunctionManager):  # type: ignore[misc]
 def rebuild(recipe: Recipe, frame: Frame) -> tuple[Any, dict[int, tuple[str, object]]]:
     """A guard manager that holds for the live values, and the objects that it names by id."""
     guards = GuardsSet()
-    for check in [one for one in recipe.checks if not one.method.startswith(LEFT_OUT)]:
+    for check in [check for check in recipe.checks if not check.method.startswith(LEFT_OUT)]:
         create = getattr(dynamo_guards.GuardBuilder, check.method)
         if check.arguments or check.keywords:
             create = functools.partial(create, *check.arguments, **check.keywords)
@@ -139,7 +145,7 @@ def text_of(guard_manager: Any) -> list[str]:
         lines += [line for leaf in manager.get_leaf_guards() for line in leaf.verbose_code_parts()]
         if isinstance(manager, dynamo_guards.DictGuardManager):
             pairs = manager.get_key_value_managers().values()
-            managers += [one for pair in pairs for one in pair if one is not None]
+            managers += [child for pair in pairs for child in pair if child is not None]
         managers += manager.get_child_managers()
     for leaf in guard_manager.root.get_epilogue_lambda_guards():
         lines += leaf.verbose_code_parts()
@@ -151,7 +157,7 @@ def without_remarks(line: str) -> str:
 
 
 def label_of(line: str) -> str:
-    """Without the value, which may be a secret: this goes into the record of a miss."""
+    """Name a guard without its value, which may be a secret, since this goes into a miss record."""
     return f"the guard {line.partition(' == ')[0][:200]}"
 
 
@@ -179,7 +185,8 @@ class Values:
 
     def of(self, source: Any) -> Any:
         if source not in self.known:
-            if type(source).get_value is ChainedSource.get_value:  # As it would, but compiled once.
+            # This does what `get_value` would, but compiles the expression only once.
+            if type(source).get_value is ChainedSource.get_value:
                 reader = _compiled(source._name_template.format("base"))
                 self.known[source] = eval(reader, self._scope, {"base": self.of(source.base)})
             else:

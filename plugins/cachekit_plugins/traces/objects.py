@@ -25,7 +25,7 @@ NATIVE_CALLABLES = (
     *(types.MethodWrapperType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
-# Written by Python or by Dynamo as they go, or about the source's text and place.
+# Python or Dynamo write these as they go, or they describe the source's text and place.
 BOOKKEEPING = frozenset(
     """__dict__ __weakref__ __module__ __doc__ __firstlineno__ __static_attributes__ __slotnames__
     __annotations__ __annotate_func__ __annotations_cache__ _abc_impl _autograd_function_id
@@ -35,7 +35,7 @@ BOOKKEEPING = frozenset(
 
 
 def fields_of(obj: object) -> dict[str, Any]:
-    """Without running the object's own code."""
+    """Return an object's fields without running its code."""
     try:
         fields = dict(object.__getattribute__(obj, "__dict__"))
     except AttributeError:
@@ -64,9 +64,10 @@ def is_a_namespace(mapping: Any, base: Any) -> bool:
     if base is types.MappingProxyType:
         return "__module__" in mapping and "__doc__" in mapping
     builtins_of_it = base.get(mapping, "__builtins__")
-    return any(one is builtins or one is vars(builtins) for one in (builtins_of_it, mapping)) or (
-        isinstance(base.get(mapping, "__spec__"), importlib.machinery.ModuleSpec)
-    )
+    return any(
+        candidate is builtins or candidate is vars(builtins)
+        for candidate in (builtins_of_it, mapping)
+    ) or (isinstance(base.get(mapping, "__spec__"), importlib.machinery.ModuleSpec))
 
 
 def outward_shape(value: Any) -> str:

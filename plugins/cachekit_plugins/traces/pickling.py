@@ -31,6 +31,8 @@ def dumps(value: object, refer: Callable[[Any], Reference | None], why: BypassRe
     """`refer` names each object that the reader has its own of."""
 
     class Pickler(pickle.Pickler):
+        """Refuses what belongs to the user, unless `refer` names it."""
+
         def persistent_id(self, obj: Any) -> Reference | None:
             return refer(obj)
 
@@ -62,6 +64,8 @@ def loads_plain(data: bytes) -> Any:
 
 def loads(data: bytes, resolve: Callable[[str, Any], object]) -> Any:
     class Unpickler(_Unpickler):
+        """Asks `resolve` for each object that was stored by reference."""
+
         def persistent_load(self, reference: Reference) -> object:
             return resolve(*reference)
 

@@ -46,7 +46,8 @@ class Attempt:
     users_codes: list[types.CodeType] = dataclasses.field(default_factory=list)
     users_functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
     variables: list[Any] = dataclasses.field(default_factory=list)  # Names read from `os.environ`.
-    probes: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # `hasattr` of a module.
+    # These are the calls of `hasattr` on a module.
+    probes: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     left_out: dict[tuple[Any, str], None] = dataclasses.field(default_factory=dict)  # Guards.
     calls_id: bool = False
     addresses: set[int] = dataclasses.field(default_factory=set)
@@ -65,6 +66,8 @@ class Attempt:
 
 
 class Recording:
+    """What is noted while Dynamo traces one frame."""
+
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self.attempt = Attempt()
@@ -92,7 +95,7 @@ def _noting() -> Iterator[Attempt]:
 
 
 def _constant(variable: Any) -> Any:
-    """Without making Dynamo look at a value that it has not, which would add a guard."""
+    """Return a constant, without making Dynamo look at a new value, which would add a guard."""
     if not variable.is_realized() or not variable.is_python_constant():
         raise LookupError
     return variable.as_python_constant()
@@ -101,11 +104,11 @@ def _constant(variable: Any) -> Any:
 def _note_question(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> None:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     is_torchs = _GETTER.search(name) and module.startswith(("torch", "importlib"))
-    # Not the recursion limit: `inspect` asks for it, and a compile raises it as it goes.
+    # The recursion limit is left out: `inspect` asks for it, and a compile raises it as it goes.
     if not is_torchs and (module, name) != ("sys", "get_int_max_str_digits"):
         return
     try:
-        keywords = tuple((word, _constant(one)) for word, one in kwargs.items())
+        keywords = tuple((word, _constant(variable)) for word, variable in kwargs.items())
         question = Question(module, name, tuple(map(_constant, args)), keywords)
     except LookupError:  # It is about a tensor, which has guards.
         return

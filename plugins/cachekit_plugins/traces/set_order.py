@@ -27,10 +27,10 @@ def _has_a_fixed_order(variable: Any) -> bool:
         return True
     items = [key.vt for key in variable.items]
     return len(items) < 2 or all(
-        one.is_realized()
-        and one.is_python_constant()
-        and _has_the_same_hash_everywhere(one.as_python_constant())
-        for one in items
+        item.is_realized()
+        and item.is_python_constant()
+        and _has_the_same_hash_everywhere(item.as_python_constant())
+        for item in items
     )
 
 
@@ -63,14 +63,14 @@ def attach(seams: Seams, check: Callable[[Callable[[], bool]], None]) -> None:
             watch(self)
         return original(self, tx, name, *args, **kwargs)
 
-    # Such as `str.join`, which Dynamo runs on a real set.
+    # Dynamo runs a constant's method, such as `str.join`, on a real set.
     def of_a_constant(
         original: Any, self: Any, tx: Any, name: str, args: Any, *rest: Any, **kwargs: Any
     ) -> Any:
         result = original(self, tx, name, args, *rest, **kwargs)
-        for one in args if isinstance(self.value, str | bytes) else ():
-            if one.is_realized() and isinstance(one.realize(), base):
-                watch(one.realize())
+        for argument in args if isinstance(self.value, str | bytes) else ():
+            if argument.is_realized() and isinstance(argument.realize(), base):
+                watch(argument.realize())
         return result
 
     # Dynamo has shortcuts that go straight to a set's items, as in `list.extend`.
@@ -85,7 +85,7 @@ def attach(seams: Seams, check: Callable[[Callable[[], bool]], None]) -> None:
     seams.require(base, "unpack_var_sequence")
     seams.set(base, "items", property(get_items, set_items))
     for name in _REVEAL_THE_ORDER:
-        if owner := next((one for one in (base, home.SetVariable) if hasattr(one, name)), None):
+        if owner := next((cls for cls in (base, home.SetVariable) if hasattr(cls, name)), None):
             seams.wrap(owner, name, reveal)
     seams.wrap(home.SetVariable, "call_method", of_a_set)
     seams.wrap(variables.ConstantVariable, "call_method", of_a_constant)

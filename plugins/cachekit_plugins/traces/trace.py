@@ -29,20 +29,23 @@ from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceVa
 
 _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
-GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"  # Of the outcome too, for the audit.
+# The outcome also holds these, for the audit.
+GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"
 # The key has the first, the validator the next two, and the last only marks a newer entry.
 _NOT_OF_THE_STAND_IN = ("signer", "triton kernels", CURRENT_DEVICE, DYNAMIC_FLOATS)
 
 
 @dataclasses.dataclass
 class Trace:
+    """The stored result of tracing one frame."""
+
     dependencies: Dependencies
-    expected: bytes  # The digest of each line of the validator.
+    expected: bytes  # This joins the digests of the validator's lines.
     code: bytecode.Bytecode
     sizes_seen: dict[str, Any]
     graph_key: str | None
     graph_guards: str = ""
-    outcome: dict[str, str] = dataclasses.field(default_factory=dict)  # What `check` compares.
+    outcome: dict[str, str] = dataclasses.field(default_factory=dict)  # `check` compares these.
 
     def files(self) -> dict[str, bytes]:
         return {_FILE: pickling.dumps(self, lambda _: None, BypassReason.CONSTANT_RESULT)}
@@ -59,7 +62,7 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     if attempt.refusal:
         raise attempt.refusal
     made = generated_globals.classify(attempt, frame.globals)
-    seen = _the_graph(attempt, [one.kind for one in made.values()])
+    seen = _the_graph(attempt, [generated.kind for generated in made.values()])
     dependencies = _dependencies(frame, attempt, made, seen)
     validator = TraceValidator(cache, frame, dependencies)
     try:
@@ -79,7 +82,7 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     code = bytecode.serialize(recording, guarded_code.code, made, validator.description)
     expected = b"".join(map(digest_of, lines))
     graph_key = seen.torch_key if seen else None
-    kinds = {name: one.kind for name, one in made.items()}
+    kinds = {name: generated.kind for name, generated in made.items()}
     names = tuple(kinds.get(name, name) for name in guarded_code.code.co_names)
     shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
     outcome = {
@@ -137,7 +140,7 @@ def _dependencies(
 ) -> Dependencies:
     assert attempt.recipe
     codes = {frame.code, *attempt.codes}
-    names = {name for one in codes for name in (one.co_name, *one.co_names, *quoted_names(one))}
+    names = {name for code in codes for name in (code.co_name, *code.co_names, *quoted_names(code))}
     names.discard(frame.code.co_name if "torch_dynamo_resume" in frame.code.co_name else "")
     visited: set[Any] = set()
     for check in attempt.recipe.checks:
@@ -152,8 +155,12 @@ def _dependencies(
 
     return Dependencies(
         recipe=pickling.dumps(attempt.recipe, refer, BypassReason.UNPORTABLE_GUARD),
-        made_kinds=[one.kind for one in made.values()],
-        made_modules={numbers[n]: one.value for n, one in made.items() if one.kind == "module"},
+        made_kinds=[generated.kind for generated in made.values()],
+        made_modules={
+            numbers[n]: generated.value
+            for n, generated in made.items()
+            if generated.kind == "module"
+        },
         imports=attempt.imports,
         names=sorted(names),
         probes=sorted(attempt.probes),
@@ -218,7 +225,7 @@ def _require_same_graph_key(
             raise UncacheableTrace(
                 BypassReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
             )
-    described = {id(_innermost(one)) for one in validator.description.objects if _is_triton(one)}
+    described = {id(_innermost(obj)) for obj in validator.description.objects if _is_triton(obj)}
     if any(id(_innermost(kernel)) not in described for kernel in seen.kernels):
         raise UncacheableTrace(
             BypassReason.UNCOVERED_CODE, "no guard leads to one of its Triton kernels"

@@ -26,7 +26,7 @@ from cachekit_plugins.traces.objects import outward_shape
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
-# What `TraceValidator.lines` raises when something that it describes is not there to be read.
+# `TraceValidator.lines` raises these when something that it describes is missing.
 READ_ERRORS = (AttributeError, LookupError, ImportError, TypeError, ValueError)
 _ONE_CARD = re.compile(r"\b(uuid|pci_\w+)=[^,)]*")
 
@@ -37,7 +37,7 @@ class Dependencies:
 
     recipe: bytes
     made_kinds: list[str]
-    made_modules: dict[int, str]  # By the place of the name among those that Dynamo made.
+    made_modules: dict[int, str]  # Its keys are places in the list of the names that Dynamo made.
     imports: dict[str, str]
     names: list[str]
     probes: list[tuple[str, str]]
@@ -51,6 +51,8 @@ def digest_of(text: str) -> bytes:
 
 
 class TraceValidator:
+    """Describes what a trace depends on, and compares that with the writer's digests."""
+
     def __init__(self, cache: Cache, frame: Frame, dependencies: Dependencies) -> None:
         self._cache, self._frame, self._dependencies = cache, frame, dependencies
         self.names = fresh_names(dependencies.made_kinds)
@@ -116,7 +118,8 @@ class TraceValidator:
         values, state = guards.Values(self._frame), self.recipe.state
         sizes = state["input_source_to_sizes_strides"]
         described: set[Any] = set()
-        # In the order of the trace, so that a module is imported only once its importer has passed.
+        # These go in the order of the trace, so a module is imported only once its importer has
+        # passed.
         for check in self.recipe.checks:
             if not check.source.name:  # The guard is on the state of the process.
                 continue
@@ -140,14 +143,15 @@ class TraceValidator:
                 yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
 
     def _describe(self, source: Any, values: guards.Values, described: set[Any]) -> Iterator[Line]:
-        for one in guards.with_bases(source, described):
-            self._import(getattr(one, "global_name", ""))
-            yield from self.description.lines(one.name, values.of(one), Depth.GUARDED)
+        for step in guards.with_bases(source, described):
+            self._import(getattr(step, "global_name", ""))
+            yield from self.description.lines(step.name, values.of(step), Depth.GUARDED)
 
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
             return
-        # Before the stand-in graph, whose inputs would open a context on the writer's device.
+        # This comes before the stand-in graph, whose inputs would open a context on the writer's
+        # device.
         yield "the current GPU", captured_graph.current_gpu(self._dependencies.outline)
         with self._frame.as_in_backend():
             self.graph_facts, settings = captured_graph.conditions(

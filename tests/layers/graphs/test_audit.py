@@ -47,8 +47,10 @@ def test_it_finds_a_pass_that_changed_under_its_uuid_and_withdraws_the_entries(m
 
     audited = run(1, CACHEKIT_AUDIT=1)
     results = dict(zip(SOURCES, audited.report["results"], strict=True))
-    assert all(one["got"] == one["eager"] and not served_by(one) for one in results.values())
-    assert [one["faults"] for one in results.values()] == [1, 1, 0, 0, 1]
+    assert all(
+        result["got"] == result["eager"] and not served_by(result) for result in results.values()
+    )
+    assert [result["faults"] for result in results.values()] == [1, 1, 0, 0, 1]
     for kind, count in {"trace": 1, "aot": 1, "fx": 2}.items():
         assert results["unchanged"][kind]["miss_reasons"] == {"audited": count}
     late, joint, trace = audited.warnings
@@ -58,8 +60,8 @@ def test_it_finds_a_pass_that_changed_under_its_uuid_and_withdraws_the_entries(m
     assert "audit: the stored trace entry" in trace
 
     after = run(1).report["results"]
-    assert all(one["got"] == one["eager"] for one in after)
-    assert [served_by(one) for one in after[2:]] == ["trace", "trace", None]
+    assert all(result["got"] == result["eager"] for result in after)
+    assert [served_by(result) for result in after[2:]] == ["trace", "trace", None]
 
 
 def test_a_fraction_is_a_share_of_processes(new_cache):

@@ -40,5 +40,5 @@ def test_its_plain_graphs_still_hit_and_its_wrong_ones_do_not(machine, tmp_path)
     path = os.pathsep.join(map(str, (released, released / "plugins", QUICK["PYTHONPATH"])))
     play(machine, before, PYTHONPATH=path)
     results = dict(zip(sources, play(machine, after).report["results"], strict=True))
-    assert [name for name, one in results.items() if one["got"] != one["eager"]] == []
+    assert [name for name, result in results.items() if result["got"] != result["eager"]] == []
     assert {name: served_by(results[name]) for name in PLAIN} == dict.fromkeys(PLAIN, "aot")

@@ -14,7 +14,7 @@ from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import audit_text, graph_checks, graph_conditions
 from cachekit_plugins.layers.safety import rank_sync
 
-# Given the key and the guards that an AOTAutograd entry names, returns that FX graph or None.
+# This returns the FX graph for the key and the guards that an AOTAutograd entry names, or None.
 Fetch = Callable[[str, str | None], Any]
 
 
@@ -32,7 +32,7 @@ class _Compile:
     padded: bool = False
     tuned: bool = False
     has_differed: bool = False
-    stored: dict[str, list[Stored]] = field(default_factory=dict)  # By torch's key.
+    stored: dict[str, list[Stored]] = field(default_factory=dict)  # Its keys are torch's.
     fresh: dict[str, Any] = field(default_factory=dict)
 
 

@@ -36,12 +36,15 @@ def lines_of(code: str) -> list[str]:
 def traced(entry: Any) -> list[str]:
     """What AOTAutograd made, before any pass of Inductor has run."""
     metadata = entry.runtime_metadata
-    outputs = [(one.output_type, one.base_idx, one.requires_grad) for one in metadata.output_info]
+    outputs = [
+        (output.output_type, output.base_idx, output.requires_grad)
+        for output in metadata.output_info
+    ]
     return [
         *lines_of(entry.aot_joint_graph_str or entry.aot_forward_graph_str or ""),
         *(f"{name} {getattr(metadata, name, None)}" for name in _METADATA),
         f"outputs {outputs}",
-        f"wrappers {[type(one).__name__ for one in entry.dispatch_wrappers]}",
+        f"wrappers {[type(wrapper).__name__ for wrapper in entry.dispatch_wrappers]}",
     ]
 
 
@@ -51,7 +54,7 @@ def after_passes(graph: Any) -> list[str]:
 
 def generated(graph: Any) -> list[str]:
     constants = [tensor_digest(tensor) for tensor in (graph.constants or {}).values()]
-    return [*lines_of(graph.source_code), *(f"constant {one}" for one in constants)]
+    return [*lines_of(graph.source_code), *(f"constant {constant}" for constant in constants)]
 
 
 def first_differences(stored: Sequence[str], fresh: Sequence[str]) -> str | None:
@@ -59,6 +62,6 @@ def first_differences(stored: Sequence[str], fresh: Sequence[str]) -> str | None
         return None
     changes = itertools.islice(difflib.unified_diff(stored, fresh, n=0, lineterm=""), 2, None)
     lines = [line[:_LONGEST_LINE] for line in changes]
-    old, new = ([one[1:] for one in lines if one[0] == sign][:_LINES_SHOWN] for sign in "-+")
+    old, new = ([line[1:] for line in lines if line[0] == sign][:_LINES_SHOWN] for sign in "-+")
     was, now = (" | ".join(side) or "(nothing)" for side in (old, new))
     return f"stored: {was}; compiled now: {now}"

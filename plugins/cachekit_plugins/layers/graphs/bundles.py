@@ -19,7 +19,7 @@ def _binaries_of(kernels: Iterable[Any]) -> set[str]:
 
 
 def _has_its_binaries(autotuner: Any) -> bool:
-    """For one that lacks them, torch prints a traceback before it asks the layers below."""
+    """Check this first, since torch prints a traceback for a kernel whose binaries are missing."""
     try:
         for result in autotuner.kernel.compile_results:
             result.reload_cubin_path()
@@ -34,8 +34,10 @@ def _attach_modules(cache: Cache, async_compile: ModuleType, seams: Seams) -> No
 
         original(self, scope)
         held = list(scope.values())
-        held += [k for one in held if "MultiKernelCall" in type(one).__name__ for k in one.kernels]
-        kernels = [one for one in held if isinstance(one, triton_heuristics.CachingAutotuner)]
+        held += [
+            k for value in held if "MultiKernelCall" in type(value).__name__ for k in value.kernels
+        ]
+        kernels = [value for value in held if isinstance(value, triton_heuristics.CachingAutotuner)]
         _latest_binaries.set(_binaries_of(kernels) if kernels else None)
 
     seams.wrap(async_compile.AsyncCompile, "wait", wait)
@@ -57,9 +59,13 @@ def _attach(cache: Cache, triton_bundler: ModuleType, seams: Seams) -> None:
     def collect(original: Any, cls: Any) -> Any:
         # After a benchmark, torch would take the candidates that it launched, and no other kernel.
         if (own := _latest_binaries.get()) and cls._entries is not None:
-            static = [one for one in cls._static_autotuners if own & _binaries_of([one.kernel])]
-            own = own | _binaries_of(one.kernel for one in static)
-            entries = {one.kernel_hash: one for one in cls._entries if one.kernel_hash in own}
+            static = [
+                tuner for tuner in cls._static_autotuners if own & _binaries_of([tuner.kernel])
+            ]
+            own = own | _binaries_of(tuner.kernel for tuner in static)
+            entries = {
+                entry.kernel_hash: entry for entry in cls._entries if entry.kernel_hash in own
+            }
             cls._entries, cls._static_autotuners = list(entries.values()), static
             cls._winners = None
         return original(cls)

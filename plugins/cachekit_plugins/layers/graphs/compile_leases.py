@@ -31,7 +31,8 @@ def _attach(cache: Cache, compile_fx: ModuleType, seams: Seams) -> None:
             return original(*args, **kwargs)
 
     seams.wrap(compile_fx, "compile_fx", scoped)
-    seams.wrap(compile_fx, "_compile_fx_inner", scoped)  # A backward enters here, later.
+    # A backward that is compiled later enters here.
+    seams.wrap(compile_fx, "_compile_fx_inner", scoped)
 
 
 LAYER = Layer("leases", {"torch._inductor.compile_fx": _attach})

@@ -27,7 +27,7 @@ def donated_inputs() -> list[int]:
 
 
 def overwrites_only(source_code: str, offered: Sequence[int]) -> bool:
-    """For an entry of the first release, which does not say what was donated to it."""
+    """Judge an entry of the first release, which does not list donations, by its code."""
     arguments = _ARGUMENTS.findall(source_code)
     if not arguments:
         return False

@@ -127,7 +127,11 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         candidates = original(*args, **kwargs)
         if load is None or graph_checks.guards_are_skipped():
             return candidates  # type: ignore[no-any-return]
-        return (one for one in candidates if not graph_conditions.first_unmet(one[0], load.start))
+        return (
+            candidate
+            for candidate in candidates
+            if not graph_conditions.first_unmet(candidate[0], load.start)
+        )
 
     def find_guarded_entry(
         original: Any,

@@ -40,7 +40,7 @@ class CompileStart:
         self._symbols = shape_guards.symbols_in(values_of(subject.example_inputs, nodes))
         self._sizes = shape_guards.symbols_in(symints)
         self.assumed = shape_guards.known_so_far(shape_env, symints) if symints else ""
-        self.hints = [str(one.node.hint) for one in symints]
+        self.hints = [str(symint.node.hint) for symint in symints]
 
     def finish(self) -> Stamp:
         reads = rank_reads.since(self._cache, self._reads)
@@ -78,7 +78,7 @@ def stamp(artifact: Any, conditions: Stamp) -> None:
 
 
 def of(artifact: Any) -> Stamp | None:
-    """None for a graph of the first release."""
+    """Return a graph's conditions, or None for a graph of the first release."""
     return getattr(artifact, _STAMP, None)
 
 

@@ -12,7 +12,7 @@ _SECTIONS = {
     "fx_kwargs": "option",
     "system_info": "system",
 }
-# Covered by our own facts, which say it better; or not a part of the key.
+# These are either covered by our own facts, or not a part of the key.
 _LEFT_OUT = (
     *("cachekit_facts", "torch_version", "cache_key_tag", "default_dtype", "aot_config"),
     *("cpp_runtime_thread_count", "autocast_state", "disable_amp", "grad_enabled"),
@@ -27,7 +27,8 @@ def name_of(details: Any) -> str:
     codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None) or ()
     # The compiled function itself; or, if that is a decorator's wrapper, the model that it calls.
     named = [code for code in codes[:1] if code.co_name not in _WRAPPERS]
-    named += [code for code in reversed(codes) if code.co_name == "forward"]  # Outermost last.
+    # The outermost comes last.
+    named += [code for code in reversed(codes) if code.co_name == "forward"]
     named += [code for code in codes if code.co_name not in _WRAPPERS]
     code = named[0] if named else None
     name = (

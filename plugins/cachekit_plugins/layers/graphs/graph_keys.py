@@ -26,17 +26,17 @@ _REMEMBERED_KEYS = 2000
 class GraphRecord:
     """What is known of a graph whose key was made in this process."""
 
-    facts: dict[str, str] | None  # None if they could not be had.
+    facts: dict[str, str] | None  # This is None if they could not be gathered.
     start: CompileStart | None = None
-    unaccounted: str = ""  # The code that kept the facts from being had.
-    unshared: str = ""  # Why the finished graph cannot be shared.
+    unaccounted: str = ""  # This names the code that could not be fingerprinted.
+    unshared: str = ""  # This says why the finished graph cannot be shared.
     name: str = ""
     family: str = ""
     inputs: dict[str, str] = field(default_factory=dict)
 
 
 _pending_record: ContextVar[GraphRecord | None] = ContextVar("cachekit_graph", default=None)
-# With torch's own record of the latest key, which holds the graph and goes after the lookup.
+# torch's details of the latest key hold the graph, so they are dropped after the lookup.
 _details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
     "cachekit_key_details", default=None
 )
@@ -90,7 +90,8 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         start = CompileStart(cache, subject, is_backward=bool(details.fx_kwargs.get("is_backward")))
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
         if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
-            return GraphRecord(None, unaccounted=str(error))  # No warning: the next layer serves.
+            # There is no warning, since the next layer serves.
+            return GraphRecord(None, unaccounted=str(error))
         provisional.report_missing_facts(cache, kind, error)
         return GraphRecord(None)
     if cache.signer:  # What an unsigned job compiled may hold kernels that it fetched.
@@ -110,7 +111,7 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         original(self, gm, example_inputs, *args, **kwargs)
         kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
         record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
-        # With no facts, a key that never comes again: torch can still save and load the graph.
+        # Without facts, the key is made unique, so that torch can still save and load the graph.
         self.cachekit_facts = (
             uuid.uuid4().hex if record.facts is None else digest_facts(record.facts)
         )

@@ -14,6 +14,8 @@ GRAPH_FILE, CONDITIONS_FILE = "graph.pickle", "conditions.json"
 
 
 class Found(NamedTuple):
+    """A stored graph, and the pickle that it was loaded from."""
+
     artifact: Any
     content: bytes
 

@@ -12,7 +12,7 @@ def clauses(guards: str | None) -> set[str]:
 
 
 def symbols_in(values: Iterable[Any]) -> set[Any]:
-    """As they were made. One that has since been replaced by its value still counts."""
+    """Return the symbols as they were made. One that has since been replaced still counts."""
     import torch
 
     numbers = []
@@ -21,9 +21,11 @@ def symbols_in(values: Iterable[Any]) -> set[Any]:
             numbers.append(value)
         elif value._has_symbolic_sizes_strides and value.layout is torch.strided:
             numbers += (*value.shape, *value.stride(), value.storage_offset())
-    symbolic = (one for one in numbers if isinstance(one, torch.SymInt | torch.SymFloat))
-    expressions = (getattr(one.node, "_expr", None) for one in symbolic)
-    return {symbol for one in expressions for symbol in getattr(one, "free_symbols", ())}
+    symbolic = (number for number in numbers if isinstance(number, torch.SymInt | torch.SymFloat))
+    expressions = (getattr(number.node, "_expr", None) for number in symbolic)
+    return {
+        symbol for expression in expressions for symbol in getattr(expression, "free_symbols", ())
+    }
 
 
 def known_so_far(shape_env: Any, symints: Sequence[Any]) -> str:
@@ -54,7 +56,7 @@ def attach(cache: Cache, symbolic_shapes: ModuleType, seams: Seams) -> None:
     # torch drops a guard on a size once it has found that size equal to another.
     def get_pruned_guards(original: Any, self: Any, symints: Any) -> Any:
         kept, sizes = set(map(id, original(self, symints))), symbols_in(symints)
-        kept.update(id(one) for one in self.guards if one.expr.free_symbols <= sizes)
-        return [one for one in self.guards if id(one) in kept and _is_on(self, one, sizes)]
+        kept.update(id(guard) for guard in self.guards if guard.expr.free_symbols <= sizes)
+        return [guard for guard in self.guards if id(guard) in kept and _is_on(self, guard, sizes)]
 
     seams.wrap(symbolic_shapes.ShapeEnv, "get_pruned_guards", get_pruned_guards)

@@ -10,7 +10,7 @@ _FILE = "profile.pickle"
 
 
 class _Profiles:
-    """In the shape of torch's `RemoteCache`."""
+    """Offers the cache to Dynamo through the interface of torch's `RemoteCache`."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache

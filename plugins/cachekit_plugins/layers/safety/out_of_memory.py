@@ -7,4 +7,4 @@ def count() -> int:
     """How many allocations have failed on this process's GPUs so far."""
     cuda = sys.modules["torch"].cuda
     devices = range(cuda.device_count()) if cuda.is_initialized() else ()
-    return sum(cuda.memory_stats_as_nested_dict(one).get("num_ooms", 0) for one in devices)
+    return sum(cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) for device in devices)

@@ -33,7 +33,7 @@ class _Reads(Counter[str]):
 
 
 def mark(cache: Cache) -> Counter[str] | None:
-    """To be given to `since`. None outside a watched compile, where reads would go unseen."""
+    """Return a mark for `since`, or None outside a watched compile, where reads would go unseen."""
     is_watched = _compiling.get() or not distributed.is_initialized()
     return cache.state(_Reads).copy() if is_watched else None
 
@@ -60,7 +60,7 @@ def _watched(cache: Cache, name: str, method: Any) -> Callable[..., Any]:
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         if not _compiling.get():
-            pass  # Another thread of the job.
+            pass  # The call comes from another thread of the job.
         elif name in ("rank", "size"):
             if not _asker(sys._getframe(1)).startswith(_BYSTANDERS):
                 reads[RANK if name == "rank" else SIZE_OF + str(group.group_name)] += 1
@@ -74,6 +74,8 @@ def _watched(cache: Cache, name: str, method: Any) -> Callable[..., Any]:
 
 
 class _Watch:
+    """Keeps `ProcessGroup` patched for as long as any thread compiles."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._lock = threading.Lock()
@@ -111,7 +113,8 @@ def _attach(cache: Cache, compile_fx: ModuleType, seams: Seams) -> None:
             return original(*args, **kwargs)
 
     seams.wrap(compile_fx, "compile_fx", watched)
-    seams.wrap(compile_fx, "_compile_fx_inner", watched)  # A backward enters here, later.
+    # A backward that is compiled later enters here.
+    seams.wrap(compile_fx, "_compile_fx_inner", watched)
 
 
 LAYER = Layer("rank_reads", {"torch._inductor.compile_fx": _attach})

@@ -13,7 +13,7 @@ _READING_PASSES = ("find_orig_offset_transform", "remap_block_offsets")
 
 
 class _AlreadyRead(Exception):
-    pass
+    """Ends a transformation before Dynamo assembles its result."""
 
 
 def _attach(cache: Cache, resume_execution: ModuleType, seams: Seams) -> None:
@@ -34,7 +34,7 @@ def _attach(cache: Cache, resume_execution: ModuleType, seams: Seams) -> None:
             original(code, read_and_stop, *args, **kwargs)
         return None
 
-    # Not `wrap`, which would also replace the function in the modules that trace with it.
+    # `wrap` would also replace the function in the modules that trace with it.
     seams.set(resume_execution, "transform_code_object", transform_code_object)
 
 

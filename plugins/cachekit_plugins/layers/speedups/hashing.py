@@ -13,7 +13,7 @@ from typing import Any
 from cachekit import Cache, Layer, SeamMismatch, Seams
 from cachekit_plugins.common.dynamo_frames import is_inductor
 
-# In the order in which `import` prefers them.
+# These are in the order in which `import` prefers them.
 _SUFFIXES = (
     *importlib.machinery.EXTENSION_SUFFIXES,
     *importlib.machinery.SOURCE_SUFFIXES,

@@ -41,7 +41,8 @@ def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
 
     def use_process_pool(original: Any, cls: Any) -> Any:
         if _kernel_is_built.get() and not pool.awake:
-            return False  # As when the pool is not ready yet: torch goes on in this process.
+            # torch then goes on in this process, as it does while the pool is not ready.
+            return False
         pool.wake()
         return original(cls)
 

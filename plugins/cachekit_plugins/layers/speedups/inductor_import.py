@@ -14,11 +14,13 @@ _operators_are_loaded: ContextVar[bool] = ContextVar("cachekit_operators_loaded"
 
 
 class _TemplateOnFirstUse:
+    """Stands for a Jinja template, and parses it when it is first used."""
+
     def __init__(self, parse: Callable[[], Any]) -> None:
         self._parsed = functools.cache(parse)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_parsed":  # While it is being copied.
+        if name == "_parsed":  # `copy` asks for attributes before the new object has any.
             raise AttributeError(name)
         return getattr(self._parsed(), name)
 
@@ -29,7 +31,8 @@ def _is_being_imported(name: str) -> bool:
 
 def _attach_templates(cache: Cache, common: ModuleType, seams: Seams) -> None:
     def template_from_string(original: Any, source: str) -> Any:
-        # Only torch's own. A user's template has its syntax checked where it is defined.
+        # Only torch's own are deferred. A user's template has its syntax checked where it is
+        # defined.
         if any(map(_is_being_imported, _HOMES_OF_TEMPLATES)) and common.jinja2_env() is not None:
             return _TemplateOnFirstUse(lambda: original(source))
         return original(source)

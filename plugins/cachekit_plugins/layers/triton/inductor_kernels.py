@@ -12,7 +12,7 @@ from cachekit import Cache, Files, Key, Layer, Seams
 from cachekit_plugins.common import switches
 from cachekit_plugins.layers.tuning import best_configs
 
-# What `precompile` reads from Inductor's config. The rest is written into the kernel's source.
+# `precompile` reads these from Inductor's config. The rest is written into the kernel's source.
 _LAUNCHER_CONFIG = (
     "cpp_wrapper",
     "use_static_triton_launcher",

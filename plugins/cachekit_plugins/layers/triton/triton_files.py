@@ -14,19 +14,20 @@ from cachekit.provisional import local_folder
 from cachekit_plugins.common import folders, switches
 from cachekit_plugins.fingerprints.toolchain import file_digest
 
-# False where Triton's `compile` was imported before the cache was on, and so ends no lease.
+# This is False outside our wrapper of Triton's `compile`, where no scope would end a lease.
 _compiling: ContextVar[bool] = ContextVar("cachekit_triton_compile", default=False)
 
 
 def serves(manager: Any) -> bool:
-    """False for Triton's dump and override folders, and when the user has taken charge."""
+    """Whether this is Triton's ordinary cache, and the user has not redirected or disabled it."""
     cache_root = sys.modules["triton.knobs"].cache.dir
     ordinary = manager.cache_dir == os.path.join(cache_root, manager.key)
     return ordinary and not switches.triton_redirected() and not switches.caches_disabled()
 
 
 def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
-    switches.triton_redirected()  # Fails here, once, if a setting that it reads is gone.
+    # If a setting that this reads is gone, the layer fails here, once.
+    switches.triton_redirected()
     last_one_missed = False
 
     def key_for(manager: Any, filename: str) -> Key | None:

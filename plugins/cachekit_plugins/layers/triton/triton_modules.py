@@ -12,14 +12,15 @@ from cachekit import Cache, Files, Key, Layer, Seams, digest
 from cachekit_plugins.common import folders
 from cachekit_plugins.layers.triton.triton_files import serves
 
-# Only Triton's own: another module may include headers that no key of ours can see.
+# Only Triton's own are cached, since another module may include headers that no key can see.
 _MODULES = ("cuda_utils", "hip_utils", "__triton_launcher")
 
 
 def _install(folder: str, signer: str, filename: str, files: Files) -> str:
     path = folders.write_kernel_files(folder, signer, {filename: files[filename]})[filename]
     try:
-        ctypes.CDLL(path)  # Now, so that one which does not load is a miss and is built again.
+        # It is loaded now, so that a module which does not load is a miss and is built again.
+        ctypes.CDLL(path)
     except OSError:
         os.unlink(path)
         raise

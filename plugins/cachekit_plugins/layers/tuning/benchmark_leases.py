@@ -15,7 +15,7 @@ T = TypeVar("T")
 def measuring(
     cache: Cache, key: Key | None, restore: Callable[[Files], T], stage: Stage
 ) -> Iterator[T | None]:
-    """Around a benchmark and the saving of its result. Yields another process's result, if any."""
+    """Wrap a benchmark and the saving of its result. It yields another process's result, if any."""
     with cache.leases.scope():
         yield wait_for_result(cache, key, restore, stage) if key else None
 
@@ -23,7 +23,7 @@ def measuring(
 def wait_for_result(
     cache: Cache, key: Key, restore: Callable[[Files], T], stage: Stage
 ) -> T | None:
-    """For a caller that has opened the scope itself."""
+    """Like `measuring`, for a caller that has opened the lease scope itself."""
     if stage == Stage.CHOOSING and rank_sync.waiting_could_hang():
         return None
     _finish_queued_work()

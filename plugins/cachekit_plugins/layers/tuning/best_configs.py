@@ -13,7 +13,7 @@ from cachekit_plugins.common import switches
 
 _FILE = "best_config.json"
 _DEVICE_INDEX = re.compile(r"(DeviceProperties\(type='\w+', index=)\w+")
-# What torch has saved during one kernel's tuning. Only the last of them is shared.
+# This collects what torch saves during one kernel's tuning. Only the last result is shared.
 unpublished: ContextVar[list[dict[str, Any]] | None] = ContextVar("cachekit_winners", default=None)
 
 
@@ -89,7 +89,7 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
             return tuning
         tuning = tuning or module.AutotuneCache(configs_hash)
         name = inductor_meta.get("kernel_name", "kernel")
-        # Plain data, since it travels with the kernel: from a worker, and inside entries.
+        # This is plain data, since it travels with the kernel from a worker and inside entries.
         tuning.cachekit_subject = (name, _identity(inductor_meta, filename), switches.ambient().tag)
         return tuning
 
@@ -101,7 +101,7 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
         elif key:
             best = cache.load(key, decode)
             if best is not None and hasattr(self, "_record_artifact"):
-                self._record_artifact(dict(best))  # For Mega-Cache.
+                self._record_artifact(dict(best))  # Mega-Cache must see the result too.
         return best
 
     def save(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -127,6 +127,8 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
 
 
 class _Collector:
+    """Takes the place of torch's remote cache, and keeps what torch writes to it."""
+
     def __init__(self, into: dict[str, Any]) -> None:
         self._into = into
 

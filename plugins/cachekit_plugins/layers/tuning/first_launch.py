@@ -9,21 +9,21 @@ from cachekit_plugins.layers.tuning import benchmark_leases, best_configs
 
 
 def _launch_with(kernel: Any, record: dict[str, Any]) -> bool:
-    """For a kernel that is loaded and about to be tuned. False if the record is not for it."""
+    """Give a loaded kernel the winner in `record`. Return False if the record is not for it."""
     from torch._inductor.runtime.autotune_cache import _load_cached_autotuning
 
     if kernel.inductor_meta.get("coordinate_descent_tuning") and not record.get(
         "found_by_coordesc"
     ):
         return False
-    configs = [one.config for one in kernel.launchers]
+    configs = [launcher.config for launcher in kernel.launchers]
     configs_hash = best_configs.tuning_of(kernel).configs_hash
     best = _load_cached_autotuning(record, configs_hash, configs, kernel.inductor_meta)
     if best is None:
         return False
     best_configs.narrow(kernel, best, lambda: kernel._reload_kernel())
     (result,) = kernel.compile_results
-    loaded = [one for one in kernel.launchers if one.config is result.config]
+    loaded = [launcher for launcher in kernel.launchers if launcher.config is result.config]
     kernel.launchers = loaded[:1] or [result.make_launcher()]
     return True
 

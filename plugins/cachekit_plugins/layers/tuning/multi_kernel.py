@@ -16,9 +16,11 @@ def _name_on_first_device(call: Any) -> list[str]:
     moved = copy.copy(call)
     moved._kernels = [
         SimpleNamespace(
-            fn=one.fn, size_hints=one.size_hints, triton_meta={**one.triton_meta, "device": 0}
+            fn=kernel.fn,
+            size_hints=kernel.size_hints,
+            triton_meta={**kernel.triton_meta, "device": 0},
         )
-        for one in call.kernels
+        for kernel in call.kernels
     ]
     return [moved.cache_file_path().name]
 
@@ -38,7 +40,7 @@ def _attach(cache: Cache, multi_kernel: ModuleType, seams: Seams) -> None:
 
     def load_cache(original: Any, self: Any) -> None:
         original(self)
-        # Kept for the first launch, which may be on a thread with other settings.
+        # The key is kept for the first launch, which may be on a thread with other settings.
         key = self.cachekit_key = key_for(self)
         if key and self.picked_kernel is not None:
             cache.touch(key)

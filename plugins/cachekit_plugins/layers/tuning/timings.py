@@ -18,7 +18,7 @@ from cachekit_plugins.layers.tuning.measurements import decode, encode
 
 
 def _decode_times(files: Files) -> list[float]:
-    return [float(one) if math.isfinite(one) else math.inf for one in decode(files)]
+    return [float(timing) if math.isfinite(timing) else math.inf for timing in decode(files)]
 
 
 class _Choices:
@@ -47,15 +47,15 @@ class _Choices:
             self._cache, to_share, _decode_times, Stage.CHOOSING
         ) as theirs:
             times = list(times or theirs or [math.inf] * count)
-            lacking = [number for number, one in enumerate(times) if one == math.inf]
+            lacking = [number for number, timing in enumerate(times) if timing == math.inf]
             started, reads, failures = (
                 time.monotonic(),
                 rank_reads.mark(self._cache),
                 out_of_memory.count(),
             )
             fresh = measure(lacking) if lacking else []
-            for number, one in zip(lacking, fresh, strict=True):
-                times[number] = one
+            for number, timing in zip(lacking, fresh, strict=True):
+                times[number] = timing
             if out_of_memory.count() != failures:
                 return times, False
             # A rank that found the timings of a collective would leave the others waiting in it.
@@ -68,7 +68,8 @@ class _Choices:
 
 def _attach_choices(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     table = _Choices(cache)
-    on_first_device: dict[str, str] = {}  # The keys of templates that were written for another.
+    # This maps the key of a template for another device to its key on device 0.
+    on_first_device: dict[str, str] = {}
 
     def load(original: Any, cls: Any, source_code: str, *args: Any, **kwargs: Any) -> Any:
         module = original(cls, source_code, *args, **kwargs)

@@ -23,7 +23,7 @@ def record_of(path: str) -> str:
 
 
 def seconds(path: str, unrecorded: float) -> float:
-    """Infinite for `never`, and for a record that cannot be read or understood."""
+    """Return the lifetime, which is infinite for `never` and for a record that cannot be read."""
     try:
         with open(os.open(record_of(path), os.O_RDONLY | _SAFELY), "rb") as file:
             text = file.read(_LONGEST_RECORD_BYTES) or b""

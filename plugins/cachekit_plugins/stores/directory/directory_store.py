@@ -25,6 +25,8 @@ _NO_SUCH_VALUE = (FileNotFoundError, NotADirectoryError)
 
 
 class DirectoryStore(Store):
+    """The store for a path or a `file://` URL."""
+
     def __init__(
         self, root: str, umask: int = PRIVATE, *, max_size: int, ttl: int | None = DEFAULT_TTL
     ) -> None:
@@ -84,7 +86,8 @@ class DirectoryStore(Store):
                 folder = self._path(key)
                 if os.path.isfile(folder):
                     directory_trim.remove(folder)
-                with contextlib.suppress(FileNotFoundError):  # Evicted while we were adding to it.
+                # It may be evicted while we add to it.
+                with contextlib.suppress(FileNotFoundError):
                     self._extend_life(folder, ttl)
                     self._make_folder(folder)
                     for member in members:
@@ -99,13 +102,13 @@ class DirectoryStore(Store):
                 for name, _ in _newest_first(folder):
                     if name.replace("+", ":") in members:
                         directory_trim.remove(os.path.join(folder, name))
-                with contextlib.suppress(OSError):  # Unless members are left.
+                with contextlib.suppress(OSError):  # This fails if members are left.
                     os.rmdir(folder)
                     directory_trim.remove(directory_lifetimes.record_of(folder))
 
     def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
         lock, me = f"{key}:lock", uuid.uuid4().hex
-        give_up = time.monotonic() + _COUNTS_LOCK_SECONDS  # Better to lose a count than to stall.
+        give_up = time.monotonic() + _COUNTS_LOCK_SECONDS  # Losing a count is better than stalling.
         while self.lease(lock, me, _COUNTS_LOCK_SECONDS) != me and time.monotonic() < give_up:
             time.sleep(0.002)
         try:
@@ -150,11 +153,12 @@ class DirectoryStore(Store):
 
     def _extend_life(self, path: str, ttl: int | None) -> None:
         self._make_folder(os.path.dirname(path))
-        with contextlib.suppress(PermissionError):  # Another user's file in a shared folder.
+        # In a shared folder, it may be another user's file.
+        with contextlib.suppress(PermissionError):
             directory_lifetimes.extend(path, ttl, 0o666 & ~self._umask)
 
     def _may_take_over(self, key: str, lapsed_holder: str, age: float, seconds: float) -> bool:
-        """Of all who find a lease lapsed, one wins. If it dies too, a later round has one."""
+        """Elect one of all who find a lease lapsed. If it dies, a later round elects again."""
         turn = digest(key, lapsed_holder, str(int(age // (4 * seconds))))
         folder = os.path.dirname(self._path(key))
         return self._publish_if_new(
@@ -201,7 +205,8 @@ class DirectoryStore(Store):
             ) as file:
                 file.write(value)
             os.chmod(temporary, 0o666 & ~self._umask)
-            now = time.time_ns()  # Finer than the file system's clock; it orders a set's members.
+            # The file system's own clock is too coarse to order a set's members.
+            now = time.time_ns()
             os.utime(temporary, ns=(now, now))
             (move or os.replace)(temporary, path)
         finally:
@@ -233,7 +238,7 @@ def _link_or_create(temporary: str, path: str) -> None:
         os.link(temporary, path)
     except FileExistsError:
         raise
-    except OSError:  # A file system without hard links, such as a mounted bucket.
+    except OSError:  # Some file systems, such as a mounted bucket, have no hard links.
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         os.replace(temporary, path)
 
@@ -286,7 +291,7 @@ def _mark_used(path: str) -> bool:
         os.utime(path)
     except _NO_SUCH_VALUE:
         return False
-    except PermissionError:  # Another user's file in a shared folder.
+    except PermissionError:  # In a shared folder, it may be another user's file.
         return os.path.exists(path)
     return True
 

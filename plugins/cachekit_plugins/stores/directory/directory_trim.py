@@ -13,10 +13,11 @@ from cachekit_plugins.stores.directory import directory_lifetimes
 
 TEMPORARY_PREFIX = ".cachekit-tmp-"
 _OUR_PREFIXES = ("cachekit+", TEMPORARY_PREFIX, directory_lifetimes.PREFIX)
-_STAMP = ".cachekit-size"  # Holds the size at the last scan plus what was written since.
+_STAMP = ".cachekit-size"  # It holds the size at the last scan plus what was written since.
 _SCAN_EVERY_SECONDS = 86400
 _ABANDONED_AFTER_SECONDS = 3600
-_TRIM_TO = 0.8  # Of the cap, so that the next scan is many writes away.
+# A trim goes down to this share of the cap, so that the next scan is many writes away.
+_TRIM_TO = 0.8
 
 
 def remove(path: str) -> None:
@@ -53,7 +54,7 @@ class Trimmer:
         now = int(time.time())
         if total > self._max_size or now - scanned >= min(_SCAN_EVERY_SECONDS, ttl or 2**62):
             total, scanned = self._trim(max(self._unrecorded_lifetime, ttl or math.inf)), now
-        with contextlib.suppress(PermissionError):  # Another user's, in a sticky folder.
+        with contextlib.suppress(PermissionError):  # In a sticky folder, it may be another user's.
             publish(stamp, b"%d %d" % (total, scanned))
 
     def _trim(self, unrecorded_lifetime: float) -> int:
@@ -67,7 +68,7 @@ class Trimmer:
                 _evict(path)
             else:
                 kept.append((used, size, path))
-        for path in leftovers.difference(directory_lifetimes.record_of(one) for *_, one in kept):
+        for path in leftovers.difference(directory_lifetimes.record_of(item) for *_, item in kept):
             # A writer may have claimed the record since the scan, so its age is read again.
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if now - os.lstat(path).st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -89,7 +90,7 @@ class Trimmer:
 
 
 def stored_items(root: str) -> Iterator["os.DirEntry[str]"]:
-    """Only what a store made: the user may have named a folder that holds other things."""
+    """Yield only what a store made, since the user's folder may hold other things."""
     for shard in sorted(os.listdir(root)) if os.path.exists(root) else ():
         if re.fullmatch(r"[0-9a-f]{2}", shard):
             with (

@@ -12,7 +12,7 @@ from typing import Any
 
 from cachekit import StoreError
 
-Command = tuple[Any, ...]  # Its name, then its one key, then the rest.
+Command = tuple[Any, ...]  # A command is its name, its one key, and further arguments.
 Node = tuple[str, int]
 
 _MOST_REDIRECTIONS = 5
@@ -30,11 +30,14 @@ def pipelined(client: Any, commands: Sequence[Command]) -> list[Any]:
 
 
 class Cluster:
+    """The map of a cluster's slots, and a client for each node."""
+
     def __init__(self, seed: Node, client_options: dict[str, Any]) -> None:
         self._seed = seed
         self._options = client_options
         self._clients: dict[Node, Any] = {}
-        self._slots: list[tuple[int, Node]] = []  # The first slot of each range, and its primary.
+        # This holds the first slot of each range, and its primary.
+        self._slots: list[tuple[int, Node]] = []
         self._drawn = float("-inf")
 
     def is_known(self) -> bool:
@@ -137,7 +140,7 @@ class Cluster:
                 fault = ranges  # Another server may have a lost node's address, so ask the rest.
             elif ranges:
                 self._slots = sorted((found[0], self._node(*found[2][:2])) for found in ranges)
-                listed = [self._node(*one[:2]) for found in ranges for one in found[2:]]
+                listed = [self._node(*server[:2]) for found in ranges for server in found[2:]]
                 _known_nodes[self._seed] = [node, *listed]  # First the one that has answered.
                 return
         _known_nodes.pop(self._seed, None)  # What comes back under the URL may be no cluster.

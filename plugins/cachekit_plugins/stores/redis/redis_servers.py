@@ -10,7 +10,7 @@ from cachekit_plugins.stores.redis.redis_url import RedisAddress
 # Deadlines are the core's job. This only frees the writer thread, and caps the send of one value.
 _SOCKET_TIMEOUT_SECONDS = 300
 _CONNECT_TIMEOUT_SECONDS = 10
-# Short enough to get past a silent sentinel or node within the default deadline.
+# These are short enough to get past a silent sentinel or node within the default deadline.
 _SENTINEL_TIMEOUT_SECONDS = 0.4
 _NODE_TIMEOUT_SECONDS = 0.4
 
@@ -21,7 +21,7 @@ def _client_options(address: RedisAddress, retries: int = 0) -> dict[str, Any]:
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    # No HELLO and no CLIENT SETINFO: the first command is the first round trip.
+    # Without HELLO and CLIENT SETINFO, the first command is the first round trip.
     has_driver_info = "driver_info" in inspect.signature(redis.Redis.__init__).parameters
     options: dict[str, Any] = {
         "protocol": 2,
@@ -73,7 +73,8 @@ class Servers:
 
     def primaries(self) -> list[Any]:
         if not self._cluster.is_known():
-            # Not by INFO, which many users may not call. Of so many keys, one is on another node.
+            # Many users may not call INFO. Of this many keys, one is on another node of any
+            # cluster.
             self.run([("EXISTS", f"cachekit:probe:{number}") for number in range(64)])
         return self._cluster.primaries() if self._cluster.is_known() else [self._client]
 

@@ -19,11 +19,13 @@ _LARGEST_ROUND_BYTES = 32 * 1024 * 1024
 _QUICK_ROUND_SECONDS = 0.2
 _IDENTIFYING_BYTES = 4096  # An entry starts with its header, which says when it was made.
 _REFRESH_AT_MOST_EVERY_SECONDS = 3600
-_NO_KEY, _NO_EXPIRY = -2, -1  # What TTL answers.
+_NO_KEY, _NO_EXPIRY = -2, -1  # These are the special answers of TTL.
 _FROM_INFO = ("redis_mode", "server_mode", "role", "maxmemory", "maxmemory_policy", "used_memory")
 
 
 class RedisStore(Store):
+    """The store for a Redis or Valkey URL."""
+
     def __init__(self, address: RedisAddress, client: Any = None) -> None:
         self._address = address
         self._servers = Servers(address, client)
@@ -36,7 +38,8 @@ class RedisStore(Store):
         share = min(_share(_FIRST_ROUND_BYTES, len(keys)), limit + 1)
         started = time.monotonic()
         chunks: dict[str, list[bytes]] = {}
-        unfinished: dict[str, tuple[int, int]] = {}  # The key's next offset, and its length.
+        # This holds each key's next offset, and its length.
+        unfinished: dict[str, tuple[int, int]] = {}
         replaced = []  # These were overwritten or evicted between two of our commands.
         for key, found in zip(keys, self.peek(keys, share), strict=True):
             if found is not None:
@@ -141,7 +144,7 @@ class RedisStore(Store):
         self._update({key: [("HINCRBYFLOAT", key, *pair) for pair in amounts.items()]}, ttl)
 
     def lease(self, key: str, holder: str, seconds: float) -> str:
-        # Not a script, which would take more rights. A race costs a second compile, and no more.
+        # A Lua script would need more rights. A race costs only a second compile.
         milliseconds = int(seconds * 1000)
         take: Command = ("SET", key, holder, "PX", milliseconds)
         taken, current, left = self._write(
@@ -150,7 +153,8 @@ class RedisStore(Store):
         if taken:
             return holder
         current = (current or b"").decode("ascii", "replace")
-        if current == holder or left == _NO_EXPIRY or left > 10 * milliseconds:  # Or no lease.
+        # A value that would not expire in time is not a real lease.
+        if current == holder or left == _NO_EXPIRY or left > 10 * milliseconds:
             self._write([take])
             return holder
         return str(current)
@@ -229,7 +233,7 @@ def _next_ranges(unfinished: Mapping[str, tuple[int, int]], budget: int) -> list
 
 
 def _prolong(key: str, remaining: int, ttl: int | None) -> list[Command]:
-    """Never shortens a life. A fleet that starts together sends one write, not one a machine."""
+    """Extend a life, and never shorten it. A fresh key is left alone, to spare writes."""
     if remaining == _NO_EXPIRY:
         return []
     if ttl is None:
@@ -239,7 +243,7 @@ def _prolong(key: str, remaining: int, ttl: int | None) -> list[Command]:
 
 
 def _numbers_by_name(reply: Any) -> dict[str, float]:
-    """From a map, a list of pairs or a flat list: it depends on the command and on redis-py."""
+    """Read a map, a list of pairs or a flat list, depending on the command and on redis-py."""
     items = list(reply.items()) if isinstance(reply, dict) else list(reply or ())
     if items and isinstance(items[0], bytes):
         items = list(zip(items[::2], items[1::2], strict=True))

@@ -63,7 +63,7 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "ssl_cert_reqs": _requirement,
     "ssl_check_hostname": _boolean,
 }
-# Valid for redis-py, and so found in TORCHINDUCTOR_REDIS_URL; cachekit makes these choices itself.
+# redis-py accepts these, so they occur in TORCHINDUCTOR_REDIS_URL. cachekit chooses them itself.
 _OVERRULED = (
     "socket_timeout",
     "socket_connect_timeout",
@@ -78,16 +78,18 @@ _OVERRULED = (
 
 @dataclass(frozen=True)
 class RedisAddress:
+    """A parsed Redis URL."""
+
     host: str = "localhost"
     port: int = 6379
     socket_path: str | None = None
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # redis-py's own names.
     sentinels: tuple[tuple[str, int], ...] = ()
-    service: str = ""  # The name by which the sentinels know the primary.
+    service: str = ""  # The sentinels know the primary by this name.
 
 
 def parse(url: str) -> RedisAddress | None:
-    """None if `url` does not name a Redis server. Raises SettingsError if it does so badly."""
+    """Return None if `url` is not for Redis, and raise `SettingsError` if it is malformed."""
     if match := _SCHEME.fullmatch(url):
         scheme, rest = match[1].lower(), match[2]
     elif _WITHOUT_SCHEME.fullmatch(url):
@@ -181,7 +183,7 @@ def _split_credentials(rest: str) -> tuple[dict[str, Any], str]:
             break
     credentials, at, _ = rest[:end].rpartition("@")
     username, colon, password = credentials.partition(":")
-    if not colon:  # As redis-cli reads it: a lone word is the password.
+    if not colon:  # A lone word is the password, as it is for redis-cli.
         username, password = "", username
     found = {"username": unquote(username), "password": unquote(password)}
     return {name: text for name, text in found.items() if text}, rest[len(credentials + at) :]
