@@ -63,11 +63,24 @@ def test_enable_takes_every_setting():
     assert set(inspect.signature(cachekit.enable).parameters) == set(settings.PARSERS)
 
 
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {"", *(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings)}
+
+
 def test_every_link_between_pages_leads_somewhere():
     pages = [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]
     links = [
-        page.parent / target
+        (page.parent / file if file else page, anchor)
         for page in pages
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
-    assert links and [link for link in links if not link.exists()] == []
+    assert links and [file for file, _ in links if not file.exists()] == []
+    assert [(f.name, anchor) for f, anchor in links if anchor and anchor not in anchors_of(f)] == []
+
+
+def test_every_source_file_that_a_page_names_exists():
+    roots = (PROJECT, PROJECT / "cachekit", PROJECT / "plugins" / "cachekit_plugins")
+    text = "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md"))
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", text)
+    assert named and [name for name in named if not any((r / name).exists() for r in roots)] == []

@@ -1,4 +1,4 @@
-"""Measures each way to start each model, in turns, and prints the tables of the manual."""
+"""Measures each way to start each model, in turns, and prints the results."""
 
 import argparse
 import contextlib
@@ -94,7 +94,7 @@ def describe_machine() -> str:
 
 def repeats_of(name: str, options: argparse.Namespace) -> int:
     row = ROWS[name]
-    if name in ("cold", "cachekit, cold"):  # Their ratio has the narrowest target.
+    if name in ("cold", "cachekit, cold"):  # The difference between these two is the smallest.
         return int(options.cold_repeats)
     return 1 if row.once else int(options.slow_repeats if row.compiles else options.repeats)
 
@@ -141,11 +141,11 @@ def main() -> int:
         results["import"] = import_cost.measure(5 * options.repeats)
         keep()
 
-    print(text := tables.render(results))
+    print(tables.render(results))
     if options.publish:
         from scripts.bench import chart
 
-        tables.publish(text, PROJECT / "docs" / "performance.md")
+        tables.publish(tables.summary(results), PROJECT / "docs" / "performance.md")
         chart.draw(results, PROJECT / "docs" / "first-step.svg")
     return 0
 

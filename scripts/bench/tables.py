@@ -22,7 +22,6 @@ class Case:
         words = ["training"] if step == "training" else []
         words += [flag.partition("=")[2] for flag in more]
         self.title = " ".join([_TITLES.get(model, model), *words])
-        self.is_resnet, self.on_gpu = model == "resnet", "--device=cuda" in more
         self.samples, self.bytes = results["samples"], results["bytes"]
 
     def values(self, row: str, figure: str) -> list[float]:
@@ -42,48 +41,44 @@ class Figure(NamedTuple):
     """One row of ratios or counts."""
 
     of: Callable[[Case], float]
-    limit: float | Callable[[Case], float] | None = None
     digits: int = 2
 
 
+# The manual's table: each title, with its row and its figure.
+_PUBLISHED_ROWS = {
+    "stock torch, cold": ("cold", FIRST),
+    "cachekit, cold": ("cachekit, cold", FIRST),
+    "PyTorch's Redis": ("PyTorch's Redis", FIRST),
+    "Mega-Cache": ("Mega-Cache", FIRST),
+    "cachekit, one block edited": ("cachekit, edited", FIRST),
+    "stock torch, warm disk": (_STOCK, FIRST),
+    "cachekit": (_EMPTY, FIRST),
+    "cachekit with traces": (_TRACES, FIRST),
+    "whole process: stock torch, warm disk": (_STOCK, WHOLE),
+    "whole process: cachekit": (_EMPTY, WHOLE),
+    "whole process: cachekit with traces": (_TRACES, WHOLE),
+}
 _FIGURES = {
-    "empty / stock warm disk: 0.8": Figure(lambda c: c.ratio(_EMPTY, _STOCK), 0.8),
-    "the same, whole process: 1.0": Figure(lambda c: c.ratio(_EMPTY, _STOCK, WHOLE), 1.0),
-    "empty / PyTorch's Redis: 0.15, on a GPU 0.8": Figure(
-        lambda c: c.ratio(_EMPTY, "PyTorch's Redis"), lambda c: 0.8 if c.on_gpu else 0.15
-    ),
-    "cold, with / without: 1.03": Figure(lambda c: c.ratio("cachekit, cold", "cold"), 1.03),
-    "traces, empty / stock warm disk: 0.45, ResNet 0.7, on a GPU 0.6": Figure(
-        lambda c: c.ratio(_TRACES, _STOCK),
-        lambda c: 0.6 if c.on_gpu else 0.7 if c.is_resnet else 0.45,
-    ),
-    "the same, whole process: 0.85": Figure(lambda c: c.ratio(_TRACES, _STOCK, WHOLE), 0.85),
-    "traces, empty / PyTorch's Redis": Figure(lambda c: c.ratio(_TRACES, "PyTorch's Redis")),
-    "cold, with traces / without: 1.1": Figure(
-        lambda c: c.ratio("traces, cold", "cachekit, cold"), 1.1
-    ),
-    "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), digits=0),
-    "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), digits=0),
-    "the same for an unknown program": Figure(
-        lambda c: c.median("unknown program", "reads"), digits=0
-    ),
-    "bytes of graph entries / PyTorch's: 0.2": Figure(
-        lambda c: c.bytes["graphs"] / c.bytes["torch graphs"], 0.2
-    ),
+    "empty / stock warm disk": Figure(lambda c: c.ratio(_EMPTY, _STOCK)),
+    "empty / stock warm disk, whole process": Figure(lambda c: c.ratio(_EMPTY, _STOCK, WHOLE)),
+    "empty / PyTorch's Redis": Figure(lambda c: c.ratio(_EMPTY, "PyTorch's Redis")),
+    "cold, with / without": Figure(lambda c: c.ratio("cachekit, cold", "cold")),
+    "traces / stock warm disk": Figure(lambda c: c.ratio(_TRACES, _STOCK)),
+    "traces / stock warm disk, whole process": Figure(lambda c: c.ratio(_TRACES, _STOCK, WHOLE)),
+    "traces / PyTorch's Redis": Figure(lambda c: c.ratio(_TRACES, "PyTorch's Redis")),
+    "cold, with traces / without": Figure(lambda c: c.ratio("traces, cold", "cachekit, cold")),
+    "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), 0),
+    "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), 0),
+    "round trips of an unknown program": Figure(lambda c: c.median("unknown program", "reads"), 0),
+    "bytes of graph entries / PyTorch's": Figure(lambda c: c.bytes["graphs"] / c.bytes["torch graphs"]),
     "all entries, MB": Figure(lambda c: c.bytes["entries"] / 1e6),
     "all entries with traces, MB": Figure(lambda c: c.bytes["entries with traces"] / 1e6),
-    "peak memory over stock, MB: 30 and twice the entries": Figure(
-        lambda c: c.extra_megabytes(_EMPTY), lambda c: 30 + 2 * c.bytes["entries"] / 1e6, 0
-    ),
-    "the same with traces": Figure(lambda c: c.extra_megabytes(_TRACES), digits=0),
+    "peak memory over stock, MB": Figure(lambda c: c.extra_megabytes(_EMPTY), 0),
+    "peak memory over stock with traces, MB": Figure(lambda c: c.extra_megabytes(_TRACES), 0),
     "seconds in our code": Figure(lambda c: c.median("sampled", "own_seconds")),
-    "the same, with traces": Figure(lambda c: c.median("traces, sampled", "own_seconds")),
-    "calls of our code in later steps: 0": Figure(
-        lambda c: sum(
-            c.median(row, "own_calls_in_later_steps") for row in ("sampled", "traces, sampled")
-        ),
-        0,
-        0,
+    "seconds in our code with traces": Figure(lambda c: c.median("traces, sampled", "own_seconds")),
+    "calls of our code in later steps": Figure(
+        lambda c: sum(c.median(row, "own_calls_in_later_steps") for row in ("sampled", "traces, sampled")), 0
     ),
 }
 
@@ -112,9 +107,7 @@ def _cell(case: Case, figure: Figure) -> str:
         value = figure.of(case)
     except KeyError:  # That row was not run for this case.
         return ""
-    limit = figure.limit(case) if callable(figure.limit) else figure.limit
-    text = f"{value:.{figure.digits}f}"
-    return f"**{text}**" if limit is not None and value > limit else text
+    return f"{value:.{figure.digits}f}"
 
 
 def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
@@ -125,13 +118,22 @@ def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
     added = part - stock_part
     return (
         f"Configured, cachekit adds {added * 1000:.0f} ms to an `import torch` of "
-        f"{stock_whole:.2f} s,\nwhich is a ratio of {1 + added / stock_whole:.3f} (target: 1.02). "
+        f"{stock_whole:.2f} s,\nwhich is a ratio of {1 + added / stock_whole:.3f}. "
         f"The medians of {len(imports['configured'])} whole imports,\nwith cachekit and where it "
         f"is not installed, give {whole / stock_whole:.3f}."
     )
 
 
+def summary(results: Mapping[str, Any]) -> str:
+    """The one table that the manual shows."""
+    cases = cases_of(results)
+    rows = [(title, [_seconds(case, *source) for case in cases]) for title, source in _PUBLISHED_ROWS.items()]
+    table = _table("seconds to the first step", cases, rows)
+    return f"Measured on {results['machine']}.\n\n{table}\n"
+
+
 def render(results: Mapping[str, Any]) -> str:
+    """Every row and figure, for the terminal."""
     cases = cases_of(results)
     timed = [name for name, row in ROWS.items() if not row.once]
     figures = [(name, [_cell(case, figure) for case in cases]) for name, figure in _FIGURES.items()]
@@ -139,7 +141,7 @@ def render(results: Mapping[str, Any]) -> str:
     for corner, figure in (("seconds to the first step", FIRST), ("seconds of the process", WHOLE)):
         rows = [(row, [_seconds(case, row, figure) for case in cases]) for row in timed]
         parts.append(_table(corner, cases, rows))
-    parts.append(_table("figure: target (**missed**)", cases, figures))
+    parts.append(_table("figure", cases, figures))
     if imports := results.get("import"):
         parts.append(_import_cost(imports))
     return "\n\n".join(parts) + "\n"

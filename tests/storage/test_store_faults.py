@@ -125,7 +125,8 @@ def test_a_slow_but_healthy_transfer_may_outlast_the_timeout(server, new_cache, 
     files = {"noise": random.Random(0).randbytes(3_000_000)}
     save(new_cache(server.url), files=files)
     with FaultyLink(server.port, "slow") as link:
-        assert load(new_cache(link.url)) == files
+        reader = new_cache(link.url)
+        assert load(reader) == files and reader.flush()
     assert said() == []
 
 
