@@ -18,7 +18,7 @@ _READ_AT_IMPORT = ("TORCH", "TRITON", "ATEN", "OMP", "PYTHON", "LD_", "CUDA", "C
 # A server is started for each combination of these. With any other, the program is not forked.
 _CHOOSE_THE_SERVER = (
     *("PYTHONPATH", "PYTHONHASHSEED", "OMP_NUM_THREADS", "TORCHINDUCTOR_VEC_ISA_OK"),
-    *("LD_PRELOAD", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_INC_PATH"),
+    *("LD_PRELOAD", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_INC_PATH", "NULLGPU_DEVICES"),
 )
 _FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _SET_IN_THE_FORK = (

@@ -38,12 +38,12 @@ def check(grad_and_autocast, barrier=None):
 
 compiled = torch.compile(model)
 if sys.argv[1] == "in-turn":
-    for state in STATES:
-        check(state)
+    for modes in STATES:
+        check(modes)
 else:
     barrier = threading.Barrier(len(STATES))
     with ThreadPoolExecutor(len(STATES)) as pool:
-        list(pool.map(lambda state: check(state, barrier), STATES))
+        list(pool.map(lambda modes: check(modes, barrier), STATES))
 
 with state(False, torch.bfloat16):
     compiled(x)
