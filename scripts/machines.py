@@ -50,7 +50,11 @@ class Machine:
     """Compilers are counted by shims on PATH and TRITON_PTXAS_PATH, which see workers too."""
 
     def __init__(
-        self, root: Path, env: Mapping[str, str] | None = None, python: str = sys.executable
+        self,
+        root: Path,
+        env: Mapping[str, str] | None = None,
+        python: str = sys.executable,
+        compiler_flags: str = "",
     ) -> None:
         self.root = root
         self.python = python
@@ -60,7 +64,7 @@ class Machine:
             (root / folder).mkdir(parents=True)
         for name in COMPILERS:
             if real := shutil.which(name):
-                self._shim(name, real)
+                self._shim(name, real, compiler_flags)
         self.env = {
             **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
             "HOME": str(root / "home"),
@@ -136,10 +140,10 @@ class Machine:
         runs = self._log.read_text().splitlines()
         return [run for run in runs if not (run.startswith("ptxas") and run.endswith(" --version"))]
 
-    def _shim(self, name: str, real: str) -> Path:
+    def _shim(self, name: str, real: str, flags: str = "") -> Path:
         path = self.root / "shims" / name
         log, target = shlex.quote(str(self._log)), shlex.quote(real)
-        path.write_text(f'#!/bin/sh\necho "{name} $*" >> {log}\nexec {target} "$@"\n')
+        path.write_text(f'#!/bin/sh\necho "{name} $*" >> {log}\nexec {target} "$@" {flags}\n')
         path.chmod(0o755)
         return path
 

@@ -142,14 +142,17 @@ def new_cache(tmp_path, monkeypatch):
 class ProgramMachine(Machine):
     fork_servers, number = None, 0
 
-    def play(self, program, *arguments, check=True, **env):
-        """Run one of `tests/programs`, in a fork if that makes no difference to it."""
-        arguments = [f"{program}.py", *map(str, arguments)]
-        if not (self.fork_servers and forks.can_fork(self.env | env)):
-            return self.run(arguments, check=check, **env)
+    def start(self, arguments, **env):
+        """Start a script in a fork, if that makes no difference to it."""
+        is_script = str(arguments[0]).endswith(".py") and self.python == sys.executable
+        if not (is_script and self.fork_servers and forks.can_fork(self.env | env)):
+            return super().start(arguments, **env)
         self._reset()
-        fork = self.fork_servers.start(self, arguments, self.env | env, self.number)
-        return self.finish(fork, check=check)
+        return self.fork_servers.start(self, arguments, self.env | env, self.number)
+
+    def play(self, program, *arguments, **env):
+        """Run one of `tests/programs`."""
+        return self.run([f"{program}.py", *map(str, arguments)], **env)
 
 
 @pytest.fixture(scope="session")
@@ -181,13 +184,15 @@ def machine_maker(folder, headers, fork_servers):
     def make(*, quick=True, forked=True, python=sys.executable, **env):
         defaults = {"CACHEKIT_URL": folder / "store", **(QUICK if quick else {})}
         chosen = {name: str(value) for name, value in {**defaults, **env}.items() if value}
-        new = ProgramMachine(folder / f"machine{(number := next(numbers))}", chosen, python)
+        new = ProgramMachine(
+            folder / f"machine{(number := next(numbers))}", chosen, python, "-O0" if quick else ""
+        )
         for name in [name for name, value in env.items() if value is None]:
             new.env.pop(name, None)
         shutil.copytree(PROGRAMS, new.root / "work", dirs_exist_ok=True)
         if quick:
             borrow_headers(new, headers)
-        if quick and forked and python == sys.executable and not env.keys() & QUICK.keys():
+        if quick and forked and not env.keys() & QUICK.keys():
             new.fork_servers, new.number = fork_servers, number
         return new
 
@@ -198,7 +203,7 @@ def machine_maker(folder, headers, fork_servers):
 def machine(tmp_path, headers, fork_servers):
     """Makes empty machines that share a directory store, unless given another `CACHEKIT_URL`.
 
-    A `quick` one compiles sooner: it takes the ISA probes for granted, and borrows a header. It
+    A `quick` one compiles sooner: it skips ISA probes and optimisation, and borrows a header. It
     still runs the compiler to find that header, so a miss cannot pass for a hit. Unless `forked` is
     False, it also skips the import of torch. A variable that is given as None is unset.
     """

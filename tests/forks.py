@@ -5,9 +5,12 @@ and its server has compiled nothing. Machines take turns between two servers, so
 its reader share neither their hash seed nor their addresses.
 """
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 from scripts.machines import Machine
@@ -42,20 +45,26 @@ def can_fork(env):
 
 
 class Fork:
-    """A running program, with the part of `Popen` that `Machine.finish` uses."""
+    """A running program, with the part of `Popen` that the tests use."""
 
-    def __init__(self, server, args):
-        self._server, self.args, self.returncode = server, args, None
+    def __init__(self, pid, args, exit_file):
+        self.pid, self.args, self.returncode = pid, args, None
+        self._exit_file = exit_file
 
     def poll(self):
+        if self.returncode is None and (text := self._exit_file.read_text()).endswith("\n"):
+            self.returncode = int(text)
         return self.returncode
 
-    def wait(self, _):
-        self.returncode = int(self._server.stdout.readline())
+    def wait(self, timeout):
+        give_up = time.monotonic() + timeout
+        while self.poll() is None and time.monotonic() < give_up:
+            time.sleep(0.02)
 
     def kill(self):
-        if self.returncode is None:  # The server's next answer would be taken for another's.
-            self._server.kill()
+        with contextlib.suppress(ProcessLookupError):
+            if self.poll() is None:
+                os.kill(self.pid, signal.SIGKILL)
 
 
 class ForkServers:
@@ -65,9 +74,10 @@ class ForkServers:
     def start(self, machine, arguments, env, turn):
         env = {"PYTHONHASHSEED": str(1 + turn % 2), **env}
         server = self._server_for({name: env[name] for name in _CHOOSE_THE_SERVER if name in env})
-        request = {"arguments": arguments, "env": env, "root": str(machine.root)}
+        request = {"arguments": list(map(str, arguments)), "env": env, "root": str(machine.root)}
+        (exit_file := machine.root / "exit").write_text("")
         print(json.dumps(request), file=server.stdin, flush=True)
-        return Fork(server, arguments)
+        return Fork(int(server.stdout.readline()), arguments, exit_file)
 
     def close(self):
         for server in self._servers.values():

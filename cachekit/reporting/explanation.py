@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from cachekit.api.store import Store
@@ -75,7 +75,7 @@ class Explanation:
 
 def encode_record(record: MissRecord, name: str) -> bytes:
     """Encode a record as an unsigned entry, so that the same careful decoder reads it."""
-    files = {_RECORD_FILE: json.dumps(asdict(record)).encode()}
+    files = {_RECORD_FILE: json.dumps(vars(record)).encode()}
     return entry.encode(make_header(name, "miss", record.name), files, None, _RECORD_LIMIT)
 
 

@@ -70,7 +70,9 @@ _FIGURES = {
     "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), 0),
     "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), 0),
     "round trips of an unknown program": Figure(lambda c: c.median("unknown program", "reads"), 0),
-    "bytes of graph entries / PyTorch's": Figure(lambda c: c.bytes["graphs"] / c.bytes["torch graphs"]),
+    "bytes of graph entries / PyTorch's": Figure(
+        lambda c: c.bytes["graphs"] / c.bytes["torch graphs"]
+    ),
     "all entries, MB": Figure(lambda c: c.bytes["entries"] / 1e6),
     "all entries with traces, MB": Figure(lambda c: c.bytes["entries with traces"] / 1e6),
     "peak memory over stock, MB": Figure(lambda c: c.extra_megabytes(_EMPTY), 0),
@@ -78,7 +80,10 @@ _FIGURES = {
     "seconds in our code": Figure(lambda c: c.median("sampled", "own_seconds")),
     "seconds in our code with traces": Figure(lambda c: c.median("traces, sampled", "own_seconds")),
     "calls of our code in later steps": Figure(
-        lambda c: sum(c.median(row, "own_calls_in_later_steps") for row in ("sampled", "traces, sampled")), 0
+        lambda c: sum(
+            c.median(row, "own_calls_in_later_steps") for row in ("sampled", "traces, sampled")
+        ),
+        0,
     ),
 }
 
@@ -127,7 +132,10 @@ def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
 def summary(results: Mapping[str, Any]) -> str:
     """The one table that the manual shows."""
     cases = cases_of(results)
-    rows = [(title, [_seconds(case, *source) for case in cases]) for title, source in _PUBLISHED_ROWS.items()]
+    rows = [
+        (title, [_seconds(case, *source) for case in cases])
+        for title, source in _PUBLISHED_ROWS.items()
+    ]
     table = _table("seconds to the first step", cases, rows)
     return f"Measured on {results['machine']}.\n\n{table}\n"
 

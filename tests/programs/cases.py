@@ -18,6 +18,7 @@ from probe import report
 from torch._dynamo.utils import counters
 
 import cachekit
+from cachekit import runtime
 
 HEADER = """\
 import collections, contextlib, contextvars, dataclasses, enum, functools, importlib.metadata
@@ -79,7 +80,7 @@ def play(tag, source):
     }
     with torch.compiler.set_stance("force_eager"):
         findings["eager"] = plain(module.run(getattr(module, "expected", module.f)))
-    cachekit.disable()  # This reports unfinished traces, since a fork ends without `atexit`.
+    runtime._process.layers._seams["traces"].undo()  # It reports traces that are unfinished.
     stats = cachekit.stats()
     kinds = {kind: stats["kinds"].get(kind, {}) for kind in ("trace", "aot", "fx")}
     return {**findings, **kinds, "faults": stats["faults"]}
@@ -101,8 +102,9 @@ def in_a_fork(tag, source):
 
 
 # Once, what each first compile would set up. The tag keeps it from being a hit.
+# It has no backward, since that would forbid one in the forks.
 with torch.compiler.config.patch(cache_key_tag=str(os.getpid())):
-    torch.compile(lambda x: x.sin())(torch.ones(2))  # A backward would forbid one in the forks.
+    torch.compile(lambda x: torch.nn.functional.relu(x @ x))(torch.ones(2, 2))
 cachekit.flush()
 gc.freeze()
 report(results=[in_a_fork(*case) for case in json.loads(Path(sys.argv[1]).read_text())])

@@ -10,7 +10,7 @@ import cachekit
 
 
 def upload(answers):
-    cachekit.enable()
+    cachekit.enable(sys.argv[2])
     save("child")
     answers.put([cachekit.flush(), cachekit.flush()])
 

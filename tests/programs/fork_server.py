@@ -1,13 +1,16 @@
 """Imports torch's compiler once, and runs each program in a fork. See `tests/forks.py`."""
 
+import contextlib
 import gc
 import importlib.util
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import redis  # noqa: F401 - most programs would import it
 import torch
@@ -18,15 +21,52 @@ from torch._inductor import codecache, config
 
 from cachekit import plugin_manager, runtime
 
-LONGEST_RUN_SECONDS = 1200
+# torch imports these during a first compile. Some exist only in some of its versions.
+LATE_IMPORTS = """
+    sympy.combinatorics sympy.tensor.tensor torch._inductor.choices torch._inductor.tiling_utils
+    torch._inductor.codegen.cpp_wrapper_gpu torch._inductor.codegen.cuda_combined_scheduling
+    torch._inductor.codegen.halide torch._inductor.codegen.mps torch._inductor.codegen.pallas
+    torch._inductor.codegen.wrapper_fxir torch._inductor.fx_passes.fuse_attention
+    torch._inductor.fx_passes.pad_mm torch.export._trace
+    triton.compiler.code_generator triton.experimental.gluon
+""".split()  # noqa: SIM905
+roots = {}
+
+
+def warm_up():
+    patterns = importlib.import_module("torch._inductor.fx_passes.serialized_patterns")
+    listed = pkgutil.iter_modules(patterns.__path__, f"{patterns.__name__}.")
+    for name in (*LATE_IMPORTS, *(module.name for module in listed)):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    torch._dynamo.list_backends()
+    codecache.torch_key()
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton.runtime.cache").triton_key()
+    # With a GPU this would start CUDA, which a fork could then not use.
+    if "NULLGPU_DEVICES" not in os.environ and not os.path.exists("/dev/nvidiactl"):
+        torch._inductor.fx_passes.joint_graph.lazy_init(torch.device("cpu"))
+
+
+def report_exits(*_):
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            Path(roots.pop(ended[0]), "exit").write_text(f"{os.waitstatus_to_exitcode(ended[1])}\n")
 
 
 def next_request():
-    """Return a request in its fork. In the server, report each fork's exit and go on."""
-    for line in sys.stdin:
-        if (child := os.fork()) == 0:
-            return json.loads(line)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    """Return a request in its fork. In the server, print each fork's pid and go on."""
+    signal.signal(signal.SIGCHLD, report_exits)
+    for request in map(json.loads, sys.stdin):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        if child := os.fork():
+            roots[child] = request["root"]
+            print(child, flush=True)
+        else:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        if not child:
+            return request
     os._exit(0)
 
 
@@ -40,7 +80,6 @@ def become(root, env):
     os.chdir(work := f"{root}/work")
     sys.path[0], tempfile.tempdir = work, None
     config.compile_threads = config.decide_compile_threads()
-    signal.alarm(LONGEST_RUN_SECONDS)
 
     runtime._stop()
     runtime._process.forked = False
@@ -48,11 +87,7 @@ def become(root, env):
     runtime.start_from_environment()
 
 
-codecache.torch_key()
-if importlib.util.find_spec("triton"):
-    from triton.runtime.cache import triton_key
-
-    triton_key()
+warm_up()
 assert not torch.cuda.is_initialized()
 gc.freeze()
 

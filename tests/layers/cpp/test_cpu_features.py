@@ -3,11 +3,13 @@
 from tests.helpers import by_kind, graph_counts
 
 PROBING = {"TORCHINDUCTOR_VEC_ISA_OK": ""}
+# A precompiled header for another instruction set would be used only once.
+NO_HEADER = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 
 
 def test_an_entry_never_crosses_cpu_capabilities(machine):
     """Each is written while the other is in the store; the last has it on its own disk too."""
-    vectorised, scalar = machine(), machine(ATEN_CPU_CAPABILITY="default")
+    vectorised, scalar = machine(), machine(ATEN_CPU_CAPABILITY="default", **NO_HEADER)
     assert by_kind(vectorised.play("pointwise"), "uploads") == [1, 1, 1]
     run = scalar.play("pointwise")
     assert by_kind(run, "hits") == [0, 0, 0] and run.compiler_runs
@@ -28,6 +30,6 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
         "VecISA.check_build = lambda self, code: False\n"
         "import pointwise"
     )
-    run = machine(**PROBING).run(["-c", fails_probes])
+    run = machine(**PROBING, **NO_HEADER).run(["-c", fails_probes])
     assert run.count("fx", "miss_reasons")["unloadable"] > 0
     assert run.count("fx", "hits") == 0

@@ -27,8 +27,8 @@ def test_a_pause_ends_as_it_began_even_by_an_error(enabled):
 def test_what_the_user_froze_stays_frozen():
     gc.freeze()
     with gc_tuning.paused():
-        pass
-    assert gc.get_freeze_count() > 10_000
+        imported = [[] for _ in range(50_000)]
+    assert gc.get_freeze_count() > 10_000 and imported
 
 
 def test_frames_nest_and_a_real_compile_collects_as_usual():

@@ -24,7 +24,11 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        # Counting the frozen objects visits each of them, which a small import is not worth.
+        if (
+            gc.get_count()[0] > _RAISED_THRESHOLD // 10
+            and gc.get_freeze_count() < _FROZEN_BY_PYTHON
+        ):
             # This moves the new objects to the oldest generation without visiting them. Otherwise
             # the collections that we skipped would only come later.
             gc.freeze()
