@@ -33,6 +33,8 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	@$(BIN)/python -m scripts.bench --publish $(BENCH_ARGS)
+	@$(BIN)/python -m scripts.store_benchmark folder
+	@if command -v minio >/dev/null; then $(BIN)/python -m scripts.store_benchmark bucket; fi
 
 # `warm-start` is another name for the quick form.
 bench-quick warm-start: $(VENV)/.bench

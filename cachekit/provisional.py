@@ -25,6 +25,7 @@ from cachekit.patching.import_watch import around_compiler_imports
 from cachekit.patching.torch_switches import block_torch_redis
 from cachekit.reporting.explanation import INPUTS_FILE, MissRecord, inputs_file
 from cachekit.storage.local import local_folder
+from cachekit.util.deadline import IO_THREAD
 from cachekit.util.messages import describe, redact_url, warn_once
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DEFAULT_TTL",
     "INPUTS_FILE",
+    "IO_THREAD",
     "STORABLE",
     "LeaseBusy",
     "WorkerContext",

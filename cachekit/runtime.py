@@ -88,7 +88,8 @@ def enable(
         return False
     if url is not None:
         try:
-            plugin_manager.installed().open_store(chosen.url, chosen).close()
+            with contextlib.suppress(StoreError):  # Its first use will warn of that.
+                plugin_manager.installed().open_store(chosen.url, chosen).close()
         except SettingsError as error:
             raise SettingsError(f"url: {error}") from None
 

@@ -1,4 +1,4 @@
-"""A loopback proxy that makes a Redis server distant, and counts the round trips of reading."""
+"""A loopback proxy that makes a server distant, and counts Redis's reads and HTTP's requests."""
 
 import contextlib
 import queue
@@ -6,9 +6,11 @@ import re
 import socket
 import threading
 import time
+from collections import Counter
 
 # Connecting, and reading entries and lists. The writer thread's refreshes use none of these.
 _READING = re.compile(rb"\r\n(HELLO|CLIENT|AUTH|SELECT|GET|GETRANGE|ZREVRANGE)\r\n")
+_REQUEST = re.compile(rb"(GET|PUT|HEAD|DELETE|POST) /\S* HTTP/1")
 
 
 class DelayedLink:
@@ -16,10 +18,12 @@ class DelayedLink:
 
     def __init__(self, server_port: int, round_trip_seconds: float) -> None:
         self.reads = 0
+        self.requests = Counter[str]()
         self._server_port = server_port
         self._one_way = round_trip_seconds / 2
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port: int = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self) -> "DelayedLink":
@@ -68,6 +72,10 @@ class DelayedLink:
                 if asks and not counted.is_set() and _READING.search(data):
                     counted.set()
                     self.reads += 1
+                if asks and (request := _REQUEST.match(data)):
+                    self.requests[
+                        "LIST" if b"list-type" in request[0] else request[1].decode()
+                    ] += 1
                 under_way.put((time.monotonic() + self._one_way, data))
         under_way.put((0, b""))
         delivery.join()

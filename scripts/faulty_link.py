@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a Redis server, whose replies can be made to misbehave."""
+"""A loopback proxy in front of a server, whose replies can be made to misbehave."""
 
 import contextlib
 import socket
@@ -13,15 +13,18 @@ class FaultyLink:
     - "silent" takes commands and never answers
     - "drip" answers one byte every `drip_seconds`
     - "cut" hangs up in the middle of a reply
+
+    New connections go to `server_port`, which may be changed too.
     """
 
     def __init__(self, server_port: int, mode: str = "healthy", drip_seconds: float = 0.2) -> None:
         self.mode = mode
         self.drip_seconds = drip_seconds
         self.connections = 0
-        self._server_port = server_port
+        self.server_port = server_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
+        self._forgotten: dict[socket.socket, bool] = {}
         self.port: int = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,12 +35,16 @@ class FaultyLink:
     def __exit__(self, *_: object) -> None:
         _hang_up(*self._sockets)
 
+    def forget(self, *, silently: bool) -> None:
+        """Drop the open connections as a load balancer does, which a client notices only in use."""
+        self._forgotten |= dict.fromkeys(self._sockets, silently)
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
                 self.connections += 1
-                server = socket.create_connection(("127.0.0.1", self._server_port))
+                server = socket.create_connection(("127.0.0.1", self.server_port))
                 self._sockets += [client, server]
                 for ends in ((client, server, False), (server, client, True)):
                     threading.Thread(target=self._forward, args=ends, daemon=True).start()
@@ -45,6 +52,10 @@ class FaultyLink:
     def _forward(self, source: socket.socket, target: socket.socket, is_reply: bool) -> None:
         with contextlib.suppress(OSError):
             while data := source.recv(16384):
+                if source in self._forgotten:
+                    if self._forgotten[source]:
+                        continue
+                    break
                 mode = self.mode if is_reply else "healthy"
                 if mode == "cut":
                     target.sendall(data[: len(data) // 2])

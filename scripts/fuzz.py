@@ -67,8 +67,10 @@ def fuzz_entry(rng: random.Random) -> None:
     # Mutating a part before it is sealed reaches the code behind the checksum.
     if part in ("header", "files"):
         parts[part == "files"] = mutate_bytes(parts[part == "files"], rng)
-    payload = entry.zstd.compress(parts[1])  # type: ignore[attr-defined]
-    blob = entry.frame(parts[0], mutate_bytes(payload, rng) if part == "payload" else payload, None)
+    payload = entry.payload.zstd.compress(parts[1])  # type: ignore[attr-defined]
+    blob = entry.frame(
+        parts[0], [mutate_bytes(payload, rng) if part == "payload" else payload], None
+    )
     with contextlib.suppress(EntryError):
         files = entry.decode(
             mutate_bytes(blob, rng) if part == "sealed" else blob, KEY, None, LIMIT

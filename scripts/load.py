@@ -44,8 +44,8 @@ class _NoDisk(LocalCopies):
     def variants(self, key: Key) -> list[str]:
         return []
 
-    def lacking(self, keys: Sequence[Key]) -> list[Key]:
-        return list(keys)
+    def peek(self, keys: Sequence[Key], length: int) -> list[bytes | None]:
+        return self.get(keys)
 
     def put(self, key: Key, blob: bytes, *, built_here: bool) -> None:
         pass

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,11 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 class RedisServer:
@@ -51,12 +56,9 @@ class RedisServer:
         self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
         give_up = time.monotonic() + 20
         while self._process.poll() is None and time.monotonic() < give_up:
-            try:
-                socket.create_connection(("127.0.0.1", self.port), 1).close()
-            except OSError:
-                time.sleep(0.01)
-            else:
+            if is_listening(self.port):
                 return self
+            time.sleep(0.01)
         self.kill()
         raise RuntimeError(f"this server did not start: {' '.join(self._command)}")
 
@@ -91,15 +93,19 @@ def _knows_every_slot(node: RedisServer) -> bool:
 
 
 @contextlib.contextmanager
-def cluster(folder: Path, *options: str) -> Iterator[list[RedisServer]]:
-    """Three primaries, each with a third of the slots."""
+def cluster(
+    folder: Path, *options: str, each: Sequence[Sequence[str]] = ((), (), ())
+) -> Iterator[list[RedisServer]]:
+    """Three primaries, each with a third of the slots. `each` has further options for each node."""
     with contextlib.ExitStack() as stack:
         nodes: list[RedisServer] = []
         bus_ports = []
         for number, (first, last) in enumerate([(0, 5460), (5461, 10922), (10923, 16383)]):
             bus_ports.append(free_port())
             settings = ("--cluster-enabled", "yes", "--cluster-port", str(bus_ports[-1]))
-            node = stack.enter_context(RedisServer(folder / f"node{number}", *settings, *options))
+            node = stack.enter_context(
+                RedisServer(folder / f"node{number}", *settings, *options, *each[number])
+            )
             node.client().execute_command("CLUSTER ADDSLOTSRANGE", first, last)
             node.client().execute_command("CLUSTER SET-CONFIG-EPOCH", number + 1)
             for other, bus_port in zip(nodes, bus_ports, strict=False):

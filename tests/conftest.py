@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from cachekit.config import settings as cache_settings
 from cachekit.engine.facade import CacheFacade
 from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
 from cachekit.util import messages
-from scripts import redis_server
+from scripts import redis_server, s3_server
 from scripts.machines import Machine
 from scripts.nullgpu import build, device_log
 from tests import forks
@@ -23,7 +24,7 @@ from tests import forks
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
 IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
-REQUIREMENTS = ("redis-server", "valkey-server", "triton", "null-gpu", "gpu")
+REQUIREMENTS = ("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu")
 
 settings.register_profile(
     "seeded",
@@ -74,11 +75,13 @@ def triton(need):
 def clean_process(monkeypatch, tmp_path):
     """No test sees the developer's settings or caches, nor what another test was warned of."""
     for name in list(os.environ):
-        if name.startswith(("CACHEKIT_", "TORCHINDUCTOR_", "TRITON_")):
+        if name.startswith(("CACHEKIT_", "TORCHINDUCTOR_", "TRITON_", "AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    for name, value in s3_server.environment(port=1).items():  # Nothing listens there.
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(messages, "_said", {})
     yield
     cachekit.disable()
@@ -116,6 +119,32 @@ def cluster(need, tmp_path):
     need("redis-server", redis_server.is_installed())
     with redis_server.cluster(tmp_path, "--cluster-require-full-coverage", "no") as nodes:
         yield nodes
+
+
+@pytest.fixture(scope="session")
+def minio(need, tmp_path_factory):
+    need("minio", shutil.which(s3_server.PROGRAM))
+    with s3_server.S3Server(tmp_path_factory.mktemp("minio")) as started:
+        yield started
+
+
+@pytest.fixture
+def bucket(minio, clean_process, monkeypatch):
+    """The URL of an empty prefix in a real S3 server's bucket."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{minio.port}")
+    return f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex}/a team"
+
+
+@pytest.fixture
+def store_url(request, tmp_path):
+    """Call it with a kind of store, for the URL of an empty one."""
+    makers = {
+        "directory": lambda: str(tmp_path / "store"),
+        "redis-server": lambda: request.getfixturevalue("server").url,
+        "cluster": lambda: request.getfixturevalue("cluster")[0].url,
+        "s3": lambda: request.getfixturevalue("bucket"),
+    }
+    return lambda kind: makers[kind]()
 
 
 @pytest.fixture

@@ -29,6 +29,13 @@ def test_a_plugins_facts_are_part_of_the_key(new_cache):
     assert load(with_driver("1")) == FILES
 
 
+def test_an_argument_with_a_default_is_passed_all_the_same():
+    facts = plugin(
+        cachekit_fingerprint=lambda kind, subject=None, own=1: {kind: f"{subject} {own}"}
+    )
+    assert plugin_manager.PluginManager([facts]).fingerprint("test", "it") == {"test": "it 1"}
+
+
 def test_two_plugins_that_name_one_fact_both_count():
     def facts(*values):
         found = [plugin(cachekit_fingerprint=lambda v=v: {"x": v}) for v in values]

@@ -21,8 +21,6 @@ from cachekit.format import hints, seal
 from cachekit.util import messages
 from cachekit.util.messages import describe, format_size
 
-_SLOW_ROUND_TRIP_SECONDS = 0.05
-
 
 @dataclass(frozen=True)
 class Check:
@@ -75,6 +73,8 @@ def examine(url: str | None, namespace: str | None) -> tuple[Settings | None, li
     except SettingsError as error:
         checks.append(Check("settings", "problem", str(error), "Correct it; jobs run uncached"))
         return None, [*checks, *_plugins()]
+    except StoreError as fault:
+        return None, [Check("store", "problem", str(fault), fault.remedy), *_plugins()]
     checks += [Check("settings", "warning", warning, "Correct it") for warning in warnings]
     checks += [*_activation(), *_store(target), _signing(target.settings), *_plugins()]
     return target.settings, [*checks, *_layers(target.settings)]
@@ -104,7 +104,7 @@ def _store(target: Target) -> Iterator[Check]:
     with contextlib.suppress(StoreError):  # It takes a right that jobs do not need.
         facts = target.store.describe()
     yield Check("store", "ok", f"reachable ({facts.get('type', 'of an unknown type')})")
-    is_slow = round_trip > _SLOW_ROUND_TRIP_SECONDS
+    is_slow = round_trip > target.store.latency_seconds
     fix = "Move the store closer to the jobs" if is_slow else ""
     yield Check("round trip", "warning" if is_slow else "ok", f"{round_trip * 1000:.2f} ms", fix)
     yield _rights(target)
@@ -140,6 +140,8 @@ def _rights(target: Target) -> Check:
 def _eviction(facts: dict[str, str], chosen: Settings) -> Check:
     policy = facts.get("maxmemory_policy")
     if policy is None:
+        if "expiry" in facts:
+            return Check("eviction", "ok", facts["expiry"])
         if "eviction" in facts:
             cap = format_size(chosen.max_directory_size)
             return Check("eviction", "ok", f"{facts['eviction']}, beyond {cap}")

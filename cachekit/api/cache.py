@@ -51,9 +51,18 @@ class Lookup(Protocol):
         """Return the entry under `key`. A `mutable` entry is always read from the remote store."""
 
     def find_variant(
-        self, key: Key, accept: Callable[[Entry], bool], *, fallback: Key | None = None
+        self,
+        key: Key,
+        accept: Callable[[Entry], bool],
+        *,
+        fallback: Key | None = None,
+        may_fit: Callable[[str], bool] | None = None,
     ) -> Entry | None:
-        """Return the most recently used variant of `key`, or of `fallback`, that `accept` takes."""
+        """Return the most recently used variant of `key`, or of `fallback`, that `accept` takes.
+
+        `may_fit` spares the download of large variants. It is given the text that a variant was
+        saved `for_guards` of, before any seal is checked, so `accept` must check it again.
+        """
 
     def miss(self, reason: Miss, detail: str = "") -> None:
         """Drop the entry, and count a miss for this reason."""

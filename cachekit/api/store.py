@@ -20,6 +20,11 @@ class Store(abc.ABC):
     its last use, or None for ever. A failure raises `StoreError`.
     """
 
+    # A small call to a healthy store may take this long. It does not count against the timeout.
+    latency_seconds: float = 0.05
+    # If each write costs money, uses and counters are collected and written in a few large calls.
+    batches_hints: bool = False
+
     @abc.abstractmethod
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]

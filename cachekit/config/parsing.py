@@ -16,10 +16,23 @@ from cachekit.format.key import escape
 
 MIN_SECRET_BYTES = 16
 _MAX_SECONDS = 100 * 365 * 86400  # This is far below what Redis and thread timeouts accept.
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS = {
+    "": 1,
+    "ms": 0.001,
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86400,
+    "w": 604800,
+    "y": 365 * 86400,
+}
 _UNIT_WORDS = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hr": "h", "hour": "h"}
-_UNIT_WORDS |= {"day": "d", "week": "w"}
-_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_UNIT_WORDS |= {"day": "d", "week": "w", "yr": "y", "year": "y"}
+_BYTES = {"": 1}
+_BYTES |= {unit: 1000**power for power, unit in enumerate("kmgtp", 1)}
+_BYTES |= {f"{unit}i": 1024**power for power, unit in enumerate("kmgtp", 1)}
+# Nobody means so few bytes. As a cap, such a number would empty the store.
+SMALLEST_BARE_SIZE = 10_000
 _QUANTITY = r"([0-9]{1,15}(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]*)\s*"
 
 
@@ -150,6 +163,8 @@ def size(value: object) -> int:
     unit = _BYTES.get(match[2].removesuffix("b")) if match else None
     if not match or unit is None or float(match[1]) * unit < 1:
         raise ValueError(f"{written!r} is not a size such as 500MB or 2GiB")
+    if not match[2] and isinstance(value, str) and float(match[1]) < SMALLEST_BARE_SIZE:
+        raise ValueError(f"{written!r} has no unit; write {written}GB, {written}MB or {written}B")
     return int(float(match[1]) * unit)
 
 

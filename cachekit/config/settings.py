@@ -55,7 +55,8 @@ def _url(value: object) -> str:
     url = parsing.text(value)
     if not url or not url.isprintable():
         raise ValueError("it is empty or holds a control character")
-    return url
+    is_relative_path = isinstance(value, os.PathLike) and not url.startswith(("/", "~", "."))
+    return f"./{url}" if is_relative_path and ":" not in url else url
 
 
 def _namespace(value: object) -> str:
@@ -178,6 +179,9 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
                 chosen[name] = PARSERS[name](value)
             except ValueError as error:
                 raise SettingsError(f"{name}: {error}") from None
+            is_number = name.endswith("_size") and not isinstance(value, str)
+            if is_number and chosen[name] < parsing.SMALLEST_BARE_SIZE:
+                warn_once(name, f"{name}={value} is taken as bytes. For more, write '{value}GB'.")
     if not _merge_secrets(chosen):
         raise SettingsError("secret and secret_file differ; give only one")
 
@@ -230,6 +234,8 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
         "disable_layers": ",".join(settings.disable_layers),
         "labels": ",".join(f"{name}={text}" for name, text in labels.items()),
         "ttl": settings.ttl or "never",
+        "max_entry_size": f"{settings.max_entry_size}B",
+        "max_directory_size": f"{settings.max_directory_size}B",
         "wait": f"{settings.wait:f}",
         "timeout": f"{settings.timeout:f}",
         "flush_timeout": f"{settings.flush_timeout:f}",

@@ -108,6 +108,7 @@ class CacheFacade:
 
     def close(self) -> None:
         self._states.clear()
+        self.session.prefetcher.clear()
         self.session.tiers.close()
 
     def after_fork(self, counters: Counters) -> None:

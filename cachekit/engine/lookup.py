@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 
 from cachekit.api.events import Event
@@ -13,7 +13,7 @@ from cachekit.engine.prefetch import Prefetcher
 from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.errors import EntryError, StoreError
-from cachekit.format.entry import Entry
+from cachekit.format.entry import Entry, is_whole, read_header
 from cachekit.format.hints import MAX_MANIFEST_MEMBERS, MAX_MEMBERS
 from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
@@ -21,6 +21,8 @@ from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
 from cachekit.util.reasons import Miss
 
+Blobs = Iterator[tuple[Key, bytes | None]]
+_HEADER_BYTES = 32 * 1024
 _enclosing: ContextVar[TieredLookup | None] = ContextVar("cachekit_lookup", default=None)
 
 
@@ -98,21 +100,26 @@ class TieredLookup:
     def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
         def search_remote() -> None:
             if mutable or not self._choose_prefetched(lambda: [key]):
-                self._choose([key], self._fetch([key]), remote=True)
+                self._choose(self._from_store([key]), remote=True)
 
         self._begin(key)
-        if mutable or not self._choose([key], self._tiers.local().get([key]), remote=False):
+        if mutable or not self._choose(self._from_disk([key]), remote=False):
             self._search_remote(search_remote)
         return self.entry
 
     def find_variant(
-        self, key: Key, accept: Callable[[Entry], bool], *, fallback: Key | None = None
+        self,
+        key: Key,
+        accept: Callable[[Entry], bool],
+        *,
+        fallback: Key | None = None,
+        may_fit: Callable[[str], bool] | None = None,
     ) -> Entry | None:
-        self._find_variant(key, accept)
+        self._find_variant(key, accept, may_fit)
         reason = self.reason
         if self.entry or fallback is None or reason not in (Miss.ABSENT, Miss.GUARD_FAILED):
             return self.entry
-        self._find_variant(fallback, accept)
+        self._find_variant(fallback, accept, may_fit)
         if self.entry is None:
             self.key = key  # The miss, and the compile that follows, belong to the first key.
             if not self.is_nested:
@@ -121,7 +128,9 @@ class TieredLookup:
                 self.miss(reason)
         return self.entry
 
-    def _find_variant(self, key: Key, accept: Callable[[Entry], bool]) -> None:
+    def _find_variant(
+        self, key: Key, accept: Callable[[Entry], bool], may_fit: Callable[[str], bool] | None
+    ) -> None:
         local, prefetcher = self._tiers.local(), self._prefetcher
 
         def variants(suffixes: Iterable[str]) -> list[Key]:
@@ -142,13 +151,13 @@ class TieredLookup:
                 ahead = [
                     listed for listed in prefetcher.lacking(manifest, local) if listed not in keys
                 ]
-                self._choose(keys, self._fetch(keys, ahead), accept, remote=True)
+                self._choose(self._from_store(keys, ahead, may_fit), accept, remote=True)
 
         self._begin(key)
         if not self.is_nested:
             self._manifests.begin_graph(key)
         keys = variants(local.variants(key))
-        if not self._choose(keys, local.get(keys), accept, remote=False):
+        if not self._choose(self._from_disk(keys, may_fit), accept, remote=False):
             self._search_remote(search_remote)
 
     def miss(self, reason: Miss, detail: str = "") -> None:
@@ -164,9 +173,60 @@ class TieredLookup:
         self.key, self._started = key, self._started or time.monotonic()
         self.miss(Miss.ABSENT)
 
-    def _fetch(self, keys: list[Key], ahead: Sequence[Key] = ()) -> list[bytes | None]:
-        fetch = self._prefetcher.fetch
-        return self._tiers.remote.read(lambda store, progress: fetch(store, progress, ahead, keys))
+    def _from_disk(self, keys: list[Key], may_fit: Callable[[str], bool] | None = None) -> Blobs:
+        local = self._tiers.local()
+        for key in self._fitting(keys, local.peek, may_fit):
+            yield key, local.get([key])[0]
+
+    def _from_store(
+        self,
+        keys: list[Key],
+        ahead: Sequence[Key] = (),
+        may_fit: Callable[[str], bool] | None = None,
+    ) -> Blobs:
+        """Yield the small entries from one read, and then fetch the large ones one at a time."""
+        remote, fetch = self._tiers.remote, self._prefetcher.fetch
+
+        def get(now: list[Key], later: Sequence[Key] = ()) -> list[bytes | None]:
+            return remote.read(lambda store, progress: fetch(store, progress, later, now))
+
+        def peek(keys: Sequence[Key], length: int) -> list[bytes]:
+            names = [str(key) for key in keys]
+            return remote.read(
+                lambda store, _: [(s or [b""])[0] for s in store.peek(names, length)]
+            )
+
+        large = keys
+        if len(keys) > 1 or ahead:
+            blobs = [
+                (key, blob)
+                for key, blob in zip(keys, get(keys, ahead), strict=True)
+                if blob is not None
+            ]
+            large = [key for key, blob in blobs if not is_whole(blob)]
+            yield from ((key, blob) for key, blob in blobs if key not in large)
+        for key in self._fitting(large, peek, may_fit):
+            yield key, get([key])[0]
+
+    def _fitting(
+        self,
+        keys: list[Key],
+        peek: Callable[[Sequence[Key], int], Sequence[bytes | None]],
+        may_fit: Callable[[str], bool] | None,
+    ) -> Iterator[Key]:
+        """Leave out the variants whose header shows that they are for other conditions."""
+        if may_fit is None or len(keys) < 2:
+            yield from keys
+            return
+        for key, start in zip(keys, peek(keys, _HEADER_BYTES), strict=True):
+            try:
+                guards = read_header(start or b"").get("guards")
+            except EntryError:
+                guards = None
+            if not isinstance(guards, str) or may_fit(guards):
+                yield key
+            elif self.reason is Miss.ABSENT:
+                self.miss(Miss.GUARD_FAILED)
 
     def _choose_prefetched(
         self, candidates: Callable[[], list[Key]], accept: Callable[[Entry], bool] = lambda _: True
@@ -175,7 +235,9 @@ class TieredLookup:
         prefetcher.settle()
         keys = candidates()
         # A bad copy is not reported: the entry may have been mended since, and is read again.
-        return self._choose(keys, prefetcher.get(keys), accept, remote=True, report=False)
+        return self._choose(
+            zip(keys, prefetcher.get(keys), strict=True), accept, remote=True, report=False
+        )
 
     def _search_remote(self, search: Callable[[], object]) -> None:
         try:
@@ -186,15 +248,14 @@ class TieredLookup:
 
     def _choose(
         self,
-        keys: list[Key],
-        blobs: list[bytes | None],
+        blobs: Iterable[tuple[Key, bytes | None]],
         accept: Callable[[Entry], bool] = lambda _: True,
         *,
         remote: bool,
         report: bool = True,
     ) -> bool:
         asked_for, problem = self.key, None
-        for key, blob in zip(keys, blobs, strict=True):
+        for key, blob in blobs:
             if blob is None:
                 continue
             try:
@@ -205,6 +266,7 @@ class TieredLookup:
             if accept(entry):
                 self.key, self.entry, self._fetched = key, entry, blob if remote else None
                 return True
+            del entry, blob  # The next variant may be as large.
             if self.reason is Miss.ABSENT:
                 self.miss(Miss.GUARD_FAILED)
         if problem and report:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterable, Sequence
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.engine.manifests import Manifest, Manifests
 from cachekit.format import hints
+from cachekit.format.entry import is_whole
 from cachekit.format.key import Key
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.remote import Progress
 from cachekit.storage.tiers import Tiers
+from cachekit.util.deadline import IO_THREAD
 
 _BATCH = 512
 _UNCLAIMED_SECONDS = 600.0
-_POLL_SECONDS = 0.05
+# Of several variants most are not needed, so only those up to this size are fetched together.
+_SMALL_VARIANT_BYTES = 1 << 20
 
 
 class _Fetch(threading.Thread):
@@ -35,12 +37,12 @@ class _Fetch(threading.Thread):
         manifest: Manifest,
         after: list[_Fetch],
     ) -> None:
-        super().__init__(name="cachekit-prefetch", daemon=True)
+        super().__init__(name=IO_THREAD, daemon=True)
         self._prefetch, self._store, self._local = prefetch, store, local
         self._after = after
         self.manifest = manifest
         self.members: list[str] | None = None
-        self._steps = 0
+        self._progress: Progress = lambda: None
 
     def run(self) -> None:
         for earlier in self._after:  # It may bring the same entries.
@@ -57,15 +59,11 @@ class _Fetch(threading.Thread):
                 self._prefetch.fetch(self._store, self._step, keys[start : start + _BATCH])
 
     def finish(self, progress: Progress) -> None:
-        seen = self._steps
-        while self.is_alive():
-            self.join(_POLL_SECONDS)
-            if seen != self._steps:
-                seen = self._steps
-                progress()
+        self._progress = progress
+        self.join()
 
     def _step(self) -> None:
-        self._steps += 1
+        self._progress()
 
 
 class Prefetcher:
@@ -74,7 +72,7 @@ class Prefetcher:
     def __init__(self, tiers: Tiers, manifests: Manifests, settings: Settings) -> None:
         self._tiers, self._manifests, self._settings = tiers, manifests, settings
         self._held: dict[Key, bytes] = {}
-        self._expires = 0.0
+        self._expiry: threading.Timer | None = None
         self._running: list[_Fetch] = []
 
     def start_program(self, identity: str) -> None:
@@ -99,8 +97,6 @@ class Prefetcher:
         for fetch in running:
             if fetch.members is not None:
                 self._manifests.was_read(fetch.manifest, fetch.members)
-        if self._held and time.monotonic() > self._expires:
-            self._held.clear()
 
     def lacking(self, members: Iterable[str], local: LocalCopies) -> list[Key]:
         """Return the keys in a manifest that are neither held nor among the local copies."""
@@ -111,16 +107,36 @@ class Prefetcher:
     def fetch(
         self, store: Store, progress: Progress, ahead: Sequence[Key], now: Sequence[Key] = ()
     ) -> list[bytes | None]:
-        """One read, which returns the entries `now`, and holds those that are wanted later."""
-        limit = self._settings.max_entry_size
-        if sum(map(len, list(self._held.values()))) > limit:
-            ahead = ()
+        """Return the entries `now` from one read, and hold those that are wanted later.
+
+        Each entry gets an equal share of the room that is left, so no size has to be asked for.
+        Of a larger one only the start comes, unless it is the only entry of the read.
+        """
+        cap = self._settings.max_entry_size
+        room = cap - sum(map(len, list(self._held.values())))
+        limit = max(room // len(ahead) - 1, 0) if ahead else cap
+        if len(now) > 1:
+            limit = min(limit, _SMALL_VARIANT_BYTES)
         blobs = store.get([str(key) for key in (*now, *ahead)], limit, progress)
-        for key, blob in zip(ahead, blobs[len(now) :], strict=True):
-            if blob:
-                self._expires = time.monotonic() + _UNCLAIMED_SECONDS
-                self._held[key] = blob
+        fetched = zip(ahead, blobs[len(now) :], strict=True)
+        if whole := {key: blob for key, blob in fetched if blob and is_whole(blob)}:
+            self._held.update(whole)
+            self._restart_expiry()
         return blobs[: len(now)]
+
+    def clear(self) -> None:
+        """Free what nobody has claimed."""
+        self._held.clear()
+        if self._expiry:
+            self._expiry.cancel()
+
+    def _restart_expiry(self) -> None:
+        timer = threading.Timer(_UNCLAIMED_SECONDS, self._held.clear)
+        timer.daemon = True
+        earlier, self._expiry = self._expiry, timer
+        timer.start()
+        if earlier:
+            earlier.cancel()
 
     def variants(self, key: Key) -> list[Key]:
         return [held for held in list(self._held) if held.digest == key.digest and held.variant]

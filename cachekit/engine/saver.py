@@ -83,6 +83,7 @@ class Saver:
             key.name,
             compile_seconds=seconds,
             family=key.family,
+            guards=key.guards,
             facts=key.facts,
             labels=settings.labels,
             stripped=snapshot.stripped,

@@ -48,7 +48,7 @@ class StatsPublisher:
                 store.add_counts(hints.name(settings.namespace, "counters"), more, settings.ttl)
             self._sent = now
 
-        self._tiers.submit(MetadataWrite(write, on_done=start))
+        self._tiers.submit(MetadataWrite(write, on_done=start, deferrable=True))
 
     def record_miss(self, miss: MissRecord) -> None:
         settings = self._settings

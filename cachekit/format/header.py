@@ -9,6 +9,8 @@ from typing import Any
 
 from cachekit.util.version import __version__
 
+_LONGEST_GUARDS = 16 * 1024
+
 
 def make_header(
     key: str,
@@ -17,6 +19,7 @@ def make_header(
     *,
     compile_seconds: float = 0.0,
     family: str = "",
+    guards: str = "",
     facts: Mapping[str, str] | None = None,
     labels: Mapping[str, str] | None = None,
     stripped: Mapping[str, int] | None = None,
@@ -30,6 +33,7 @@ def make_header(
         "kind": kind,
         "name": name[:200],
         "family": family,
+        **({"guards": guards} if 0 < len(guards) <= _LONGEST_GUARDS else {}),
         "producer": socket.gethostname(),
         "created": time.time(),
         "compile_seconds": max(0.0, float(compile_seconds)),

@@ -59,6 +59,7 @@ class Key:
     facts: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Entries that are worth comparing share a family.
     family: str = field(default="", compare=False)
+    guards: str = field(default="", compare=False)  # This is the text given to `for_guards`.
 
     def __post_init__(self) -> None:
         if not _KIND.fullmatch(self.kind):
@@ -102,4 +103,5 @@ class Key:
         return replace(self, variant=suffix)
 
     def for_guards(self, guards: str) -> "Key":
-        return self.with_suffix(digest(guards)[:16])
+        """Return the key of the variant that this text describes."""
+        return replace(self, variant=digest(guards)[:16], guards=guards)

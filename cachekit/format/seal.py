@@ -12,7 +12,7 @@ def signer_id(secret: bytes | None) -> str:
     return _mac(secret, b"cachekit signer").hex()[:16] if secret else ""
 
 
-def make(header: bytes, payload: bytes, secret: bytes | None) -> dict[str, bytes]:
+def make(header: bytes, payload: bytes | memoryview, secret: bytes | None) -> dict[str, bytes]:
     hasher = hashlib.sha256(len(header).to_bytes(8, "big"))
     hasher.update(header)
     hasher.update(payload)
@@ -22,7 +22,7 @@ def make(header: bytes, payload: bytes, secret: bytes | None) -> dict[str, bytes
     return seal
 
 
-def check(seal: object, header: bytes, payload: bytes, secret: bytes | None) -> None:
+def check(seal: object, header: bytes, payload: bytes | memoryview, secret: bytes | None) -> None:
     if not isinstance(seal, dict) or not seal.keys() <= {"sha256", "hmac"}:
         raise EntryError("its seal is malformed")
     expected = make(header, payload, secret)

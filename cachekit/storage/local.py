@@ -40,11 +40,13 @@ class LocalCopies:
             return self._read([str(key) for key in keys])
         return [None] * len(keys)
 
-    def lacking(self, keys: Sequence[Key]) -> list[Key]:
+    def peek(self, keys: Sequence[Key], length: int) -> list[bytes | None]:
         with self._suppress_errors():
-            starts = self._store.peek([str(key) for key in keys], 1)
-            return [key for key, start in zip(keys, starts, strict=True) if start is None]
-        return list(keys)
+            return [start and start[0] for start in self._store.peek(list(map(str, keys)), length)]
+        return [None] * len(keys)
+
+    def lacking(self, keys: Sequence[Key]) -> list[Key]:
+        return [key for key, start in zip(keys, self.peek(keys, 1), strict=True) if start is None]
 
     def variants(self, key: Key) -> list[str]:
         with self._suppress_errors():
@@ -56,10 +58,9 @@ class LocalCopies:
         with self._suppress_errors():
             self._store.delete([key.hint("built")])
             self._store.put(str(key), blob, ttl)
-            if built_here:
-                self._store.put(key.hint("built"), b"1", ttl)
-            if key.variant:
-                self._store.add_members({key.index: [key.variant]}, MAX_MEMBERS, ttl)
+            sets = {key.hint("built"): ["here"]} if built_here else {}
+            sets |= {key.index: [key.variant]} if key.variant else {}
+            self._store.add_members(sets, MAX_MEMBERS, ttl)
 
     def delete(self, key: Key) -> None:
         with self._suppress_errors():
@@ -74,8 +75,8 @@ class LocalCopies:
 
     def built_here(self, key: Key) -> bytes | None:
         with self._suppress_errors():
-            mark, blob = self._read([key.hint("built"), str(key)])
-            return blob if mark else None
+            (is_marked,) = self._store.touch([key.hint("built")], self._settings.ttl)
+            return self._read([str(key)])[0] if is_marked else None
         return None
 
     def _read(self, names: list[str]) -> list[bytes | None]:
@@ -88,6 +89,6 @@ class LocalCopies:
         except Exception as error:  # noqa: BLE001 - the job can do without this folder
             warn_once(
                 "local",
-                f"cannot keep local copies in {self.path} ({describe(error)}). Free some space "
-                "there, or set TORCHINDUCTOR_CACHE_DIR.",
+                f"cannot keep local copies in {self.path} ({describe(error)}). Set "
+                "TORCHINDUCTOR_CACHE_DIR to a local folder that is writable and has room.",
             )

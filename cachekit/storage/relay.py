@@ -25,6 +25,7 @@ class Address(NamedTuple):
 
     socket: str
     password: bytes
+    latency_seconds: float
 
 
 def _no_progress() -> None:
@@ -34,11 +35,11 @@ def _no_progress() -> None:
 class Relay:
     """The parent's side. It serves until the process ends, since workers outlive `disable()`."""
 
-    def __init__(self, store: Callable[[], Store | None]) -> None:
+    def __init__(self, store: Callable[[], Store | None], latency_seconds: float) -> None:
         self._store = store
         self._slots = threading.Semaphore(CALLS_AT_ONCE)
         # An abstract socket needs no folder, whose path might be too long for one.
-        self.address = Address(f"\0cachekit-{uuid.uuid4().hex}", os.urandom(32))
+        self.address = Address(f"\0cachekit-{uuid.uuid4().hex}", os.urandom(32), latency_seconds)
         self._listener = Listener(self.address.socket, backlog=128, authkey=self.address.password)
         threading.Thread(target=self._accept, name="cachekit-relay", daemon=True).start()
 
@@ -68,6 +69,7 @@ class RelayedStore(Store):
 
     def __init__(self, address: Address) -> None:
         self._address = address
+        self.latency_seconds = address.latency_seconds
         self._idle: deque[Connection] = deque()
 
     def _call(self, method: str, *arguments: object) -> Any:
@@ -95,6 +97,9 @@ class RelayedStore(Store):
 
     def scan(self, prefix: str) -> Iterator[str]:
         raise StoreError("a compile worker cannot list the store")
+
+    def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
+        return list(self._call("peek", keys, length))
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         return list(self._call("touch", keys, ttl))

@@ -11,7 +11,7 @@ from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.errors import SettingsError, StoreError
 from cachekit.storage.breaker import Breaker
-from cachekit.util.deadline import call_within
+from cachekit.util.deadline import StoreClock, call_within
 from cachekit.util.messages import describe
 
 T = TypeVar("T")
@@ -20,8 +20,6 @@ Progress = Callable[[], None]
 
 # A link is healthy if it moves this much per timeout.
 HEALTHY_BYTES_PER_TIMEOUT = 256 * 1024
-# A lookup that finds nothing may take this long for free; the rest comes out of one shared budget.
-_FREE_SECONDS_PER_MISS = 0.05
 _WRITE_PAUSE_SECONDS = 60.0
 _CHECK_STORE = "Check the URL, the network and the server"
 
@@ -48,7 +46,8 @@ class RemoteStore:
         self._slowness = Breaker()  # This stops only lookups, since nobody waits for an upload.
         self._time_left = settings.timeout
         self._refusal: tuple[StoreError, float] | None = None
-        self.write_due = float("inf")  # After this time, the write in progress counts as stuck.
+        # This is set during a write, to a new list with the time after which it counts as stuck.
+        self.write_allowance: list[float] | None = None
 
     @property
     def outage(self) -> StoreError | None:
@@ -58,6 +57,15 @@ class RemoteStore:
     def is_degraded(self) -> bool:
         """Whether the store is down or too slow, so that nobody should wait for it."""
         return bool(self.outage or self._slowness.fault)
+
+    @property
+    def latency_seconds(self) -> float:
+        """A lookup that finds nothing may take this long. The rest comes out of a shared budget."""
+        return (self._store or Store).latency_seconds
+
+    @property
+    def batches_hints(self) -> bool:
+        return (self._store or Store).batches_hints
 
     def open(self) -> None:
         """Open the store on the calling thread: its imports must not count against a deadline."""
@@ -74,37 +82,39 @@ class RemoteStore:
 
     def read(self, call: Callable[[Store, Progress], Found], *, repeatable: bool = True) -> Found:
         self.open()
-        started = time.monotonic()
-        found = self._wait_for(call, repeatable=repeatable)
+        found = self._wait_for(call, clock := StoreClock(), repeatable=repeatable)
         if any(isinstance(value, bytes) and value for value in found):
             self._time_left = self._timeout  # A hit saves far more than it costs.
         else:
-            self._charge(started)
+            self._charge(clock)
         return found
 
     def write_and_wait(self, call: Callable[[Store], T], *, charged: bool) -> T:
         """A small write whose answer the caller waits for."""
         self._raise_if_refused()
         self.open()
-        started = time.monotonic()
-        answer = self._wait_for(lambda store, _: call(store), repeatable=False)
+        answer = self._wait_for(
+            lambda store, _: call(store), clock := StoreClock(), repeatable=False
+        )
         if charged:
-            self._charge(started)
+            self._charge(clock)
         return answer
 
     def write(self, call: Callable[[Store], T], size: int = 0, despite_refusal: bool = False) -> T:
-        """Run a write on the writer thread, which nobody waits for beyond `write_due`."""
+        """Run a write on the writer thread, which nobody waits for beyond its allowance."""
         if fault := self.outage:
             raise fault._detached()
         if not despite_refusal:
             self._raise_if_refused()
-        self.write_due = time.monotonic() + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
+        self.write_allowance = [
+            self.latency_seconds + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
+        ]
         try:
             return call(self._opened())
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
             raise self.fail(self._as_fault(error)) from None
         finally:
-            self.write_due = float("inf")
+            self.write_allowance = None
 
     def fail(self, fault: StoreError, probe: Callable[[], object] | None = None) -> StoreError:
         if fault.writes_only or fault.some_keys:
@@ -128,26 +138,32 @@ class RemoteStore:
         self._slowness.stop()
         self._discard_store()
 
-    def _wait_for(self, call: Callable[[Store, Progress], T], *, repeatable: bool) -> T:
+    def _wait_for(
+        self, call: Callable[[Store, Progress], T], clock: StoreClock, *, repeatable: bool
+    ) -> T:
         if fault := self.outage or self._slowness.fault:
             raise fault._detached()
         # If it can, the probe repeats this very call: a server that drips may answer a short one.
         probe = functools.partial(self._probe, call) if repeatable else self._probe
-        started, time_left = time.monotonic(), self._time_left
+        time_left = self._time_left
         try:
-            return self._attempt(call, time_left + _FREE_SECONDS_PER_MISS)
+            return self._attempt(call, time_left, clock)
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-            self._charge(started)
+            self._charge(clock)
             if isinstance(error, TimeoutError) and time_left < self._timeout / 2:
                 raise self._give_up_waiting(probe) from None
             raise self.fail(self._as_fault(error), probe) from None
 
-    def _attempt(self, call: Callable[[Store, Progress], T], seconds: float) -> T:
+    def _attempt(
+        self, call: Callable[[Store, Progress], T], seconds: float, clock: StoreClock | None = None
+    ) -> T:
         store = self._opened()
-        return call_within(seconds, lambda progress: call(store, progress))
+        return call_within(
+            seconds + store.latency_seconds, lambda progress: call(store, progress), clock
+        )
 
-    def _charge(self, started: float) -> None:
-        cost = max(0.0, time.monotonic() - started - _FREE_SECONDS_PER_MISS)
+    def _charge(self, clock: StoreClock) -> None:
+        cost = max(0.0, clock.seconds - self.latency_seconds)
         self._time_left = max(0.0, self._time_left - cost)
 
     def _raise_if_refused(self) -> None:

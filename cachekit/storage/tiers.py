@@ -68,7 +68,10 @@ class Tiers:
     def relay_address(self) -> relay.Address:
         """Where compile workers can reach the remote store through this process."""
         with self._relay_lock:
-            self._relay = self._relay or relay.Relay(self.remote.for_background)
+            self.remote.open()
+            self._relay = self._relay or relay.Relay(
+                self.remote.for_background, self.remote.latency_seconds
+            )
         return self._relay.address
 
     def decode(self, key: Key, blob: bytes) -> Entry:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 
 from cachekit.api.events import Event
@@ -13,12 +13,13 @@ from cachekit.errors import StoreError
 from cachekit.format import hints
 from cachekit.format.key import Key
 from cachekit.storage.remote import RemoteStore
+from cachekit.util.deadline import TICK_SECONDS, StoreClock
 from cachekit.util.messages import describe
 from cachekit.util.reasons import Skip
 
 _JOB_OVERHEAD_BYTES = 1024  # With this, the queue is also bounded for jobs that carry no value.
 _TOUCH_BATCH = 256
-_POLL_SECONDS = 0.02
+_LONGEST_DEFERRAL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class MetadataWrite:
     size: int = 0
     frees_space: bool = False  # Such a write is tried even on a store that has just refused one.
     on_done: Callable[[], None] = lambda: None
+    deferrable: bool = False  # Nobody waits for it, so it may be written later.
 
 
 Job = Upload | Refresh | MetadataWrite
@@ -63,6 +65,9 @@ class Writer:
         self._emit = emit
         self._changed = threading.Condition()
         self._queue: deque[Job] = deque()  # A job stays here until it is done.
+        # For a store that batches hints, these wait for a flush or for some time.
+        self._deferred: list[Job] = []
+        self._deferred_until = 0.0
         self._queued_bytes = 0
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -81,7 +86,7 @@ class Writer:
                     thread = threading.Thread(target=self._run, name="cachekit-write", daemon=True)
                     thread.start()
                     self._thread = thread
-                self._queue.append(job)
+                self._enqueue(job)
                 self._queued_bytes += _weight(job)
                 self._changed.notify_all()
         if not fits:
@@ -90,11 +95,15 @@ class Writer:
     def drain(self, seconds: float) -> bool:
         """Wait for the queue, but not for a stuck store. Return whether no upload is left in it."""
         give_up = time.monotonic() + seconds
-        while self._queue and not self._remote.outage and time.monotonic() < give_up:
-            if time.monotonic() > self._remote.write_due:
+        allowance, clock = None, StoreClock()
+        while self._has_work() and not self._remote.outage and time.monotonic() < give_up:
+            if allowance is not self._remote.write_allowance:
+                allowance, clock = self._remote.write_allowance, StoreClock()
+            if allowance and clock.seconds > allowance[0]:
                 self.last_fault = self._remote.fail(self._remote.timed_out())._detached()
             with self._changed:
-                self._changed.wait_for(lambda: not self._queue, _POLL_SECONDS)
+                self._changed.wait_for(lambda: not self._queue, TICK_SECONDS)
+            clock.tick(self._thread)
         with self._changed:
             return not any(isinstance(job, Upload) for job in self._queue)
 
@@ -102,12 +111,31 @@ class Writer:
         """Give up what is still queued, and return how many uploads that was."""
         with self._changed:
             self._closed = True
-            abandoned = list(self._queue)
+            abandoned = [*self._queue, *self._deferred]
             self._queue.clear()
+            self._deferred.clear()
             self._changed.notify_all()
         for job in abandoned:
             self._give_up(job, Skip.STORE_UNAVAILABLE if self._remote.outage else Skip.EXIT_TIMEOUT)
         return sum(isinstance(job, Upload) for job in abandoned)
+
+    def _enqueue(self, job: Job) -> None:
+        can_wait = isinstance(job, Refresh) or (isinstance(job, MetadataWrite) and job.deferrable)
+        if not (can_wait and self._remote.batches_hints):
+            self._queue.append(job)
+            return
+        if not self._deferred:
+            self._deferred_until = time.monotonic() + _LONGEST_DEFERRAL_SECONDS
+        self._deferred.append(job)
+
+    def _has_work(self) -> bool:
+        """Once the queue is empty, the deferred jobs join it, with all refreshes in one run."""
+        with self._changed:
+            if self._deferred and not self._queue:
+                self._queue += sorted(self._deferred, key=lambda job: not isinstance(job, Refresh))
+                self._deferred.clear()
+                self._changed.notify_all()
+            return bool(self._queue)
 
     def _run(self) -> None:
         while batch := self._next_batch():
@@ -134,10 +162,16 @@ class Writer:
     def _next_batch(self) -> list[Job]:
         """One job, or all the refreshes at the head of the queue."""
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed)
+            while not (self._queue or self._closed):
+                left = self._deferred_until - time.monotonic() if self._deferred else None
+                if left is not None and left <= 0:
+                    self._has_work()
+                else:
+                    self._changed.wait(left)
+            most = hints.MAX_MANIFEST_MEMBERS if self._remote.batches_hints else _TOUCH_BATCH
             batch: list[Job] = []
             for job in self._queue:
-                if not isinstance(job, Refresh) or len(batch) == _TOUCH_BATCH:
+                if not isinstance(job, Refresh) or len(batch) == most:
                     return batch or [job]
                 batch.append(job)
             return batch
@@ -145,13 +179,17 @@ class Writer:
     def _upload(self, job: Upload) -> None:
         key = job.key
         self._remote.write(lambda store: store.put(str(key), job.blob, self._ttl), len(job.blob))
-        self._add(hints.listings([key]), hints.MAX_MEMBERS)
-        self._add({key.hint("use"): self._use}, hints.MAX_USES)
+        if self._remote.batches_hints:
+            self._add({key.index: [key.variant]} if key.variant else {}, hints.MAX_MEMBERS)
+            self.submit(Refresh(key))
+        else:
+            self._add(hints.listings([key]), hints.MAX_MEMBERS)
+            self._add({key.hint("use"): self._use}, hints.MAX_USES)
         self._emit(Event("upload", key.kind, str(key), key.name, size=len(job.blob)))
 
     def _refresh(self, jobs: list[Refresh]) -> None:
         names = [str(job.key) for job in jobs]
-        present = self._remote.write(lambda store: store.touch(names, self._ttl))
+        present = self._remote.write(lambda store: store.touch(names, self._ttl), _cost(names))
         alive = [job.key for job, is_present in zip(jobs, present, strict=True) if is_present]
         # The hints are written again, since an index may have been evicted without its entries.
         self._add(hints.listings(alive), hints.MAX_MEMBERS)
@@ -162,7 +200,9 @@ class Writer:
 
     def _add(self, additions: dict[str, list[str]], limit: int) -> None:
         if additions:
-            self._remote.write(lambda store: store.add_members(additions, limit, self._ttl))
+            self._remote.write(
+                lambda store: store.add_members(additions, limit, self._ttl), _cost(additions)
+            )
 
     def _give_up(self, job: Job, reason: Skip) -> None:
         if isinstance(job, MetadataWrite):
@@ -170,6 +210,11 @@ class Writer:
         elif isinstance(job, Upload):
             self.lost_uploads += 1
             self._emit(Event("skip", job.key.kind, str(job.key), job.key.name, reason.value))
+
+
+def _cost(keys: Sized) -> int:
+    """A call about many keys is given as much time as a write of this size."""
+    return len(keys) * 4096
 
 
 def _weight(job: Job) -> int:

@@ -34,13 +34,8 @@ def cli(capsys, monkeypatch):
 
 
 @pytest.fixture
-def url(request, tmp_path, monkeypatch):
+def url(request, store_url, monkeypatch):
     """Redis, unless the test is given another kind of store by `every_store`."""
-    kind = getattr(request, "param", "redis-server")
-    if kind == "directory":
-        chosen = str(tmp_path / "store")
-    else:
-        servers = request.getfixturevalue("cluster" if kind == "cluster" else "server")
-        chosen = (servers[0] if kind == "cluster" else servers).url
+    chosen = store_url(getattr(request, "param", "redis-server"))
     monkeypatch.setenv("CACHEKIT_URL", chosen)
     return chosen

@@ -19,7 +19,7 @@ from tests.helpers import FILES, key_of, load, load_variant, save, save_variant
 
 SECRET = "the fleet's own secret"
 every_store = pytest.mark.parametrize(
-    "url", ["directory", "redis-server", "cluster"], indirect=True
+    "url", ["directory", "redis-server", "cluster", "s3"], indirect=True
 )
 
 

@@ -36,6 +36,11 @@ def test_spaces_quotes_and_line_ends_are_not_part_of_a_value(wrap, said):
         ("TTL", "2 weeks", 1209600),
         ("TTL", "1.5 days", 129600),
         ("TTL", "Never", None),
+        ("TTL", "1y", 365 * 86400),
+        ("TTL", "2 Years", 730 * 86400),
+        ("MAX_DIRECTORY_SIZE", "1TB", 10**12),
+        ("MAX_DIRECTORY_SIZE", "1.5 TiB", 3 * 2**39),
+        ("MAX_DIRECTORY_SIZE", "50000000", 50_000_000),
         ("TTL", "", 14 * 86400),
         ("TIMEOUT", "500ms", 0.5),
         ("MAX_ENTRY_SIZE", "64 MB", 64_000_000),
@@ -55,6 +60,7 @@ def test_values_as_typed(name, typed, expected, said):
         ("TIMEOUT", "nan"),
         ("SUMMARY", "maybe"),
         ("MAX_ENTRY_SIZE", "big"),
+        ("MAX_ENTRY_SIZE", "50"),
         ("LABELS", "llama"),
     ],
 )
@@ -96,6 +102,13 @@ def test_a_protection_that_is_not_understood_turns_the_cache_off(
     assert cachekit.stats()["enabled"] is False
     (warning,) = said()
     assert cause in warning and "The cache is off" in warning and "hunter2" not in warning
+
+
+def test_a_small_size_without_a_unit_caps_nothing_or_is_pointed_out(said):
+    assert load(MAX_DIRECTORY_SIZE="50").max_directory_size == settings.UNLIMITED_SIZE
+    assert "'50' has no unit; write 50GB" in said()[0]
+    assert settings.load({}, {"max_entry_size": 50}).max_entry_size == 50
+    assert "is taken as bytes" in said()[0]
 
 
 def test_a_variable_that_only_looks_like_a_protection_is_ignored(said):
@@ -143,7 +156,7 @@ def test_with_no_url_the_store_is_in_the_users_cache_folder(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"url": "s3://key:hunter2@bucket"}, r"url: no store serves s3://\*\*\*@bucket"),
+        ({"url": "ftp://key:hunter2@bucket"}, r"url: no store serves ftp://\*\*\*@bucket"),
         ({"url": "redis://a:port"}, "url: the port must be"),
         ({"url": 6379}, "url: expected text, got int"),
         ({"url": ""}, "url: it is empty"),

@@ -3,7 +3,7 @@ import importlib.util
 import msgpack
 import pytest
 
-from cachekit.format.entry import zstd
+from cachekit.format.payload import zstd
 from tests.helpers import assert_warm
 
 PASSWORD = "hunter2-s3cret"

@@ -10,9 +10,9 @@ from tests.helpers import FILES, key_of, save
 from tests.programs import round_trips
 
 
-@pytest.fixture(params=["directory", "redis-server"])
-def url(request, tmp_path):
-    return request.getfixturevalue("server").url if request.param != "directory" else tmp_path / "s"
+@pytest.fixture(params=["directory", "redis-server", "s3"])
+def url(request, store_url):
+    return store_url(request.param)
 
 
 def get_or_compile(cache, compile_, name="example", stage=0):

@@ -10,7 +10,8 @@ from cachekit.engine.manifests import Manifests
 from cachekit.engine.prefetch import Prefetcher
 from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
-from cachekit.format import hints
+from cachekit.format import entry, hints
+from cachekit.format.header import make_header
 from cachekit.reporting.counters import Counters
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
@@ -50,7 +51,8 @@ def test_leases(tiers, chosen):
 
 
 def test_a_manifest_tells_the_next_prefetcher_what_to_fetch(tiers, chosen):
-    tiers.submit(Upload(KEY, b"an entry"))
+    blob = entry.encode(make_header(str(KEY), "test", "a"), FILES, None, 10**6)
+    tiers.submit(Upload(KEY, blob))
     manifests = Manifests(tiers, chosen)
     manifests.was_read(manifests.begin_program("a"), [])
     manifests.add(KEY)
@@ -59,7 +61,7 @@ def test_a_manifest_tells_the_next_prefetcher_what_to_fetch(tiers, chosen):
     prefetcher = Prefetcher(tiers, Manifests(tiers, chosen), chosen)
     prefetcher.start_program("a")
     prefetcher.settle()
-    assert prefetcher.get([KEY]) == [b"an entry"]
+    assert prefetcher.get([KEY]) == [blob]
 
 
 def test_a_lookup_finds_what_a_saver_stored_and_its_hit_is_published(tiers, chosen, reporter):

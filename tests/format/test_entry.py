@@ -2,14 +2,15 @@ import random
 import tracemalloc
 
 import msgpack
+import msgpack.fallback
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cachekit import EntryError
 from cachekit.format import entry
-from cachekit.format.entry import zstd
 from cachekit.format.header import make_header
+from cachekit.format.payload import zstd
 
 KEY = "cachekit:1:default:test:abc"
 SECRET = b"0123456789abcdef"
@@ -24,7 +25,7 @@ def encode(files=FILES, secret=None, limit=LIMIT):
 def forge(packed, **header):
     """What an attacker with no secret can make: any content, under a valid checksum."""
     fields = {**make_header(KEY, "test", "example"), "unpacked_bytes": len(packed), **header}
-    return entry.frame(msgpack.packb(fields), zstd.compress(packed), None)
+    return entry.frame(msgpack.packb(fields), [zstd.compress(packed)], None)
 
 
 def reason(blob, key=KEY, secret=None, limit=LIMIT):
@@ -74,7 +75,15 @@ def test_any_other_bytes_are_an_entry_error(junk, keep):
 )
 def test_a_sealed_payload_of_another_shape_is_an_entry_error(value):
     assert reason(forge(msgpack.packb({"file": value}))) == "damaged"
-    assert reason(entry.frame(msgpack.packb(value), b"", None)) == "damaged"
+    assert reason(entry.frame(msgpack.packb(value), [b""], None)) == "damaged"
+
+
+def test_it_is_read_with_the_pure_python_msgpack_too(monkeypatch):
+    blob = encode(secret=SECRET)
+    monkeypatch.setattr(msgpack, "Unpacker", msgpack.fallback.Unpacker)
+    monkeypatch.setattr(msgpack, "unpackb", msgpack.fallback.unpackb)
+    assert entry.decode(blob, KEY, SECRET, LIMIT).files == FILES
+    assert reason(blob[:-1]) == "damaged"
 
 
 def test_an_entry_under_another_key_is_refused():
@@ -88,7 +97,7 @@ def test_a_newer_format_is_named():
 @pytest.mark.parametrize("signed_with", [None, b"another secret, as long"])
 def test_a_reader_with_a_secret_takes_only_its_own_signature(signed_with, monkeypatch):
     blob = encode(secret=signed_with)
-    monkeypatch.setattr(entry, "_decompress", lambda *_: pytest.fail("read before the check"))
+    monkeypatch.setattr(entry.payload, "unpack", lambda *_: pytest.fail("read before the check"))
     assert reason(blob, secret=SECRET) == "bad_signature"
 
 
@@ -120,8 +129,8 @@ def test_limits_hold_for_writers_and_readers():
         lambda: forge(msgpack.packb({"file": bytes(10**8)})),
         lambda: forge(b"\x81\xa1a" + b"\xdd\x00\x30\x00\x00" + b"\xc0" * 0x300000),
         lambda: forge(b"\x81\xa1a" * 100_000 + b"\xc0"),
-        lambda: entry.frame(b"\x91" * 100_000 + b"\xc0", b"", None),
-        lambda: entry.frame(b"\xdd\xff\xff\xff\xff", b"", None),
+        lambda: entry.frame(b"\x91" * 100_000 + b"\xc0", [b""], None),
+        lambda: entry.frame(b"\xdd\xff\xff\xff\xff", [b""], None),
     ],
     ids=["lying size", "huge", "wide", "deep", "deep header", "endless header"],
 )

@@ -13,7 +13,7 @@ import cachekit
 from cachekit.admin import listing, summary
 from cachekit.admin.target import Target
 from cachekit.format import entry
-from tests.helpers import FILES, load, load_variant
+from tests.helpers import FILES, load, load_variant, save_variant
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "format-1"
 SECRET = "the secret of the samples"
@@ -36,6 +36,17 @@ def assert_holds_the_sample(url, new_cache):
 
 def test_a_directory(new_cache, tmp_path):
     assert_holds_the_sample(shutil.copytree(SAMPLES / "directory", tmp_path / "copy"), new_cache)
+
+
+def test_a_directory_keeps_its_variants_and_labels_when_it_is_written_to(new_cache, tmp_path):
+    folder = shutil.copytree(SAMPLES / "directory", tmp_path / "copy")
+    cache = new_cache(folder, secret=SECRET, labels="env=new")
+    assert save_variant(cache, "x > 2") and load_variant(cache, "x > 1") and cache.flush()
+
+    reader = new_cache(folder, secret=SECRET, mode="read-only")
+    assert load_variant(reader, "x > 1") and load_variant(reader, "x > 2")
+    both = listing.Selection(labels=[("model", "a sample"), ("env", "new")])
+    assert len(list(listing.rows(Target.open(str(folder)), both))) == 1
 
 
 def test_redis(new_cache, server):

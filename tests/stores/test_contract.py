@@ -1,6 +1,7 @@
 import fakeredis
 import pytest
 
+from cachekit.admin.target import Target
 from cachekit.testing import StoreContract
 from cachekit_plugins.stores.directory.directory_store import DirectoryStore
 from cachekit_plugins.stores.redis import redis_url
@@ -31,6 +32,12 @@ class TestValkey(StoreContract):
     @pytest.fixture
     def store(self, start_redis):
         return RedisStore(redis_url.parse(start_redis(program="valkey-server").url))
+
+
+class TestS3(StoreContract):
+    @pytest.fixture
+    def store(self, bucket):
+        return Target.open(bucket).store
 
 
 @pytest.fixture(scope="module")

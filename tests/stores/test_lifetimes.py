@@ -1,6 +1,7 @@
 """Each entry has its own lifetime, and nothing that another job or a command does shortens it."""
 
 import os
+import re
 import time
 
 import pytest
@@ -19,13 +20,16 @@ def folder(tmp_path):
 
 def let_days_pass(folder, days):
     for path in folder.rglob("*"):
-        os.utime(path, (0, path.stat().st_mtime - days * DAY))
+        earlier = path.stat().st_mtime - days * DAY
+        if path.name.startswith(".cachekit-meta-"):  # It holds the times of uses.
+            path.write_bytes(re.sub(rb"\d{10}\.\d+", b"%f" % earlier, path.read_bytes()))
+        os.utime(path, (0, earlier))
     size = (folder / ".cachekit-size").read_text().split()[0]
     (folder / ".cachekit-size").write_text(f"{size} 0")
 
 
 def records(folder):
-    return list(folder.glob("*/.cachekit-ttl-*"))
+    return list(folder.glob("*/.cachekit-meta-*"))
 
 
 def stored(new_cache, *names):
@@ -44,7 +48,8 @@ def test_each_entry_expires_by_its_own_lifetime(new_cache, folder):
     save(new_cache(ttl="never"), "a later one")
     assert stored(new_cache, *lifetimes) == ["never"]
     assert load_variant(new_cache(mode="read-only"), "x > 1") == "x > 1"
-    assert len(records(folder)) == len(list(folder.glob("*/cachekit+*")))
+    left = "".join(record.read_text() for record in records(folder))
+    assert not any(key_of(new_cache(), ttl).digest in left for ttl in lifetimes[:3])
 
 
 def test_doctor_deletes_nothing_whatever_its_own_settings(new_cache, folder, monkeypatch):
@@ -92,7 +97,7 @@ def test_an_entry_with_no_recorded_lifetime(new_cache, folder, was_hit, ttl, day
     assert bool(stored(new_cache, "example")) == survives
 
 
-@pytest.mark.parametrize("content", [b"", b"36", b"soon\n", b"\xff\n", b"\n"])
+@pytest.mark.parametrize("content", [b"", b"36", b'{"lifetimes":', b"\xff\n", b'{"a": 1}'])
 def test_a_damaged_record_deletes_nothing(new_cache, folder, content):
     save(new_cache(ttl="1h"))
     for record in records(folder):

@@ -1,6 +1,6 @@
 import msgpack
 
-from cachekit.format.entry import zstd
+from cachekit.format.payload import zstd
 from tests.helpers import assert_warm, graph_counts
 
 

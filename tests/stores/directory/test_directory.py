@@ -120,6 +120,24 @@ def test_a_mistyped_server_is_not_taken_for_a_folder(url):
     assert parse_url(url) is None
 
 
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("my-redis", "write redis://my-redis"),
+        ("redis.example.com/0", "write redis://redis.example.com/0"),
+        ("None", "CACHEKIT_DISABLE=1"),
+        ("true", "not a switch"),
+        ("$SCRATCH/cache", "$SCRATCH was not expanded"),
+        ("/data/${USER}/cache", "${USER} was not expanded"),
+        ("./my-redis", None),
+        ("build/cache", None),
+    ],
+)
+def test_what_was_hardly_meant_as_a_folder_is_one_with_a_warning(url, advice, said):
+    assert parse_url(url)[0] == os.path.abspath(url)
+    assert [advice in warning for warning in said()] == [True] * bool(advice)
+
+
 def test_a_file_url_with_a_host_is_refused():
     with pytest.raises(SettingsError, match="absolute path"):
         parse_url("file://data/cache")

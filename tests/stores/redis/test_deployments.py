@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from cachekit.storage import breaker
+from scripts import redis_server
 from scripts.machines import PROJECT
 from scripts.redis_server import RedisServer, free_port, wait_until
 from tests.helpers import FILES, counters, key_of, load, load_variant, save, save_variant
@@ -131,8 +132,11 @@ def certificates(tmp_path):
         subprocess.run(command, check=True, capture_output=True)
 
     for authority in ("ca", "other-ca"):
-        make(authority, "-addext", "keyUsage=keyCertSign")
+        make(authority, "-addext", "keyUsage=critical,keyCertSign")
     signed = ("-CA", tmp_path / "ca.crt", "-CAkey", tmp_path / "ca.key")
+    # From 3.13 on, Python refuses a leaf that calls itself an authority, which is the default.
+    signed += ("-addext", "basicConstraints=critical,CA:FALSE")
+    make("named", *signed, "-addext", "subjectAltName=DNS:localhost")
     make("server", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
     make("client", *signed)
     return tmp_path
@@ -156,6 +160,30 @@ def test_tls_with_a_private_ca_and_client_certificates(certificates, start_redis
     ):
         assert load(new_cache(f"rediss://{refused}")) is None
     assert "TLS failed" in said()[0]
+
+
+def test_a_tls_cluster_that_announces_addresses(certificates, server, new_cache, said):
+    ports, folder = [free_port() for _ in range(3)], certificates
+    tls = (
+        *(
+            "--tls-ca-cert-file",
+            f"{folder}/ca.crt",
+            "--tls-auth-clients",
+            "no",
+            "--tls-cluster",
+            "yes",
+        ),
+        *("--tls-cert-file", f"{folder}/named.crt", "--tls-key-file", f"{folder}/named.key"),
+    )
+    with redis_server.cluster(
+        folder, *tls, each=[("--tls-port", str(port)) for port in ports]
+    ) as nodes:
+        url = f"rediss://localhost:{ports[0]}?ssl_ca_certs={folder}/ca.crt"
+        writer = new_cache(url, timeout=30)
+        assert all(save(writer, name) for name in NAMES) and said() == []
+        assert all(node.client().dbsize() for node in nodes)
+        reader = new_cache(url, timeout=30)
+        assert all(load(reader, name) for name in NAMES) and reader.flush() and writer.flush()
 
 
 def documented_user(name):

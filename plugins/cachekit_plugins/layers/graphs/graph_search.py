@@ -41,7 +41,10 @@ class Search:
         lookup = self._lookup
         # Most graphs do not read their rank, and are stored under the key of all ranks.
         lookup.find_variant(
-            self._key, self._accept, fallback=graph_conditions.key_of_this_rank(self._key)
+            self._key,
+            self._accept,
+            fallback=graph_conditions.key_of_this_rank(self._key),
+            may_fit=self._may_fit,
         )
         if lookup.reason is Miss.GUARD_FAILED and self._objections:
             lookup.detail = self._objections[0]
@@ -51,7 +54,7 @@ class Search:
         return entry
 
     def _accept(self, entry: Entry) -> bool:
-        if not self._may_fit(entry):
+        if not self._may_fit(entry.files.get(CONDITIONS_FILE, b"")):
             return False
         try:
             artifact, self._error = _load(entry.files[GRAPH_FILE]), None
@@ -64,10 +67,10 @@ class Search:
         self.found = Found(artifact, entry.files[GRAPH_FILE])
         return True
 
-    def _may_fit(self, entry: Entry) -> bool:
+    def _may_fit(self, summary: str | bytes) -> bool:
         """What can be told without unpickling the graph."""
         try:
-            conditions = json.loads(entry.files[CONDITIONS_FILE])
+            conditions = json.loads(summary)
             guards, evaluate = conditions["guards"], self._evaluate_guards
             if guards and not evaluate(guards, self._hints):
                 self._objections.append(graph_inputs.failed_guard(guards, self._hints, evaluate))

@@ -1,27 +1,34 @@
-"""A store in a folder: one file per value, published by rename, so that no lock is needed.
+"""A store in a folder. Each value is a file whose modification time is its last use.
 
-A set is a folder of empty files. A file's modification time is its last use, and
-`directory_lifetimes` says how long it lives after that.
+The hints about an entry share one sidecar file with its lifetime, and any other set is a JSON file.
+The first release kept a set as a folder of empty files. Those are still read.
 """
 
 import contextlib
 import errno
+import functools
 import os
 import stat
-import time
-import uuid
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from cachekit import Store, StoreError, digest, provisional
-from cachekit.provisional import DEFAULT_TTL, STORABLE
-from cachekit_plugins.stores.directory import directory_lifetimes, directory_trim
+from cachekit import Store, StoreError
+from cachekit.provisional import DEFAULT_TTL, STORABLE, hint_purpose
+from cachekit_plugins.stores import hint_documents
+from cachekit_plugins.stores.directory import directory_leases, directory_trim
+from cachekit_plugins.stores.directory import directory_sidecars as sidecars
+from cachekit_plugins.stores.directory.directory_files import (
+    NO_SUCH_FILE,
+    Folder,
+    file_name,
+    key_of,
+    remove,
+    retry_if_stale,
+)
 from cachekit_plugins.stores.directory.directory_url import PRIVATE
+from cachekit_plugins.stores.hint_documents import Document, Members
 
-_READ_CHUNK_BYTES = 256 * 1024
-_LEASE_ATTEMPTS = 20
-_COUNTS_LOCK_SECONDS = 0.5
-_NO_SUCH_VALUE = (FileNotFoundError, NotADirectoryError)
+# A fleet that starts together then writes each of these hints once, and not once for each machine.
+_FRESH_SECONDS = 60.0
 
 
 class DirectoryStore(Store):
@@ -31,278 +38,194 @@ class DirectoryStore(Store):
         self, root: str, umask: int = PRIVATE, *, max_size: int, ttl: int | None = DEFAULT_TTL
     ) -> None:
         """`ttl` is this process's setting. It bears only on items with no recorded lifetime."""
-        self._root = root
-        self._umask = umask
-        self._trimmer = directory_trim.Trimmer(root, max_size, ttl)
+        self._folder = Folder(root, umask)
+        self._sidecars = sidecars.Sidecars(self._folder)
+        self._trimmer = directory_trim.Trimmer(self._folder, max_size, ttl)
 
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]
     ) -> list[bytes | None]:
-        with self._explained(writing=False):
-            return [_read(self._path(key), limit, progress) for key in keys]
+        with _explained(writing=False):
+            found = (self._folder.read(self._folder.path_of(k), limit + 1, progress) for k in keys)
+            return [file and file[0] for file in found]
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
-        path = self._path(key)
-        with self._explained(writing=True):
-            self._extend_life(path, ttl)
-            self._replace(path, value)
-            # `doctor` writes hints, and must not apply its own size cap to the store of a job.
-            if provisional.hint_purpose(key) is None:
-                self._trimmer.after_write(len(value), ttl, self._publish)
+        path = self._folder.path_of(key)
+        with _explained(writing=True):
+            # The lifetime comes first, or the new file could pass for one without any.
+            self._extend_life(key, ttl, exists=os.path.lexists(path))
+            self._folder.replace(path, value)
+        # `doctor` writes hints, and must not apply its own size cap to the store of a job.
+        if hint_purpose(key) is None:
+            with contextlib.suppress(OSError):  # The entry is stored, and the next write trims.
+                self._trimmer.after_write(len(value), ttl)
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
-        with self._explained(writing=True):
-            return [self._touch(self._path(key), ttl) for key in keys]
+        with _explained(writing=True):
+            return [self._touch(key, ttl) for key in keys]
 
     def delete(self, keys: Sequence[str]) -> None:
-        with self._explained(writing=True):
+        def forget(key: str, document: Document) -> None:
+            document.pop(key, None)
+            sidecars.forget_life(document, key)
+
+        with _explained(writing=True):
             for key in keys:
-                directory_trim.remove_item(self._path(key))
+                remove(self._folder.path_of(key))
+                edit = functools.partial(forget, key)
+                self._update(key, edit) if _is_packed(key) else self._sidecars.update(key, edit)
+            if not all(map(hint_purpose, keys)):
+                self._trimmer.after_delete()
 
     def scan(self, prefix: str) -> Iterator[str]:
-        start = prefix.replace(":", "+")
-        with self._explained(writing=False):
-            for item in directory_trim.stored_items(self._root):
-                key = item.name.replace("+", ":")
-                if item.name.startswith(start) and STORABLE.fullmatch(key):
-                    yield key
+        root = self._folder.root
+        with _explained(writing=False):
+            for shard in directory_trim.shards(root):
+                for name in directory_trim.names_in(root, shard):
+                    keys = self._keys_in(name)
+                    yield from (k for k in keys if k.startswith(prefix) and STORABLE.fullmatch(k))
 
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
-        with self._explained(writing=False):
-            return [_peek(self._path(key), length) for key in keys]
+        with _explained(writing=False):
+            found = (self._folder.read(self._folder.path_of(key), length) for key in keys)
+            return [file and (file[0], file[1].st_size) for file in found]
 
     def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
-        with self._explained(writing=False):
+        with _explained(writing=False):
             return [
-                {name.replace("+", ":"): added for name, added in _newest_first(path)[:limit]}
-                for path in map(self._path, keys)
+                hint_documents.newest(self._old_members(key) | self._read(key).get(key, {}), limit)
+                for key in keys
             ]
 
     def add_members(
         self, additions: Mapping[str, Sequence[str]], limit: int, ttl: int | None
     ) -> None:
-        with self._explained(writing=True):
-            for key, members in additions.items():
-                folder = self._path(key)
-                if os.path.isfile(folder):
-                    directory_trim.remove(folder)
-                # It may be evicted while we add to it.
-                with contextlib.suppress(FileNotFoundError):
-                    self._extend_life(folder, ttl)
-                    self._make_folder(folder)
-                    for member in members:
-                        self._publish(os.path.join(folder, _file_name(member)), b"")
-                for name, _ in _newest_first(folder)[limit:]:
-                    directory_trim.remove(os.path.join(folder, name))
+        def add(key: str, document: Document) -> None:
+            document[key] = self._old_members(key) | document.get(key, {})
+            fresh = _FRESH_SECONDS if _is_packed(key) else 0
+            hint_documents.add(document, key, additions[key], limit, fresh)
+
+        with _explained(writing=True):
+            for key in additions:
+                self._update(key, functools.partial(add, key))
+                self._extend_life(key, ttl, exists=False)
 
     def remove_members(self, removals: Mapping[str, Sequence[str]]) -> None:
-        with self._explained(writing=True):
-            for key, members in removals.items():
-                folder = self._path(key)
-                for name, _ in _newest_first(folder):
-                    if name.replace("+", ":") in members:
-                        directory_trim.remove(os.path.join(folder, name))
-                with contextlib.suppress(OSError):  # This fails if members are left.
-                    os.rmdir(folder)
-                    directory_trim.remove(directory_lifetimes.record_of(folder))
+        with _explained(writing=True):
+            for key, names in removals.items():
+                path = self._folder.path_of(key)
+                if os.path.isdir(path):
+                    for name in filter(STORABLE.fullmatch, names):
+                        remove(os.path.join(path, file_name(name)))
+                    with contextlib.suppress(OSError):  # This fails if members are left.
+                        os.rmdir(path)
+                if _is_packed(key) or not os.path.isdir(path):
+                    self._update(
+                        key, functools.partial(hint_documents.remove, key=key, names=names)
+                    )
 
     def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
-        lock, me = f"{key}:lock", uuid.uuid4().hex
-        give_up = time.monotonic() + _COUNTS_LOCK_SECONDS  # Losing a count is better than stalling.
-        while self.lease(lock, me, _COUNTS_LOCK_SECONDS) != me and time.monotonic() < give_up:
-            time.sleep(0.002)
-        try:
-            super().add_counts(key, amounts, ttl)
-        finally:
-            self.release(lock, me)
+        with _explained(writing=True):
+            self._update(key, lambda document: hint_documents.add_counts(document, key, amounts))
+            self._extend_life(key, ttl, exists=False)
 
     def lease(self, key: str, holder: str, seconds: float) -> str:
-        """A file that names its holder. It lapses when it has not been rewritten for `seconds`."""
-        path = self._path(key)
-        with self._explained(writing=True):
-            self._make_folder(os.path.dirname(path))
-            for _ in range(_LEASE_ATTEMPTS):
-                current, age = _read_lease(path)
-                if current is None:
-                    if self._publish_if_new(path, holder.encode()):
-                        return holder
-                elif current != holder and abs(age) < seconds:
-                    return current
-                elif current == holder or self._may_take_over(key, current, age, seconds):
-                    self._replace(path, holder.encode())
-                    return holder
-                time.sleep(0.002)
-        return current or holder
+        with _explained(writing=True):
+            return directory_leases.acquire(self._folder, key, holder, seconds)
 
     def release(self, key: str, holder: str) -> None:
-        with self._explained(writing=True):
-            if _read_lease(self._path(key))[0] == holder:
-                directory_trim.remove(self._path(key))
+        with _explained(writing=True):
+            directory_leases.release(self._folder, key, holder)
 
     def describe(self) -> dict[str, str]:
         facts = {"type": "directory", "eviction": "least recently used"}
         with contextlib.suppress(OSError):
-            facts["permissions"] = stat.filemode(os.stat(self._root).st_mode)
+            facts["permissions"] = stat.filemode(os.stat(self._folder.root).st_mode)
         return facts
 
-    def _touch(self, path: str, ttl: int | None) -> bool:
-        exists = _mark_used(path)
-        if exists:
-            self._extend_life(path, ttl)
-        return exists
-
-    def _extend_life(self, path: str, ttl: int | None) -> None:
-        self._make_folder(os.path.dirname(path))
-        # In a shared folder, it may be another user's file.
-        with contextlib.suppress(PermissionError):
-            directory_lifetimes.extend(path, ttl, 0o666 & ~self._umask)
-
-    def _may_take_over(self, key: str, lapsed_holder: str, age: float, seconds: float) -> bool:
-        """Elect one of all who find a lease lapsed. If it dies, a later round elects again."""
-        turn = digest(key, lapsed_holder, str(int(age // (4 * seconds))))
-        folder = os.path.dirname(self._path(key))
-        return self._publish_if_new(
-            os.path.join(folder, directory_trim.TEMPORARY_PREFIX + turn), b""
-        )
-
-    def _replace(self, path: str, value: bytes) -> None:
-        self._make_folder(os.path.dirname(path))
-        if os.path.isdir(path):
-            directory_trim.remove(path)
-        self._publish(path, value)
-
-    def _publish_if_new(self, path: str, value: bytes) -> bool:
+    def _touch(self, key: str, ttl: int | None) -> bool:
+        path = self._folder.path_of(key)
         try:
-            self._publish(path, value, _link_or_create)
-        except FileExistsError:
-            return False
+            os.utime(path)
+        except NO_SUCH_FILE:
+            return _is_packed(key) and key in self._read(key)
+        except OSError:  # The mount refuses it, or this is another user's file.
+            if self._folder.read(path, 0) is None:
+                return _is_packed(key) and key in self._read(key)
+        self._extend_life(key, ttl, exists=True)
         return True
 
-    def _path(self, key: str) -> str:
-        name = _file_name(key)
-        return os.path.join(self._root, f"{zlib.crc32(name.encode()) & 0xFF:02x}", name)
-
-    def _make_folder(self, path: str) -> None:
-        if os.path.isdir(path):
+    def _extend_life(self, key: str, ttl: int | None, *, exists: bool) -> None:
+        # A hint without a record lives for the default time, which saves a file for each.
+        if _is_packed(key) or (hint_purpose(key) and ttl and ttl <= DEFAULT_TTL):
             return
-        if path == self._root:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        else:
-            self._make_folder(os.path.dirname(path))
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-            inherited = os.stat(path).st_mode & stat.S_ISGID
-            os.chmod(path, 0o777 & ~self._umask | inherited)
+        with contextlib.suppress(PermissionError):  # In a sticky folder, it may be another user's.
+            self._sidecars.update(
+                key, lambda car: sidecars.extend_life(car, key, ttl, exists=exists)
+            )
 
-    def _publish(
-        self, path: str, value: bytes, move: Callable[[str, str], None] | None = None
-    ) -> None:
-        name = directory_trim.TEMPORARY_PREFIX + uuid.uuid4().hex
-        temporary = os.path.join(os.path.dirname(path), name)
-        try:
-            with open(
-                os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-            ) as file:
-                file.write(value)
-            os.chmod(temporary, 0o666 & ~self._umask)
-            # The file system's own clock is too coarse to order a set's members.
-            now = time.time_ns()
-            os.utime(temporary, ns=(now, now))
-            (move or os.replace)(temporary, path)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
+    def _keys_in(self, name: str) -> list[str]:
+        key = sidecars.key_of_file(name)
+        if not STORABLE.fullmatch(key):
+            return []
+        if name.startswith(sidecars.PREFIX):
+            return sidecars.sets_in(self._sidecars.read(key))
+        return list(self._read(key)) if hint_documents.is_related_document(key) else [key]
 
-    @contextlib.contextmanager
-    def _explained(self, *, writing: bool) -> Iterator[None]:
+    def _read(self, key: str) -> Document:
+        """Return the document that holds the set `key`."""
+        if sidecars.holds(key):
+            return self._sidecars.read(key)
+        name = hint_documents.related_document(key) or key
+        found = self._folder.read(self._folder.path_of(name), hint_documents.LARGEST_BYTES)
+        return hint_documents.parse(name, found and found[0]) or {}
+
+    def _update(self, key: str, edit: Callable[[Document], object]) -> None:
+        name = hint_documents.related_document(key) or key
+
+        def change(data: bytes | None) -> bytes | None:
+            edit(document := hint_documents.parse(name, data) or {})
+            hint_documents.drop_oldest_sets(document)
+            return hint_documents.dump(name, document)
+
         try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                remedy = "Free some space, or lower CACHEKIT_MAX_DIRECTORY_SIZE"
-            elif writing:
-                remedy = "Make it a writable folder, or set CACHEKIT_MODE=read-only"
+            if sidecars.holds(key):
+                self._sidecars.update(key, edit)
             else:
-                remedy = "Check the folder's permissions; to share it, write with ?umask=022"
-            raise StoreError(error.strerror or str(error), remedy, writes_only=writing) from None
+                self._folder.modify(
+                    self._folder.path_of(name), hint_documents.LARGEST_BYTES, change
+                )
+        except PermissionError as error:
+            if error.errno != errno.EPERM:  # That is how a sticky folder guards another's file.
+                raise
+
+    @retry_if_stale
+    def _old_members(self, key: str) -> Members:
+        """Read a set in the form that the first release gave it."""
+        members = {}
+        with contextlib.suppress(*NO_SUCH_FILE), os.scandir(self._folder.path_of(key)) as items:
+            for item in items:
+                if not item.name.startswith("."):
+                    members[key_of(item.name)] = item.stat(follow_symlinks=False).st_mtime
+        return members
 
 
-def _file_name(key: str) -> str:
-    if not STORABLE.fullmatch(key):
-        raise ValueError(f"{key!r} is not a cachekit key")
-    return key.replace(":", "+")  # Not every file system or archive takes a colon.
-
-
-def _link_or_create(temporary: str, path: str) -> None:
-    try:
-        os.link(temporary, path)
-    except FileExistsError:
-        raise
-    except OSError:  # Some file systems, such as a mounted bucket, have no hard links.
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        os.replace(temporary, path)
+def _is_packed(key: str) -> bool:
+    """Whether this set shares its file with others."""
+    return sidecars.holds(key) or hint_documents.related_document(key) is not None
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[tuple[int, os.stat_result] | None]:
+def _explained(*, writing: bool) -> Iterator[None]:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall us.
-    except _NO_SUCH_VALUE:
-        yield None
-        return
-    try:
-        yield descriptor, os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _start_of(descriptor: int, status: os.stat_result, length: int) -> bytes:
-    return os.read(descriptor, length) if stat.S_ISREG(status.st_mode) else b""
-
-
-def _read(path: str, limit: int, progress: Callable[[], None]) -> bytes | None:
-    with _opened(path) as file:
-        if file is None:
-            return None
-        if file[1].st_size > limit:
-            return _start_of(*file, min(_READ_CHUNK_BYTES, limit + 1))
-        chunks = []
-        while chunk := _start_of(*file, _READ_CHUNK_BYTES):
-            chunks.append(chunk)
-            progress()
-        return b"".join(chunks)
-
-
-def _peek(path: str, length: int) -> tuple[bytes, int] | None:
-    with _opened(path) as file:
-        return file and (_start_of(*file, length), file[1].st_size)
-
-
-def _read_lease(path: str) -> tuple[str | None, float]:
-    """Its holder, and its age in seconds."""
-    with _opened(path) as file:
-        if file is None:
-            return None, 0.0
-        return _start_of(*file, 256).decode("ascii", "replace"), time.time() - file[1].st_mtime
-
-
-def _mark_used(path: str) -> bool:
-    try:
-        os.utime(path)
-    except _NO_SUCH_VALUE:
-        return False
-    except PermissionError:  # In a shared folder, it may be another user's file.
-        return os.path.exists(path)
-    return True
-
-
-def _newest_first(folder: str) -> list[tuple[str, float]]:
-    try:
-        names = [name for name in os.listdir(folder) if not name.startswith(".")]
-    except _NO_SUCH_VALUE:
-        return []
-    used = {}
-    for name in names:
-        with contextlib.suppress(FileNotFoundError):
-            used[name] = os.lstat(os.path.join(folder, name)).st_mtime_ns
-    return [(name, used[name] / 1e9) for name in sorted(used, key=used.__getitem__, reverse=True)]
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space, or lower CACHEKIT_MAX_DIRECTORY_SIZE"
+        elif error.errno == errno.ESTALE:
+            remedy = "Check that the folder is still exported, and mount it again"
+        elif writing:
+            remedy = "Make it a writable folder, or set CACHEKIT_MODE=read-only"
+        else:
+            remedy = "Check the folder's permissions; to share it, write with ?umask=022"
+        raise StoreError(error.strerror or str(error), remedy, writes_only=writing) from None

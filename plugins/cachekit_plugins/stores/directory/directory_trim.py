@@ -1,105 +1,211 @@
-"""Drops what has outlived its own lifetime, and then the least recently used beyond the cap."""
+"""Drops what has outlived its own lifetime, and the least recently used beyond the size cap.
 
+No write may take longer in a larger store. So a pass over the store is spread over many writes,
+by any processes, and each examines only a few files. A pass that finds the store over its cap sets
+a cutoff time, and the next one evicts what was last used before that.
+"""
+
+import bisect
 import contextlib
+import dataclasses
+import json
 import math
 import os
 import re
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from cachekit.provisional import DEFAULT_TTL
-from cachekit_plugins.stores.directory import directory_lifetimes
+from cachekit.provisional import DEFAULT_TTL, STORABLE
+from cachekit_plugins.stores import hint_documents
+from cachekit_plugins.stores.directory import directory_sidecars as sidecars
+from cachekit_plugins.stores.directory.directory_files import (
+    NO_SUCH_FILE,
+    TEMPORARY_PREFIX,
+    Folder,
+    remove,
+)
+from cachekit_plugins.stores.directory.directory_sidecars import Sidecars
 
-TEMPORARY_PREFIX = ".cachekit-tmp-"
-_OUR_PREFIXES = ("cachekit+", TEMPORARY_PREFIX, directory_lifetimes.PREFIX)
-_STAMP = ".cachekit-size"  # It holds the size at the last scan plus what was written since.
-_SCAN_EVERY_SECONDS = 86400
+_STAMP = ".cachekit-size"  # It holds the size after the last pass plus what was written since.
+_PASS = ".cachekit-trim"  # It exists while a pass is under way.
+_OUR_PREFIXES = ("cachekit+", TEMPORARY_PREFIX, sidecars.PREFIX)
+FILES_PER_WRITE = 128
+_SECONDS_PER_WRITE = 0.25  # On a slow mount, a write examines fewer files.
+_PASS_EVERY_SECONDS = 86400
 _ABANDONED_AFTER_SECONDS = 3600
-# A trim goes down to this share of the cap, so that the next scan is many writes away.
-_TRIM_TO = 0.8
+_TRIM_TO = 0.8  # A trim goes down to this share of the cap, so that the next is many writes away.
+_AGE_STEP = 1.1  # Sizes are summed by age, in classes that each span this factor.
 
 
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            os.unlink(path)
+def shards(root: str) -> list[str]:
+    """Return only what a store made, since the user's folder may hold other things."""
+    with contextlib.suppress(*NO_SUCH_FILE):
+        return sorted(name for name in os.listdir(root) if re.fullmatch(r"[0-9a-f]{2}", name))
+    return []
 
 
-def remove_item(path: str) -> None:
-    remove(path)
-    remove(directory_lifetimes.record_of(path))
+def names_in(root: str, shard: str) -> list[str]:
+    with contextlib.suppress(*NO_SUCH_FILE):
+        names = os.listdir(os.path.join(root, shard))
+        return sorted(name for name in names if name.startswith(_OUR_PREFIXES))
+    return []
+
+
+@dataclasses.dataclass
+class _Pass:
+    """How far a pass has got, and what it has found."""
+
+    started: float
+    shard: str = ""
+    name: str = ""
+    sizes_by_age: dict[str, int] = dataclasses.field(default_factory=dict)
+    cutoff: float = 0.0
+    excess: float = 0.0  # So many bytes are still to be evicted.
+    cap: int = 0  # The excess is over this cap.
+
+    def count(self, used: float, size: int) -> None:
+        age = str(int(math.log(1 + max(self.started - used, 0), _AGE_STEP)))
+        self.sizes_by_age[age] = self.sizes_by_age.get(age, 0) + size
+
+    def cutoff_for(self, excess: float) -> float:
+        """Return the time before which about `excess` bytes were last used."""
+        for age in sorted(map(int, self.sizes_by_age), reverse=True):
+            excess -= self.sizes_by_age[str(age)]
+            if excess <= 0:
+                return self.started - (_AGE_STEP**age - 1)
+        return self.started
 
 
 class Trimmer:
-    """Writers that race may lose each other's additions to the size; the next scan corrects it."""
+    """Writers that race may repeat a step or lose an addition to the size. A pass corrects that."""
 
-    def __init__(self, root: str, max_size: int, ttl: int | None) -> None:
-        self._root = root
+    def __init__(self, folder: Folder, max_size: int, ttl: int | None) -> None:
+        self._folder, self._sidecars = folder, Sidecars(folder)
         self._max_size = max_size
         self._unrecorded_lifetime = max(DEFAULT_TTL, ttl or math.inf)
+        self._stamp, self._pass = (os.path.join(folder.root, name) for name in (_STAMP, _PASS))
+        self._listing: tuple[tuple[float, str], list[str]] = ((0, ""), [])
 
-    def after_write(
-        self, size: int, ttl: int | None, publish: Callable[[str, bytes], None]
-    ) -> None:
-        stamp = os.path.join(self._root, _STAMP)
+    def after_write(self, size: int, ttl: int | None) -> None:
         try:
-            with open(stamp, "rb") as file:
-                total, scanned = map(int, file.read(100).split())
-        except (OSError, ValueError):
-            total, scanned = 0, 0
-        total += size
-        now = int(time.time())
-        if total > self._max_size or now - scanned >= min(_SCAN_EVERY_SECONDS, ttl or 2**62):
-            total, scanned = self._trim(max(self._unrecorded_lifetime, ttl or math.inf)), now
-        with contextlib.suppress(PermissionError):  # In a sticky folder, it may be another user's.
-            publish(stamp, b"%d %d" % (total, scanned))
+            total, passed = map(int, (self._folder.read(self._stamp, 100) or [b""])[0].split())
+        except ValueError:
+            total, passed = 0, 0
+        total, now = total + size, time.time()
+        current = self._load_pass()
+        is_due = now - passed >= min(_PASS_EVERY_SECONDS, ttl or math.inf)
+        if current or is_due or total > self._max_size:
+            unrecorded = max(self._unrecorded_lifetime, ttl or math.inf)
+            if (measured := self._step(current or _Pass(now), unrecorded)) is not None:
+                total, passed = measured, int(now)
+        self._folder.replace(self._stamp, b"%d %d" % (total, passed))
 
-    def _trim(self, unrecorded_lifetime: float) -> int:
-        now = time.time()
-        kept, leftovers = [], set()
-        for path, used, size in self._scan():
-            if os.path.basename(path).startswith("."):
-                if now - used > _ABANDONED_AFTER_SECONDS:
-                    leftovers.add(path)
-            elif now - used > directory_lifetimes.seconds(path, unrecorded_lifetime):
-                _evict(path)
-            else:
-                kept.append((used, size, path))
-        for path in leftovers.difference(directory_lifetimes.record_of(item) for *_, item in kept):
-            # A writer may have claimed the record since the scan, so its age is read again.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                if now - os.lstat(path).st_mtime > _ABANDONED_AFTER_SECONDS:
-                    remove(path)
-        total = sum(size for _, size, _ in kept)
-        if total > self._max_size:
-            for _, size, path in sorted(kept):
-                if total <= self._max_size * _TRIM_TO:
-                    break
-                _evict(path)
-                total -= size
+    def after_delete(self) -> None:
+        """Call off an eviction, since the store may now be under its cap."""
+        if (current := self._load_pass()) and current.excess > 0:
+            remove(self._pass)
+
+    def _load_pass(self) -> _Pass | None:
+        try:
+            fields = json.loads((self._folder.read(self._pass, 1 << 16) or [b""])[0])
+            sizes = {str(int(age)): int(size) for age, size in fields.pop("sizes_by_age").items()}
+            texts = {name: str(fields.pop(name)) for name in ("shard", "name")}
+            numbers = {name: float(fields[name]) for name in ("started", "cutoff", "excess")}
+            return _Pass(sizes_by_age=sizes, cap=int(fields["cap"]), **texts, **numbers)  # type: ignore[arg-type]
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            return None
+
+    def _step(self, current: _Pass, unrecorded: float) -> int | None:
+        """Examine the next files. Return the size of the store if that ends the pass."""
+        sees_all, kept = not current.shard, []
+        give_up = time.monotonic() + _SECONDS_PER_WRITE
+        for count, (shard, name) in enumerate(self._files_after(current)):
+            if count >= FILES_PER_WRITE or (count > 4 and time.monotonic() > give_up):
+                self._save(current)
+                return None
+            current.shard, current.name = shard, name
+            with contextlib.suppress(*NO_SUCH_FILE, PermissionError):  # It is gone, or another's.
+                if item := name and self._examine(current, shard, name, unrecorded):
+                    kept.append(item)
+        total = sum(current.sizes_by_age.values())
+        excess = total - self._max_size * _TRIM_TO if total > self._max_size else 0
+        for _, size, key in sorted(kept) if sees_all else ():  # A small store is trimmed at once.
+            if excess > 0:
+                with contextlib.suppress(PermissionError):
+                    self._evict(key)
+                total, excess = total - size, excess - size
+        if excess > 0:
+            cutoff = current.cutoff_for(excess)
+            self._save(_Pass(time.time(), cutoff=cutoff, excess=excess, cap=self._max_size))
+        else:
+            remove(self._pass)
         return total
 
-    def _scan(self) -> Iterator[tuple[str, float, int]]:
-        for item in stored_items(self._root):
-            with contextlib.suppress(FileNotFoundError):
-                status = item.stat(follow_symlinks=False)
-                yield item.path, status.st_mtime, 0 if item.is_dir() else status.st_size
+    def _save(self, current: _Pass) -> None:
+        self._folder.replace(self._pass, json.dumps(dataclasses.asdict(current)).encode())
 
+    def _files_after(self, current: _Pass) -> Iterator[tuple[str, str]]:
+        """Yield each shard with an empty name before its files, since listing it is work too."""
+        at_shard, at_name = current.shard, current.name
+        for shard in (shard for shard in shards(self._folder.root) if shard >= at_shard):
+            if shard != at_shard:
+                yield shard, ""
+            place, names = self._listing
+            if place != (current.started, shard):
+                names = names_in(self._folder.root, shard)
+                self._listing = ((current.started, shard), names)
+            start = bisect.bisect_right(names, at_name) if shard == at_shard else 0
+            yield from ((shard, name) for name in names[start : start + FILES_PER_WRITE + 1])
 
-def stored_items(root: str) -> Iterator["os.DirEntry[str]"]:
-    """Yield only what a store made, since the user's folder may hold other things."""
-    for shard in sorted(os.listdir(root)) if os.path.exists(root) else ():
-        if re.fullmatch(r"[0-9a-f]{2}", shard):
-            with (
-                contextlib.suppress(FileNotFoundError, NotADirectoryError),
-                os.scandir(os.path.join(root, shard)) as items,
-            ):
-                yield from [i for i in items if i.name.startswith(_OUR_PREFIXES)]
+    def _examine(
+        self, current: _Pass, shard: str, name: str, unrecorded: float
+    ) -> tuple[float, int, str] | None:
+        """Remove a file if its time has come. Else return its last use, its size and its key."""
+        path = os.path.join(self._folder.root, shard, name)
+        status, now, key = os.lstat(path), time.time(), sidecars.key_of_file(name)
+        if name.startswith("."):
+            if now - status.st_mtime <= _ABANDONED_AFTER_SECONDS:
+                return None
+            if name.startswith(TEMPORARY_PREFIX):
+                remove(path)
+            elif STORABLE.fullmatch(key):
+                self._drop_if_orphaned(key, path)
+            return None
+        if not STORABLE.fullmatch(key):
+            return None
+        sidecar = self._sidecars.read(key)
+        # Where a file's time cannot be set, only its hint shows the last use.
+        used = max([status.st_mtime, *sidecar.get(sidecars.use_hint(key), {}).values()])
+        size = 0 if os.path.isdir(path) else status.st_size
+        is_excess = current.excess > 0 and used <= current.cutoff and self._max_size <= current.cap
+        if is_excess or now - used > sidecars.lifetime(sidecar, key, unrecorded):
+            self._evict(key)
+            current.excess -= size
+            return None
+        current.count(used, size)
+        return used, size, key
 
+    def _evict(self, key: str) -> None:
+        def forget(sidecar: hint_documents.Document) -> None:
+            sidecars.forget_life(sidecar, key)
+            tail = key.rpartition(":")[2]
+            for name in sidecars.sets_in(sidecar):
+                if ":hint:variants:" in name:
+                    hint_documents.remove(sidecar, name, [tail.partition(".")[2]])
+                elif name.endswith(tail):
+                    del sidecar[name]
 
-def _evict(path: str) -> None:
-    with contextlib.suppress(PermissionError):
-        remove_item(path)
+        remove(self._folder.path_of(key))
+        self._sidecars.update(key, forget)
+
+    def _drop_if_orphaned(self, owner: str, path: str) -> None:
+        def clear(sidecar: hint_documents.Document) -> None:
+            keys = filter(STORABLE.fullmatch, sidecars.items_in(owner, sidecar))
+            if any(os.path.lexists(self._folder.path_of(key)) for key in keys):
+                return
+            # A writer changes the sidecar before it publishes an entry, and may have done so now.
+            is_old = time.time() - os.lstat(path).st_mtime > _ABANDONED_AFTER_SECONDS
+            if is_old and not sidecars.is_damaged(sidecar):
+                sidecar.clear()
+
+        self._sidecars.update(owner, clear)

@@ -32,6 +32,22 @@ def parse(url: str) -> tuple[str, int] | None:
         return None
     else:
         path = url
+        _warn_if_not_meant_as_a_folder(path)
     if "\0" in path:
         raise SettingsError("the path holds a NUL character")
     return os.path.abspath(os.path.expanduser(path)), umask
+
+
+def _warn_if_not_meant_as_a_folder(path: str) -> None:
+    if variable := re.search(r"\$[{(]?[A-Za-z_]\w*[})]?|%[A-Z_]{3,}%", path):
+        advice = f"Its variable {variable[0]} was not expanded; expand it where the URL is set"
+    elif path.lower() in ("none", "null", "nil", "off", "false", "no", "0", "disabled"):
+        advice = "To turn the cache off, unset CACHEKIT_URL or set CACHEKIT_DISABLE=1"
+    elif path.lower() in ("on", "true", "yes", "1"):
+        advice = "CACHEKIT_URL is not a switch; give it a Redis URL, a bucket or a path"
+    elif re.fullmatch(r"\w[\w.-]*(/[0-9]+)?", path):
+        advice = f"For a server, write redis://{path}; for this folder, ./{path}"
+    else:
+        return
+    folder = os.path.abspath(os.path.expanduser(path))
+    warn_once(f"folder {path}", f"the store {path!r} is taken as the folder {folder}. {advice}.")

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cachekit import StoreError
+from cachekit_plugins.stores.redis.redis_connections import adapt
+from cachekit_plugins.stores.redis.redis_faults import is_tls_failure
 
 Command = tuple[Any, ...]  # A command is its name, its one key, and further arguments.
 Node = tuple[str, int]
@@ -26,7 +28,22 @@ def pipelined(client: Any, commands: Sequence[Command]) -> list[Any]:
     pipeline = client.pipeline(transaction=False)
     for command in commands:
         pipeline.execute_command(*command)
-    return list(pipeline.execute(raise_on_error=False))
+    return [_typed(reply) for reply in pipeline.execute(raise_on_error=False)]
+
+
+def _typed(reply: Any) -> Any:
+    """Before 6.0, only redis-py's own cluster client gives a cluster's errors their classes."""
+    from redis import exceptions
+
+    if type(reply) is not exceptions.ResponseError:
+        return reply
+    classes = {
+        "MOVED": exceptions.MovedError,
+        "ASK": exceptions.AskError,
+        "CLUSTERDOWN": exceptions.ClusterDownError,
+    }
+    code, _, rest = str(reply).partition(" ")
+    return classes[code](rest) if code in classes else reply
 
 
 class Cluster:
@@ -110,10 +127,15 @@ class Cluster:
         from redis import exceptions
 
         try:
+            if node in self._clients:
+                # Its connection may have been dropped while it was idle, so it gets a second try.
+                with contextlib.suppress(exceptions.ConnectionError):
+                    return pipelined(self._client(node), commands)
+                self._client(node).connection_pool.disconnect(inuse_connections=False)
             return pipelined(self._client(node), commands)
-        except exceptions.AuthenticationError:
-            raise
-        except (exceptions.ConnectionError, exceptions.TimeoutError):
+        except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+            if isinstance(error, exceptions.AuthenticationError) or is_tls_failure(error):
+                raise
             raise StoreError(
                 f"a node of the cluster cannot be reached ({node[0]}:{node[1]})",
                 "Restart it, or give each primary a replica",
@@ -154,5 +176,7 @@ class Cluster:
         import redis
 
         if node not in self._clients:
-            self._clients.setdefault(node, redis.Redis(*node, **self._options))
+            self._clients.setdefault(
+                node, adapt(redis.Redis(*node, **self._options), self._seed[0])
+            )
         return self._clients[node]

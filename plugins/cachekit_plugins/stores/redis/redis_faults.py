@@ -4,6 +4,7 @@ import socket
 import ssl
 
 from cachekit import StoreError
+from cachekit_plugins.stores.redis.redis_connections import passwords_of
 from cachekit_plugins.stores.redis.redis_url import RedisAddress
 
 _OR_READ_ONLY = "or set CACHEKIT_MODE=read-only"
@@ -13,6 +14,10 @@ def is_wrong_type(error: Exception) -> bool:
     return "WRONGTYPE" in str(error)
 
 
+def is_tls_failure(error: Exception) -> bool:
+    return any(isinstance(e, ssl.SSLError) for e in (error, error.__cause__ or error.__context__))
+
+
 def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreError:
     from redis import exceptions
     from redis.sentinel import MasterNotFoundError
@@ -20,9 +25,8 @@ def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreE
     if isinstance(error, StoreError):
         return error
     text = str(error)
-    for name in ("password", "ssl_password", "sentinel_password"):
-        if secret := address.options.get(name):
-            text = text.replace(secret, "***")  # A server may repeat the arguments of a command.
+    for secret in passwords_of(address):
+        text = text.replace(secret, "***")  # A server may repeat the arguments of a command.
     text = text[:200].rstrip(".")
     underlying = error.__cause__ or error.__context__
 
@@ -30,7 +34,11 @@ def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreE
         error, exceptions.AuthenticationError | exceptions.AuthenticationWrongNumberOfArgsError
     ):
         cause = "authentication failed: the user name or password is wrong or missing"
-        return StoreError(cause, "Correct them in the URL")
+        return StoreError(
+            cause,
+            "Correct them in the URL"
+            + (" or its password_file" if "password_file" in address.options else ""),
+        )
     if isinstance(error, exceptions.OutOfMemoryError):
         remedy = "Raise maxmemory, or set maxmemory-policy to volatile-lru"
         return StoreError("the server is out of memory", remedy, writes_only=writing)
@@ -56,7 +64,7 @@ def explain(error: Exception, address: RedisAddress, *, writing: bool) -> StoreE
         )
     if isinstance(underlying, socket.gaierror | UnicodeError) or isinstance(error, UnicodeError):
         return StoreError("the host name does not resolve", "Check the URL and DNS")
-    if isinstance(underlying, ssl.SSLError) or isinstance(error, ssl.SSLError):
+    if is_tls_failure(error):
         remedy = "Check the URL options ssl_ca_certs, ssl_certfile and ssl_keyfile"
         return StoreError(f"TLS failed ({text})", remedy)
     if isinstance(error, exceptions.InvalidResponse):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cachekit_plugins.stores.redis.redis_cluster import Cluster, Command, pipelined
+from cachekit_plugins.stores.redis.redis_connections import PasswordFile, adapt
 from cachekit_plugins.stores.redis.redis_url import RedisAddress
 
 # Deadlines are the core's job. This only frees the writer thread, and caps the send of one value.
@@ -34,7 +35,11 @@ def _client_options(address: RedisAddress, retries: int = 0) -> dict[str, Any]:
         options.update(socket_connect_timeout=_CONNECT_TIMEOUT_SECONDS, socket_keepalive=True)
     if address.options.get("ssl"):
         options["ssl_check_hostname"] = address.options.get("ssl_cert_reqs") != "none"
-    return options | {k: v for k, v in address.options.items() if not k.startswith("sentinel_")}
+    options |= {k: v for k, v in address.options.items() if not k.startswith("sentinel_")}
+    if path := options.pop("password_file", None):
+        options.pop("password", None)
+        options["credential_provider"] = PasswordFile(path, options.pop("username", None))
+    return options
 
 
 def _connect(address: RedisAddress) -> Any:
@@ -47,6 +52,7 @@ def _connect(address: RedisAddress) -> Any:
         return redis.Redis(address.host, address.port, **_client_options(address))
     to_sentinels = _client_options(address) | {
         "db": 0,
+        "credential_provider": None,
         "username": address.options.get("sentinel_username"),
         "password": address.options.get("sentinel_password"),
         "socket_timeout": _SENTINEL_TIMEOUT_SECONDS,
@@ -61,12 +67,32 @@ class Servers:
     """A cluster is known by its first redirection, so a single server costs no extra round trip."""
 
     def __init__(self, address: RedisAddress, client: Any = None) -> None:
-        self._client = client or _connect(address)
+        self._client = client or adapt(_connect(address))
         options = _client_options(address) | {"socket_connect_timeout": _NODE_TIMEOUT_SECONDS}
         self._cluster = Cluster((address.socket_path or address.host, address.port), options)
+        self._has_worked = False
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         """The reply to each command, or the error with which the server refused it."""
+        from redis import exceptions
+
+        # What worked before may only need a new connection: a load balancer has dropped the old
+        # one, its token has expired, or its server has become a replica behind the same name.
+        if self._has_worked:
+            try:
+                replies = self._run(commands)
+            except exceptions.ConnectionError:
+                if not self._has_worked:  # The store has been closed.
+                    raise
+            else:
+                if not any(isinstance(reply, exceptions.ReadOnlyError) for reply in replies):
+                    return replies
+            self._client.connection_pool.disconnect(inuse_connections=False)
+        replies = self._run(commands)
+        self._has_worked = True
+        return replies
+
+    def _run(self, commands: Sequence[Command]) -> list[Any]:
         if self._cluster.is_known():
             return self._cluster.run(commands)
         return self._cluster.follow_redirections(commands, pipelined(self._client, commands))
@@ -79,6 +105,7 @@ class Servers:
         return self._cluster.primaries() if self._cluster.is_known() else [self._client]
 
     def close(self) -> None:
+        self._has_worked = False
         self._client.close()
         self._client.connection_pool.disconnect()
         self._cluster.close()

@@ -1,12 +1,13 @@
 """Redis and Valkey. Every command touches one key, and none is linear in the size of the store."""
 
 import contextlib
+import io
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachekit import Store
+from cachekit import Store, StoreError
 from cachekit_plugins.stores.redis.redis_cluster import Command
 from cachekit_plugins.stores.redis.redis_faults import explain, is_wrong_type
 from cachekit_plugins.stores.redis.redis_servers import Servers
@@ -15,10 +16,11 @@ from cachekit_plugins.stores.redis.redis_url import RedisAddress
 # Values are read in rounds of a bounded size. That tells a slow link from a dripping server, and
 # refuses an oversized value before it is in memory.
 _FIRST_ROUND_BYTES = 256 * 1024
-_LARGEST_ROUND_BYTES = 32 * 1024 * 1024
+_LARGEST_ROUND_BYTES = 8 * 1024 * 1024
 _QUICK_ROUND_SECONDS = 0.2
 _IDENTIFYING_BYTES = 4096  # An entry starts with its header, which says when it was made.
 _REFRESH_AT_MOST_EVERY_SECONDS = 3600
+_SMALLEST_BULK_LIMIT = 1 << 20  # No server's proto-max-bulk-len is lower.
 _NO_KEY, _NO_EXPIRY = -2, -1  # These are the special answers of TTL.
 _FROM_INFO = ("redis_mode", "server_mode", "role", "maxmemory", "maxmemory_policy", "used_memory")
 
@@ -37,13 +39,15 @@ class RedisStore(Store):
             return []
         share = min(_share(_FIRST_ROUND_BYTES, len(keys)), limit + 1)
         started = time.monotonic()
-        chunks: dict[str, list[bytes]] = {}
+        values: dict[str, io.BytesIO] = {}
+        starts: dict[str, bytes] = {}
         # This holds each key's next offset, and its length.
         unfinished: dict[str, tuple[int, int]] = {}
         replaced = []  # These were overwritten or evicted between two of our commands.
         for key, found in zip(keys, self.peek(keys, share), strict=True):
             if found is not None:
-                chunks[key] = [found[0]]
+                values.setdefault(key, io.BytesIO()).write(found[0])
+                starts[key] = found[0][:_IDENTIFYING_BYTES]
                 if len(found[0]) != min(share, found[1]):
                     replaced.append(key)
                 elif share < found[1] <= limit:
@@ -56,25 +60,35 @@ class RedisStore(Store):
             budget = min(4 * budget, _LARGEST_ROUND_BYTES) if quick else budget // 2
             budget = max(budget, _FIRST_ROUND_BYTES)
             ranges, started = _next_ranges(unfinished, budget), time.monotonic()
-            starts = [chunks[key][0][:_IDENTIFYING_BYTES] for _, key, _, _ in ranges]
-            for (_, key, _, last), start, (chunk, start_now, length_now) in zip(
-                ranges, starts, self._read_with_identity(ranges, starts), strict=True
+            for (_, key, _, last), (chunk, start_now, length_now) in zip(
+                ranges, self._read_with_identity(ranges, starts), strict=True
             ):
                 _, length = unfinished.pop(key)
-                chunks[key].append(chunk)
-                if (start_now, length_now) != (start, length):
+                values[key].write(chunk or b"")
+                if (start_now, length_now) != (starts[key], length):
                     replaced.append(key)
                 elif last + 1 < length:
                     unfinished[key] = (last + 1, length)
         for key in replaced:
             progress()
-            del chunks[key]
+            del values[key]
             if found := self.peek([key], limit + 1)[0]:  # A single command cannot be torn.
-                chunks[key] = [found[0]]
-        return [b"".join(chunks[key]) if key in chunks else None for key in keys]
+                values[key] = io.BytesIO(found[0])
+        return [values[key].getvalue() if key in values else None for key in keys]
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
-        before, _ = self._write([("TTL", key), ("SET", key, value, *(("EX", ttl) if ttl else ()))])
+        commands = [("TTL", key), ("SET", key, value, *(("EX", ttl) if ttl else ()))]
+        try:
+            before, _ = self._write(commands)
+        except StoreError as fault:
+            # A server hangs up on a value over its limit. If it still answers, that was the cause.
+            is_hang_up = "bulk length" in str(fault) or not (fault.writes_only or fault.some_keys)
+            if len(value) <= _SMALLEST_BULK_LIMIT or not is_hang_up:
+                raise
+            self._read([("TTL", key)])
+            cause = f"the server refused a value of {len(value)} bytes"
+            remedy = "Raise its proto-max-bulk-len and client-query-buffer-limit, or any proxy's"
+            raise StoreError(cause, remedy, writes_only=True, some_keys=True) from None
         # SET has replaced the lifetime too, and a longer one that another job gave must stand.
         if ttl and before == _NO_EXPIRY:
             self._write([("PERSIST", key)])
@@ -173,12 +187,18 @@ class RedisStore(Store):
     def close(self) -> None:
         self._servers.close()
 
-    def _read_with_identity(self, ranges: Sequence[Command], starts: Sequence[bytes]) -> list[Any]:
+    def _read_with_identity(
+        self, ranges: Sequence[Command], starts: Mapping[str, bytes]
+    ) -> list[Any]:
         """Each range, and after it the start and the length that its value has by then."""
         commands = [
             command
-            for read, start in zip(ranges, starts, strict=True)
-            for command in (read, ("GETRANGE", read[1], 0, len(start) - 1), ("STRLEN", read[1]))
+            for read in ranges
+            for command in (
+                read,
+                ("GETRANGE", read[1], 0, len(starts[read[1]]) - 1),
+                ("STRLEN", read[1]),
+            )
         ]
         replies = self._read(commands)
         return list(zip(replies[::3], replies[1::3], replies[2::3], strict=True))

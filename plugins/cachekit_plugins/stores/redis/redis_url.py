@@ -51,6 +51,7 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "db": _database,
     "username": str,
     "password": str,
+    "password_file": lambda text: os.path.abspath(os.path.expanduser(text)),
     "client_name": str,
     "sentinel_username": str,
     "sentinel_password": str,

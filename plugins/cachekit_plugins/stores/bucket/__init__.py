@@ -1,0 +1,1 @@
+"""The store for S3, Google Cloud Storage and Azure Blob Storage."""

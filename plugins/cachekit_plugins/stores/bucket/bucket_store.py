@@ -1,0 +1,230 @@
+"""A store in a bucket, where each request is slow and costs money.
+
+An entry is one object. The variants of a key are found by listing it, so they need no index and no
+race can lose one. Leases and the other sets are changed by conditional writes.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from cachekit import Store, StoreError
+from cachekit.provisional import STORABLE, hint_purpose
+from cachekit_plugins.stores import hint_documents
+from cachekit_plugins.stores.bucket import bucket_uses
+from cachekit_plugins.stores.bucket.bucket_client import ABSENT, BucketClient
+from cachekit_plugins.stores.bucket.bucket_objects import Objects, in_parallel
+from cachekit_plugins.stores.hint_documents import Document, Members
+
+_COUNTER_SHARDS = 16  # A fleet that starts together would otherwise race for one object.
+_KNOWN_SECONDS = 300.0  # For so long, an object that was read or written is taken to exist.
+_FIRST_READ_BYTES = 16 << 20
+_LEASE_ATTEMPTS = 4
+
+
+class BucketStore(Store):
+    """The store for an `s3://`, `gs://` or `az://` URL. It gives no object a lifetime."""
+
+    latency_seconds = 0.5
+    batches_hints = True
+
+    def __init__(self, client: BucketClient, prefix: str) -> None:
+        self._client = client
+        self._objects = Objects(client, prefix)
+        self._uses = bucket_uses.Uses(self._objects)
+        self._known: dict[str, float] = {}
+        self._contested: set[str] = set()
+
+    def get(
+        self, keys: Sequence[str], limit: int, progress: Callable[[], None]
+    ) -> list[bytes | None]:
+        def get_one(key: str) -> bytes | None:
+            # A first read is bounded, so that little is downloaded of an oversized value.
+            found = self._objects.read(key, min(limit + 1, _FIRST_READ_BYTES), progress)
+            if found and len(found.data) < found.size <= limit:
+                del found
+                found = self._objects.read(key, limit + 1, progress)
+            self._note(key, exists=found is not None)
+            progress()
+            return found and found.data
+
+        with self._explained(writing=False):
+            return in_parallel(get_one, keys)
+
+    def put(self, key: str, value: bytes, ttl: int | None) -> None:
+        with self._explained(writing=True):
+            self._objects.write(key, value)
+        self._note(key, exists=True)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._explained(writing=True):
+            self._uses.remove({key: None for key in keys if hint_purpose(key) == "use"})
+            self._edit(filter(hint_documents.related_document, keys), lambda d, k: d.pop(k, None))
+            in_parallel(self._objects.delete, [key for key in keys if _is_an_object(key)])
+        for key in keys:
+            self._note(key, exists=False)
+
+    def scan(self, prefix: str) -> Iterator[str]:
+        self._uses.forget()
+        listed_uses = set()
+        with self._explained(writing=False):
+            for key, _ in self._objects.list(prefix):
+                if bucket_uses.is_record(key):
+                    if (namespace := key.rpartition(":")[0]) not in listed_uses:
+                        listed_uses.add(namespace)
+                        yield from self._uses.keys(key)
+                elif hint_documents.is_related_document(key):
+                    yield from self._objects.document(key)
+                elif STORABLE.fullmatch(key):
+                    yield key
+
+    def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
+        with self._explained(writing=False):
+            found = in_parallel(functools.partial(self._objects.read, length=length), keys)
+        return [start and (start.data, start.size) for start in found]
+
+    def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
+        recently = time.monotonic() - _KNOWN_SECONDS
+        unknown = [key for key in keys if self._known.get(key, -math.inf) < recently]
+        gone = {k for k, start in zip(unknown, self.peek(unknown, 1), strict=True) if start is None}
+        return [key not in gone for key in keys]
+
+    def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
+        with self._explained(writing=False):
+            sets = {key: self._uses.members(key) for key in keys if hint_purpose(key) == "use"}
+            others = [key for key in keys if key not in sets]
+            sets.update(zip(others, in_parallel(self._members_of, others), strict=True))
+        return [hint_documents.newest(sets[key], limit) for key in keys]
+
+    def add_members(
+        self, additions: Mapping[str, Sequence[str]], limit: int, ttl: int | None
+    ) -> None:
+        def add(document: Document, key: str) -> None:
+            # A hit need not move an entry to the front of the sets that only `explain` reads.
+            fresh = math.inf if hint_documents.related_document(key) else 0
+            hint_documents.add(document, key, additions[key], limit, fresh)
+
+        with self._explained(writing=True):
+            self._uses.add({k: names for k, names in additions.items() if hint_purpose(k) == "use"})
+            self._edit(additions, add)
+
+    def remove_members(self, removals: Mapping[str, Sequence[str]]) -> None:
+        with self._explained(writing=True):
+            self._uses.remove(
+                {k: names for k, names in removals.items() if hint_purpose(k) == "use"}
+            )
+            self._edit(
+                removals, lambda found, key: hint_documents.remove(found, key, removals[key])
+            )
+
+    def counts(self, key: str) -> dict[str, float]:
+        total = Counter[str]()
+        with self._explained(writing=False):
+            shards = _shards_of(key)
+            for name, document in zip(
+                shards, in_parallel(self._objects.document, shards), strict=True
+            ):
+                total.update(document.get(name, {}))
+        return dict(total)
+
+    def add_counts(self, key: str, amounts: Mapping[str, float], ttl: int | None) -> None:
+        shard = random.SystemRandom().choice(_shards_of(key))
+        with self._explained(writing=True):
+            self._objects.update(shard, lambda d: hint_documents.add_counts(d, shard, amounts))
+
+    def lease(self, key: str, holder: str, seconds: float) -> str:
+        """The object names its holder and when it lapses, by the holder's clock."""
+        with self._explained(writing=True):
+            # Most leases are free. One that was not is read first, since a read costs less.
+            current, version = (
+                self._read_lease(key, seconds) if key in self._contested else ("", ABSENT)
+            )
+            self._contested.add(key)
+            for _ in range(_LEASE_ATTEMPTS):
+                if current and current != holder:
+                    break
+                content = json.dumps([holder, time.time() + seconds]).encode()
+                if self._objects.write(key, content, version):
+                    return holder
+                current, version = self._read_lease(key, seconds)
+        return current or holder
+
+    def release(self, key: str, holder: str) -> None:
+        self._contested.discard(key)
+        with self._explained(writing=True):
+            if self._read_lease(key, math.inf)[0] == holder:
+                self._objects.delete(key)
+
+    def describe(self) -> dict[str, str]:
+        expiry = (
+            "by the bucket's lifecycle rule, or by `cachekit evict`; CACHEKIT_TTL has no effect"
+        )
+        return {"type": self._client.service, "expiry": expiry}
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _read_lease(self, key: str, seconds: float) -> tuple[str, str]:
+        """Return its holder, or nobody if it has lapsed or is no real lease, and its version."""
+        found = self._objects.read(key, 1024)
+        if found is None:
+            return "", ABSENT
+        with contextlib.suppress(ValueError, TypeError):
+            holder, lapses = json.loads(found.data)
+            if 0 < lapses - time.time() <= 10 * seconds:
+                return str(holder), found.version
+        return "", found.version
+
+    def _members_of(self, key: str) -> Members:
+        if hint_purpose(key) == "variants":
+            start = key.replace(":hint:variants:", ":") + "."
+            return {name.removeprefix(start): added for name, added in self._objects.list(start)}
+        members = self._objects.document(hint_documents.related_document(key) or key).get(key, {})
+        self._note(key, exists=bool(members))
+        return members
+
+    def _edit(self, keys: Iterable[str], edit: Callable[[Document, str], object]) -> None:
+        """Change each document once, however many of these sets it holds."""
+        documents: dict[str, list[str]] = {}
+        for key in keys:
+            if hint_purpose(key) not in ("use", "variants"):
+                documents.setdefault(hint_documents.related_document(key) or key, []).append(key)
+
+        def edit_all(name: str, document: Document) -> None:
+            for key in documents[name]:
+                edit(document, key)
+            hint_documents.drop_oldest_sets(document)
+
+        def update(name: str) -> None:
+            self._objects.update(name, functools.partial(edit_all, name))
+
+        in_parallel(update, list(documents))
+
+    def _note(self, key: str, *, exists: bool) -> None:
+        if exists:
+            self._known[key] = time.monotonic()
+        else:
+            self._known.pop(key, None)
+
+    @contextlib.contextmanager
+    def _explained(self, *, writing: bool) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the libraries have no single base class
+            raise self._client.explain(error, writing=writing) from None
+
+
+def _shards_of(key: str) -> list[str]:
+    is_fleets = hint_purpose(key) == "counters"
+    return [f"{key}:{number}" for number in range(_COUNTER_SHARDS)] if is_fleets else [key]
+
+
+def _is_an_object(key: str) -> bool:
+    return hint_purpose(key) not in ("use", "variants") and not hint_documents.related_document(key)

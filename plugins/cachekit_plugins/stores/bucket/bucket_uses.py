@@ -1,0 +1,84 @@
+"""The labels and the last use of entries, in one object for each set of entries used together.
+
+An object for each entry would cost a write for each hit. This way a start writes one object, and
+the next start of the same program with the same labels overwrites it. Only commands read them.
+"""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+
+from cachekit import digest
+from cachekit.provisional import hint_purpose
+from cachekit_plugins.stores import hint_documents
+from cachekit_plugins.stores.bucket.bucket_objects import Objects, in_parallel
+from cachekit_plugins.stores.hint_documents import Document, Members
+
+_PURPOSE = "uses"
+_REREAD_AFTER_SECONDS = 300.0
+
+
+def is_record(key: str) -> bool:
+    return hint_purpose(key) == _PURPOSE
+
+
+def _start_of_records(key: str) -> str:
+    return ":".join([*key.split(":")[:4], _PURPOSE, ""])
+
+
+class Uses:
+    """The `use` hints of a bucket."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        # For each namespace, this holds when it was read, and each hint's members by record.
+        self._read: dict[str, tuple[float, dict[str, Document]]] = {}
+
+    def add(self, additions: Mapping[str, Sequence[str]]) -> None:
+        now, by_namespace = time.time(), dict[str, Document]()
+        for key, names in sorted(additions.items()):
+            by_namespace.setdefault(_start_of_records(key), {})[key] = dict.fromkeys(names, now)
+        for start, record in by_namespace.items():
+            name = start + digest(*(part for key in record for part in (key, *record[key])))
+            self._objects.write(name, hint_documents.dump(name, record) or b"{}")
+        self.forget()
+
+    def members(self, key: str) -> Members:
+        merged: Members = {}
+        for members in self._hints(key).get(key, {}).values():
+            merged |= {name: max(added, merged.get(name, 0)) for name, added in members.items()}
+        return merged
+
+    def keys(self, record: str) -> list[str]:
+        """Return every hint in the namespace of this record."""
+        return [key for key, parts in self._hints(record).items() if any(parts.values())]
+
+    def remove(self, removals: Mapping[str, Sequence[str] | None]) -> None:
+        """Take members out of each record that has them. None stands for all members."""
+
+        def edit(record: Document) -> None:
+            for key in record.keys() & removals.keys():
+                names = removals[key]
+                hint_documents.remove(record, key, list(record[key]) if names is None else names)
+
+        records = {record for key in removals for record in self._hints(key).get(key, ())}
+        in_parallel(functools.partial(self._objects.update, edit=edit), list(records))
+        for key, names in removals.items():
+            for members in self._hints(key).get(key, {}).values():
+                for name in list(members) if names is None else names:
+                    members.pop(name, None)
+
+    def forget(self) -> None:
+        """Read the records again when they are next needed."""
+        self._read.clear()
+
+    def _hints(self, key: str) -> dict[str, Document]:
+        start = _start_of_records(key)
+        read_at, hints = self._read.get(start, (None, {}))
+        if read_at is None or time.monotonic() - read_at > _REREAD_AFTER_SECONDS:
+            hints, names = {}, [item.name for item in self._objects.list(start)]
+            for name, record in zip(names, in_parallel(self._objects.document, names), strict=True):
+                for hint, members in record.items():
+                    hints.setdefault(hint, {})[name] = members
+            self._read[start] = (time.monotonic(), hints)
+        return hints
