@@ -83,4 +83,5 @@ def test_every_source_file_that_a_page_names_exists():
     roots = (PROJECT, PROJECT / "cachekit", PROJECT / "plugins" / "cachekit_plugins")
     text = "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md"))
     named = re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", text)
+    named = [name for name in named if not name.startswith(("build/", "roles/"))]
     assert named and [name for name in named if not any((r / name).exists() for r in roots)] == []

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cachekit import __version__
+from cachekit.admin.target import Target
 from cachekit.format import entry
 from cachekit.format.header import make_header
 from scripts.machines import PROJECT
@@ -62,6 +63,7 @@ def test_an_operators_day(url, two_models, new_cache, cli, tmp_path):
     assert len(cli("ls", "--json", "--label", "model=one", "--url", tmp_path / "image").json) == 3
 
 
+@pytest.mark.parametrize("url", ["directory", "redis-server", "s3"], indirect=True)
 @pytest.mark.parametrize("command", ["ls", "stats", "explain", "verify", "evict --all"])
 def test_an_empty_store(url, cli, command):
     result = cli(*command.split())
@@ -105,6 +107,7 @@ class Explosive:
         return pytest.fail, ("it was unpickled",)
 
 
+@every_store
 def test_show_takes_a_prefix_and_extracts_without_unpickling(url, new_cache, cli, tmp_path):
     source, binary = "import triton\n@triton.jit\ndef f(): ...", b"\x7fELF and so on"
     cache = new_cache(url, secret=SECRET)
@@ -139,6 +142,7 @@ def test_evict_asks_first_and_needs_a_selection(two_models, cli, monkeypatch):
     assert cli("ls", "--json").names == ["example", "only one", "only two"]
 
 
+@every_store
 def test_evicting_to_a_size_keeps_what_saves_most(url, new_cache, cli):
     cache = new_cache(url)
     for name, size, seconds in (("dear", 10_000, 90), ("cheap", 10_000, 5), ("bulky", 900_000, 90)):
@@ -181,7 +185,7 @@ def test_verify_repairs_damage_and_leaves_what_others_signed(
     )
     redis.set(cut, redis.get(cut)[:-1])
     document = msgpack.unpackb(redis.get(forged))
-    redis.set(forged, entry.frame(msgpack.packb(document["header"]), document["payload"], None))
+    redis.set(forged, entry.frame(msgpack.packb(document["header"]), [document["payload"]], None))
     redis.set(newer, msgpack.packb({"format": 2}))
     redis.delete(evicted, str(key_of(ours).for_guards("x > 1")))
     monkeypatch.setenv("CACHEKIT_SECRET", SECRET)
@@ -198,7 +202,7 @@ def test_verify_repairs_damage_and_leaves_what_others_signed(
 def test_copy_keeps_signatures_and_leaves_damage_behind(server, url, new_cache, cli, tmp_path):
     cache = new_cache(url, secret=SECRET)
     save(cache), save(cache, "cut")
-    server.client().setrange(str(key_of(cache, "cut")), 500, "?")
+    server.client().setrange(str(key_of(cache, "cut")), 500, "?" * 16)
     result = cli("copy", url, tmp_path / "copy")
     assert result.code == 1 and "Copied 1 entry" in result.out and "left out" in result.err
     assert load(new_cache(tmp_path / "copy", secret=SECRET)) == FILES
@@ -207,6 +211,7 @@ def test_copy_keeps_signatures_and_leaves_damage_behind(server, url, new_cache, 
 HOSTILE = '[red]x\x1b[2J\n"*\\{é'
 
 
+@every_store
 def test_labels_and_names_stay_text(url, new_cache, cli):
     save(new_cache(url, labels={"model": HOSTILE}), HOSTILE)
     save(new_cache(url, labels="model=plain"), "plain")
@@ -262,7 +267,34 @@ def test_the_fronts_work_and_import_no_torch(two_models):
     assert "Evicted 4" in run(PROJECT / "scripts" / "evict_cache.py", "--all", "--yes")
 
 
+@every_store
+def test_damage_and_orphans_are_explained_and_repaired(url, new_cache, cli):
+    cache, store = new_cache(url), Target.open(url).store
+    save(cache), save(cache, "cut"), save(cache, "lost")
+    store.put(cut := str(key_of(cache, "cut")), b"what is left", None)
+    store.delete([str(key_of(cache, "lost"))])
+    assert load(reader := new_cache(url), "cut") is None and reader.flush()
+
+    assert [miss["reason"] for miss in cli("explain", "--json").json] == ["damaged"]
+    found = cli("verify", "--json").json
+    assert (list(found["damaged"]), found["orphaned_hints"]) == ([cut], 1)
+    assert cli("verify", "--repair").code == 0 and cli("ls", "--json").names == ["example"]
+    assert cli("verify", "--json").json["orphaned_hints"] == 0
+
+
+@every_store
+def test_doctor_tries_each_write_and_leaves_nothing(url, cli):
+    pytest.importorskip("torch")
+    result = cli("doctor", "--json")
+    findings = [check["finding"] for check in result.json["checks"]]
+    assert result.code == 0 and "can read and write" in findings
+    assert any(finding.startswith("speedups: ") for finding in findings)
+    assert list(Target.open(url).store.scan("cachekit:")) == []
+
+
 def test_doctor(server, cli, monkeypatch):
+    pytest.importorskip("torch")
+
     def checks(result):
         return {check["name"]: check for check in result.json["checks"]}
 

@@ -30,6 +30,6 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
         "VecISA.check_build = lambda self, code: False\n"
         "import pointwise"
     )
-    run = machine(**PROBING, **NO_HEADER).run(["-c", fails_probes])
+    run = machine(**PROBING).run(["-c", fails_probes])
     assert run.count("fx", "miss_reasons")["unloadable"] > 0
     assert run.count("fx", "hits") == 0

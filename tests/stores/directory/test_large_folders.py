@@ -24,7 +24,7 @@ def exist(store, names):
 
 
 def write_until_trimmed(store, root):
-    for number in range(100):
+    for number in range(400):
         store.put(key(f"new {number}"), b"", None)
         if not (root / ".cachekit-trim").exists():
             return number + 1
@@ -32,13 +32,13 @@ def write_until_trimmed(store, root):
 
 
 def test_a_write_examines_few_files_and_the_next_process_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory_trim, "_SECONDS_PER_WRITE", 60)
+    monkeypatch.setattr(directory_trim, "_SECONDS_PER_STEP", 60)
     fill_folder(tmp_path, map(key, range(1000)), b"old", used=time.time() - 20 * DAY)
     left = [1000]
     while left[-1]:
         DirectoryStore(str(tmp_path), max_size=10**9).put(key(f"new {len(left)}"), b"", 60)
         left.append(sum(exist(DirectoryStore(str(tmp_path), max_size=10**9), range(1000))))
-        assert 0 < left[-2] - left[-1] <= directory_trim.FILES_PER_WRITE
+        assert 0 < left[-2] - left[-1] <= directory_trim.FILES_PER_STEP
 
 
 @pytest.mark.parametrize("cap", [90_000, 110_000])

@@ -1,13 +1,14 @@
 """Drops what has outlived its own lifetime, and the least recently used beyond the size cap.
 
 No write may take longer in a larger store. So a pass over the store is spread over many writes,
-by any processes, and each examines only a few files. A pass that finds the store over its cap sets
+by any processes, in steps of a few files each. A pass that finds the store over its cap sets
 a cutoff time, and the next one evicts what was last used before that.
 """
 
 import bisect
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -29,8 +30,9 @@ from cachekit_plugins.stores.directory.directory_sidecars import Sidecars
 _STAMP = ".cachekit-size"  # It holds the size after the last pass plus what was written since.
 _PASS = ".cachekit-trim"  # It exists while a pass is under way.
 _OUR_PREFIXES = ("cachekit+", TEMPORARY_PREFIX, sidecars.PREFIX)
-FILES_PER_WRITE = 128
-_SECONDS_PER_WRITE = 0.25  # On a slow mount, a write examines fewer files.
+FILES_PER_STEP = 128
+_WRITES_PER_STEP = 4
+_SECONDS_PER_STEP = 0.25  # On a slow mount, a step examines fewer files.
 _PASS_EVERY_SECONDS = 86400
 _ABANDONED_AFTER_SECONDS = 3600
 _TRIM_TO = 0.8  # A trim goes down to this share of the cap, so that the next is many writes away.
@@ -84,6 +86,7 @@ class Trimmer:
         self._max_size = max_size
         self._unrecorded_lifetime = max(DEFAULT_TTL, ttl or math.inf)
         self._stamp, self._pass = (os.path.join(folder.root, name) for name in (_STAMP, _PASS))
+        self._writes = itertools.count()
         self._listing: tuple[tuple[float, str], list[str]] = ((0, ""), [])
 
     def after_write(self, size: int, ttl: int | None) -> None:
@@ -94,7 +97,8 @@ class Trimmer:
         total, now = total + size, time.time()
         current = self._load_pass()
         is_due = now - passed >= min(_PASS_EVERY_SECONDS, ttl or math.inf)
-        if current or is_due or total > self._max_size:
+        is_its_turn = next(self._writes) % _WRITES_PER_STEP == 0
+        if is_its_turn if current else (is_due or total > self._max_size):
             unrecorded = max(self._unrecorded_lifetime, ttl or math.inf)
             if (measured := self._step(current or _Pass(now), unrecorded)) is not None:
                 total, passed = measured, int(now)
@@ -118,9 +122,9 @@ class Trimmer:
     def _step(self, current: _Pass, unrecorded: float) -> int | None:
         """Examine the next files. Return the size of the store if that ends the pass."""
         sees_all, kept = not current.shard, []
-        give_up = time.monotonic() + _SECONDS_PER_WRITE
+        give_up = time.monotonic() + _SECONDS_PER_STEP
         for count, (shard, name) in enumerate(self._files_after(current)):
-            if count >= FILES_PER_WRITE or (count > 4 and time.monotonic() > give_up):
+            if count >= FILES_PER_STEP or (count > 4 and time.monotonic() > give_up):
                 self._save(current)
                 return None
             current.shard, current.name = shard, name
@@ -155,7 +159,7 @@ class Trimmer:
                 names = names_in(self._folder.root, shard)
                 self._listing = ((current.started, shard), names)
             start = bisect.bisect_right(names, at_name) if shard == at_shard else 0
-            yield from ((shard, name) for name in names[start : start + FILES_PER_WRITE + 1])
+            yield from ((shard, name) for name in names[start : start + FILES_PER_STEP + 1])
 
     def _examine(
         self, current: _Pass, shard: str, name: str, unrecorded: float
