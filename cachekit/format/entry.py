@@ -118,6 +118,7 @@ def _as_entry_error() -> Iterator[None]:
         ValueError,
         TypeError,
         OverflowError,
+        RecursionError,
         msgpack.UnpackException,
         payload.ZstdError,
     ) as error:
@@ -130,9 +131,10 @@ def _expect(reader: Any, field: str) -> None:
 
 
 def _read_to_seal(blob: bytes) -> tuple[Any, bytes]:
-    # Only a bounded prefix meets the parser, and no array is built from it.
+    # Only a bounded prefix meets the parser, which builds no long array from it. Pure-Python
+    # msgpack applies these limits to what it skips too.
     prefix = blob[: MAX_HEADER_BYTES + 256]
-    reader = msgpack.Unpacker(max_array_len=0, max_map_len=len(prefix), read_size=len(prefix) + 1)
+    reader = msgpack.Unpacker(max_array_len=256, max_map_len=len(prefix), read_size=len(prefix) + 1)
     reader.feed(prefix)
     field_count = reader.read_map_header()
     _expect(reader, "format")

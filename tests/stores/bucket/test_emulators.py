@@ -80,6 +80,10 @@ class TestAzure(Cloud):
 
 
 class TestGoogle(Cloud):
+    # This emulator ignores `ifGenerationMatch`, so it cannot show who wins a race.
+    test_members_added_at_once_all_survive = None
+    test_a_lease_has_one_holder_until_it_is_released = None
+
     @pytest.fixture
     def url(self, gcs_emulator, monkeypatch):
         # With this variable the library uses no credentials, and so looks for none.

@@ -2,6 +2,7 @@
 
 import os
 import time
+import types
 
 import pytest
 
@@ -39,6 +40,21 @@ def test_a_write_examines_few_files_and_the_next_process_goes_on(tmp_path, monke
         DirectoryStore(str(tmp_path), max_size=10**9).put(key(f"new {len(left)}"), b"", 60)
         left.append(sum(exist(DirectoryStore(str(tmp_path), max_size=10**9), range(1000))))
         assert 0 < left[-2] - left[-1] <= directory_trim.FILES_PER_STEP
+
+
+def test_a_miss_does_not_read_its_folder(tmp_path, monkeypatch):
+    fill_folder(tmp_path, map(key, range(1000)), b"old", used=time.time())
+    opened, real = [], os.scandir
+
+    def unreadable(path):
+        opened.append(path)
+        return types.SimpleNamespace(close=real(path).close)
+
+    with monkeypatch.context() as mount:
+        mount.setattr(os, "scandir", unreadable)
+        mount.delattr(os, "listdir")
+        found = exist(DirectoryStore(str(tmp_path), max_size=10**9), ["absent"])
+    assert found == [False] and opened
 
 
 @pytest.mark.parametrize("cap", [90_000, 110_000])

@@ -157,9 +157,10 @@ class Folder:
         folder = os.path.dirname(path)
         if not os.path.isdir(folder) and not (path != self.root and self._revalidate(folder)):
             return False
-        # NFS checks a folder for changes when it is opened.
-        with contextlib.suppress(OSError), os.scandir(folder) as items:
-            next(items, None)
+        # NFS checks a folder for changes when it is opened. Reading it would cost more, the more
+        # entries there are.
+        with contextlib.suppress(OSError):
+            os.scandir(folder).close()
         # FUSE looks up a name again when it is to be created. A link to a folder never is.
         with contextlib.suppress(OSError):
             os.link(os.sep, path)
