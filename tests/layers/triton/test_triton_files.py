@@ -19,7 +19,7 @@ def test_a_hand_written_kernel_is_built_once_for_each_target(machine):
     assert other.report["gfx90a"]["compiled"]
 
 
-def test_it_stands_aside_when_told_to_compile(machine, fill_store):
+def test_it_bypasses_the_cache_when_told_to_compile(machine, fill_store):
     fill_store("hand_written", "90")
     for setting in ("TRITON_ALWAYS_COMPILE", "TORCHINDUCTOR_FORCE_DISABLE_CACHES"):
         run = machine(**{setting: 1}).play("hand_written", "90")
