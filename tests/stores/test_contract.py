@@ -34,6 +34,7 @@ class TestValkey(StoreContract):
         return RedisStore(redis_url.parse(start_redis(program="valkey-server").url))
 
 
+@pytest.mark.usefixtures("patient_swaps")
 class TestS3(StoreContract):
     @pytest.fixture
     def store(self, bucket):

@@ -50,6 +50,7 @@ def gcs_emulator(tmp_path_factory):
     yield from run_emulator(tmp_path_factory.mktemp("gcs"), "gcp-storage-emulator", *options)
 
 
+@pytest.mark.usefixtures("patient_swaps")
 class Cloud(StoreContract):
     @pytest.fixture
     def store(self, url):
