@@ -112,6 +112,7 @@ class RemoteStore:
         try:
             return call(self._opened())
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+            self.write_allowance = None  # Whoever sees the outage must not take this for stuck.
             raise self.fail(self._as_fault(error)) from None
         finally:
             self.write_allowance = None

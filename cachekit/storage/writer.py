@@ -96,7 +96,7 @@ class Writer:
         """Wait for the queue, but not for a stuck store. Return whether no upload is left in it."""
         give_up = time.monotonic() + seconds
         allowance, clock = None, StoreClock()
-        while self._has_work() and not self._remote.outage and time.monotonic() < give_up:
+        while self._is_worth_waiting_for() and time.monotonic() < give_up:
             if allowance is not self._remote.write_allowance:
                 allowance, clock = self._remote.write_allowance, StoreClock()
             if allowance and clock.seconds > allowance[0]:
@@ -128,14 +128,18 @@ class Writer:
             self._deferred_until = time.monotonic() + _LONGEST_DEFERRAL_SECONDS
         self._deferred.append(job)
 
-    def _has_work(self) -> bool:
-        """Once the queue is empty, the deferred jobs join it, with all refreshes in one run."""
+    def _is_worth_waiting_for(self) -> bool:
+        """In an outage, a thread that is not stuck in a write gives up its jobs at once."""
         with self._changed:
-            if self._deferred and not self._queue:
-                self._queue += sorted(self._deferred, key=lambda job: not isinstance(job, Refresh))
-                self._deferred.clear()
-                self._changed.notify_all()
-            return bool(self._queue)
+            self._release_deferred()
+            return bool(self._queue) and not (self._remote.outage and self._remote.write_allowance)
+
+    def _release_deferred(self) -> None:
+        """Once the queue is empty, the deferred jobs join it, with all refreshes in one run."""
+        if self._deferred and not self._queue:
+            self._queue += sorted(self._deferred, key=lambda job: not isinstance(job, Refresh))
+            self._deferred.clear()
+            self._changed.notify_all()
 
     def _run(self) -> None:
         while batch := self._next_batch():
@@ -165,7 +169,7 @@ class Writer:
             while not (self._queue or self._closed):
                 left = self._deferred_until - time.monotonic() if self._deferred else None
                 if left is not None and left <= 0:
-                    self._has_work()
+                    self._release_deferred()
                 else:
                     self._changed.wait(left)
             most = hints.MAX_MANIFEST_MEMBERS if self._remote.batches_hints else _TOUCH_BATCH

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ import cachekit
 from cachekit.storage import breaker, remote
 from scripts import store_faults
 from scripts.faulty_link import FaultyLink
-from scripts.redis_server import wait_until
+from scripts.redis_server import free_port, wait_until
 from tests.helpers import FILES, counters, key_of, load, save
 
 CAUSE_AND_REMEDY = {
@@ -65,6 +66,16 @@ def test_strict_mode_raises(fault, server, new_cache):
         cache = new_cache(url, strict=True, timeout=0.5 if fault == "silent" else None)
         with pytest.raises(cachekit.CachekitError, match=CAUSE_AND_REMEDY[fault][0]):
             (load if fault in store_faults.UNUSABLE else save)(cache)
+
+
+def test_a_lost_upload_is_reported_once_however_slowly_it_is_given_up(new_cache):
+    class SlowListener:
+        @cachekit.hookimpl
+        def cachekit_event(self, event):
+            time.sleep(0.1)
+
+    cache = new_cache(f"127.0.0.1:{free_port()}", extra_plugins=[SlowListener()])
+    assert [save(cache), cache.flush()] == [False, True]
 
 
 def test_a_silent_store_is_waited_for_once(server, new_cache):
