@@ -50,6 +50,10 @@ EDITS = {
     "module's weights": "m = torch.nn.PReLU(init=EDIT)\ndef f(x): return m(x)",
     "dtype": "D = [0, 0, torch.half, torch.float][EDIT]\ndef f(x): return x.to(D)",
     "torch function": "g = [0, 0, torch.sin, torch.cos][EDIT]\ndef f(x): return g(x)",
+    "missing module": "m = [0, 0, None, helpers][EDIT]\ndef f(x): return x if m is None else -x",
+    "probe of a module": "helpers.nEDIT = 1\ndef f(x): return hasattr(helpers, 'n2')",
+    "torch's enum": "S = torch._C._SDPBackend\ndef f(x): return S.MATH, EDIT",
+    "operators": "aten = torch.ops.aten\ndef f(x, ops=aten): return ops.mul(x, EDIT)",
     "annotation": "def g(x: EDIT): pass\ndef f(): return g.__annotations__['x']",
     "type hints": "import typing\nclass C: n: EDIT\ndef f(): return typing.get_type_hints(C)",
     "docstring": "class C: 'EDIT'\ndef f(): return int(C.__doc__)",
@@ -91,6 +95,11 @@ def test_a_value_that_is_hung_on_a_librarys_object_counts(owner, read, monkeypat
 def test_a_logger_that_is_looked_up_as_the_code_runs_is_not_accounted_for():
     with pytest.raises(Unaccounted, match=r"logging\.getLogger"):
         digest_of("import logging\ndef f(x): return x * logging.getLogger().level")
+
+
+def test_a_module_that_is_passed_on_is_not_accounted_for():
+    with pytest.raises(Unaccounted, match="user_helpers as a value"):
+        digest_of("def f(name): return hasattr(helpers, name)")
 
 
 def test_what_the_code_does_not_name_does_not_count():

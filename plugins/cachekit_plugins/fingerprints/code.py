@@ -10,8 +10,9 @@ shares nothing that depends on the object.
 import builtins
 import functools
 import hashlib
-import importlib
+import importlib.util
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ from cachekit.provisional import describe
 from cachekit_plugins.fingerprints import (
     distributed,
     gpu,
+    host,
     instances,
     libraries,
     on_request,
@@ -46,6 +48,8 @@ _GPU_QUESTIONS = tuple(
     f"torch.cuda.{name}"
     for name in ("get_device_capability", "get_device_name", "is_available", "is_bf16_supported")
 )
+_CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
+_OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
 _MISSING = "(not defined)"
 
 
@@ -118,6 +122,8 @@ def _parts(obj: Any) -> Iterator[Any]:
         yield from _class_parts(obj)
     elif issubclass(kind, _NATIVE_FUNCTIONS):
         yield from _native_function_parts(obj)
+    elif issubclass(kind, types.ModuleType) and obj.__name__ in _OPERATORS_OF_TORCH:
+        yield obj.__name__
     elif issubclass(kind, types.ModuleType):
         # Any of its attributes might be read, and none of them is named.
         raise Unaccounted(f"the module {obj.__name__} as a value")
@@ -162,6 +168,12 @@ def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: R
         value = closure.get(root, _MISSING)
     while attributes and isinstance(value, types.ModuleType):
         value = _attribute(value, attributes.pop(0))
+    if isinstance(value, types.ModuleType) and reference.only_presence:
+        return "a module"
+    if isinstance(value, types.ModuleType) and reference.probed:
+        return _attribute(value, reference.probed) is not _MISSING
+    if value is importlib.util.find_spec and reference.literal and "." not in reference.literal:
+        return ["installed", importlib.util.find_spec(reference.literal) is not None]
     is_variable = value is os.getenv or (value is os.environ and attributes in ([], ["get"]))
     if is_variable and reference.literal is not None:
         return ["variable", os.environ.get(reference.literal)]
@@ -184,6 +196,10 @@ def _library_parts(name: str) -> Iterator[Any]:
         yield distributed.placement()
     elif name in _GPU_QUESTIONS:
         yield gpu.model_facts()
+    elif _CPU_QUESTIONS.fullmatch(name):
+        yield host.cpu_flags()
+    elif name == "torch.utils._triton.has_triton":
+        yield sys.modules["torch.utils._triton"].has_triton()
     elif not libraries.is_self_contained(name):
         raise Unaccounted(name)
 
@@ -235,7 +251,9 @@ def _class_parts(cls: type) -> Iterator[Any]:
     members = {
         member: value for member, value in vars(cls).items() if member not in _CLASS_BOOKKEEPING
     }
-    if libraries.is_library_class(cls):
+    if "__entries" in members and libraries.is_library(str(cls.__module__)):
+        yield name  # It is one of torch's enums in C++.
+    elif libraries.is_library_class(cls):
         yield from _library_parts(name)
         yield from _patched_members(cls)
     else:

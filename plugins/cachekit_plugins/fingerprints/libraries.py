@@ -37,7 +37,7 @@ _SELF_CONTAINED = re.compile(
     | torch\.(_library|_meta_registrations|_ops|_prims|_prims_common|_refs|_subclasses|_tensor)\..*
     | torch\.utils\.(_contextlib|_mode_utils|_ordered_set|_python_dispatch|_pytree|checkpoint)\..*
     | torch\.(_compile|_dynamo\.(eval_frame|external_utils)|utils\._sympy)\..*
-    | torch\.(compiler|jit\._trace)\.is_\w+ | torch\.cuda\.device
+    | torch\.(compiler|jit\._trace)\.is_\w+ | torch\.cuda\.device | torch\.torch_version\..*
     """,
     re.VERBOSE,
 )

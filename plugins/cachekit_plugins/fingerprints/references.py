@@ -28,6 +28,8 @@ class Reference(NamedTuple):
     attributes: tuple[str, ...]
     only_membership: bool  # It is the right side of `in`, so its order does not count.
     literal: str | None  # It is at once called or indexed with this string.
+    only_presence: bool  # It is only compared with None.
+    probed: str | None  # It is only asked, by `hasattr`, whether it has this attribute.
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -63,10 +65,13 @@ def references(code: types.CodeType) -> list[Reference]:
             count = next((n for n, later in enumerate(after) if later.opname not in _ATTRIBUTES), 0)
             taken, use = tuple(later.argval for later in after[:count]), after[count : count + 4]
             is_membership = bool(use) and use[0].opname == "CONTAINS_OP"
-            found += [
-                Reference(root, is_global, path + taken, is_membership, _literal(use))
-                for root, path in roots
-            ]
+            uses = (
+                is_membership,
+                _literal(use),
+                _tests_for_none(use),
+                _probed(steps[index - 1], use),
+            )
+            found += [Reference(root, is_global, path + taken, *uses) for root, path in roots]
     return found
 
 
@@ -125,6 +130,24 @@ def _imported_names(
                 if not names_left:
                     break
     return bound
+
+
+def _tests_for_none(use: Sequence[dis.Instruction]) -> bool:
+    names = [step.opname for step in use[:2]]
+    if names == ["LOAD_CONST", "IS_OP"]:
+        return use[0].argval is None
+    return bool(names) and names[0].startswith("POP_JUMP") and names[0].endswith("_NONE")
+
+
+def _probed(before: dis.Instruction, use: Sequence[dis.Instruction]) -> str | None:
+    if before.opname not in _GLOBALS or before.argval != "hasattr" or len(use) < 2:
+        return None
+    is_literal = use[0].opname in _CONSTANTS and type(use[0].argval) is str
+    return (
+        use[0].argval
+        if is_literal and use[1].opname.startswith("CALL") and use[1].arg == 2
+        else None
+    )
 
 
 def _literal(use: Sequence[dis.Instruction]) -> str | None:
