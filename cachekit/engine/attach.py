@@ -84,7 +84,7 @@ class AttachedLayers:
 
     def _fail(self, name: str, cause: str) -> None:
         if names := self._turn_off(name, cause):
-            text = f"turned off {', '.join(names)}, which cannot work with this torch or Triton"
+            text = f"turned off {', '.join(names)}, which cannot work with what is installed"
             self._cache.emit(Event("fault", reason="layer_off", detail=f"{text}: {cause}"))
             warn_once(f"layer {name}", f"{text}: {cause}. A newer cachekit may support it.")
 

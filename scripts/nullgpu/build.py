@@ -48,9 +48,15 @@ def environment(devices: str = "90") -> dict[str, str]:
     }
 
 
+def _vllms_libraries() -> list[Path]:
+    vllm = _package("vllm")
+    return sorted(vllm.rglob("*.so")) if vllm else []
+
+
 def _every_function(torch: Path) -> list[str]:
-    """All of the driver, and what torch takes from the runtime, cuBLAS and NVML."""
-    listing = ["nm", "--dynamic", "--undefined-only", *map(str, torch.glob("lib/*.so"))]
+    """All of the driver, and what torch and vLLM take from the runtime, cuBLAS and NVML."""
+    libraries = [*torch.glob("lib/*.so"), *_vllms_libraries()]
+    listing = ["nm", "--dynamic", "--undefined-only", *map(str, libraries)]
     linked = subprocess.run(listing, capture_output=True, text=True, check=True).stdout
     declared = "".join((folder / "cuda.h").read_text("latin-1") for folder in _headers())
     loaded = (torch / "include/c10/cuda/driver_api.h").read_text()
@@ -69,6 +75,7 @@ def _built() -> Path:
     assert torch is not None
     inputs = [*sorted(_SOURCES.iterdir()), Path(__file__), torch / "version.py"]
     digest = hashlib.sha256(b"".join(bytes(path) + path.read_bytes() for path in inputs))
+    digest.update(b"".join(map(bytes, _vllms_libraries())))
     folder = _BUILDS / digest.hexdigest()[:16]
     if not (folder / _LIBRARY).exists():
         folder.mkdir(parents=True, exist_ok=True)

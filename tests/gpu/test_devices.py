@@ -23,6 +23,16 @@ def test_a_second_device_builds_and_benchmarks_nothing(two_gpu_machine):
     assert set(second.report["contexts"]) <= {1}
 
 
+def test_with_compile_on_one_rank_a_graph_serves_every_device(two_gpu_machine):
+    if not hasattr(pytest.importorskip("torch.compiler.config"), "compile_on_one_rank"):
+        pytest.skip("this torch has no compile_on_one_rank")
+    cases = ["one rank", "one rank, CUDA graphs"]
+    first, second = (two_gpu_machine(DEVICE=n).play("on_gpu", *cases) for n in "01")
+    assert counts(second, "graphs compiled") == {"one rank, CUDA graphs": 1}
+    assert builds(second) == second.warnings == [] and set(second.report["contexts"]) <= {1}
+    assert launches(second, without=["device"]) == launches(first, without=["device"])
+
+
 def test_another_model_of_gpu_takes_nothing(null_machine):
     null_machine(devices="90").play("on_gpu", "pointwise")
     other = null_machine(devices="80").play("on_gpu", "pointwise")

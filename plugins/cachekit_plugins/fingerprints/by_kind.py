@@ -13,6 +13,7 @@ _TUNED = (toolchain.torch_facts, gpu.tuning_facts)
 _BY_KIND: dict[str, tuple[Callable[[], Facts], ...]] = {
     "host": (host.platform_facts, host.cpu_flags),
     "cpp": (*_NATIVE, toolchain.cpp_build_facts),
+    "aoti": (*_NATIVE, toolchain.aoti_build_facts),
     "isa_probe": _NATIVE,
     "triton_module": (host.platform_facts, toolchain.triton_facts),
     "kernel": (

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from cachekit import digest
@@ -36,13 +37,19 @@ def torch_facts() -> dict[str, str]:
     }
 
 
-def cpp_build_facts() -> dict[str, str]:
+def cpp_build_facts(left_out: Collection[str] = ()) -> dict[str, str]:
     from torch._inductor import config
 
     # The compiler is left out, since a reader may have none.
-    names = {name for name in live_settings(config) if name.startswith(_CPP_CONFIG)} - {"cpp.cxx"}
+    names = {name for name in live_settings(config) if name.startswith(_CPP_CONFIG)}
+    names -= {"cpp.cxx", *left_out}
     settings = [f"{name}={getattr(config, name)!r}" for name in sorted(names)]
     return {"cpp_config": digest(*settings), **set_variables(_CPP_VARIABLES)}
+
+
+def aoti_build_facts() -> dict[str, str]:
+    """torch writes its metadata beside the library, and adds to that setting as it compiles."""
+    return cpp_build_facts(left_out=("aot_inductor.metadata", "aot_inductor.output_path"))
 
 
 def triton_facts() -> dict[str, str]:

@@ -15,13 +15,15 @@ def _layers_of(*modules: ModuleType) -> list[Layer]:
 
 @hookimpl
 def cachekit_layers() -> list[Layer]:
-    from cachekit_plugins.layers.cpp import cpp_kernels, isa_probes
+    from cachekit_plugins.layers.cpp import aoti, cpp_kernels, isa_probes
     from cachekit_plugins.layers.graphs import (
         audit,
+        autograd_functions,
         bundles,
         compile_leases,
         graph_cache,
         graph_keys,
+        meshes,
         shape_profiles,
     )
     from cachekit_plugins.layers.safety import (
@@ -52,15 +54,16 @@ def cachekit_layers() -> list[Layer]:
         timings,
         triton_autotune,
     )
+    from cachekit_plugins.layers.vllm import compiled_models
 
     # Where two layers wrap one function, the later one is called first.
     return [
         *_layers_of(torch_redis, privacy, workers, folder_trust, rank_reads, idle_workers),
-        *_layers_of(graph_keys, hashing, bundles, cpp_kernels, cpp_header, isa_probes),
-        *_layers_of(audit, graph_cache, compile_leases, shape_profiles),
+        *_layers_of(graph_keys, hashing, bundles, cpp_kernels, cpp_header, isa_probes, aoti),
+        *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
-        *_layers_of(inductor_import, key_listing, graph_breaks),
+        *_layers_of(compiled_models, inductor_import, key_listing, graph_breaks),
     ]
 
 

@@ -16,6 +16,8 @@ struct CUctx_st {
   bool is_open;
 };
 
+enum { NVML_INVALID_ARGUMENT = 2 };
+
 static struct CUctx_st contexts[MOST_DEVICES];
 static int device_count;
 static __thread CUcontext active;
@@ -62,7 +64,30 @@ CUresult cuDriverGetVersion(int *version) { return answer(version, CUDA_VERSION)
 cudaError_t cudaDriverGetVersion(int *version) { return answer(version, CUDA_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int *version) { return answer(version, CUDA_VERSION); }
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return answer(can, false); }
+
+/* NVML answers without starting CUDA, which is why vLLM asks it. */
+static void name_of(const Model *model, char *name, size_t size) {
+  /* The name is in every key of a GPU, so nothing that is timed here can reach a real card. */
+  snprintf(name, size, "cachekit null GPU sm_%d", model->architecture);
+}
 int nvmlDeviceGetCount_v2(int *count) { return answer(count, device_count); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, CUcontext *device) {
+  if (index >= device_count) return NVML_INVALID_ARGUMENT;
+  *device = &contexts[index];
+  return 0;
+}
+int nvmlDeviceGetName(CUcontext device, char *name, unsigned size) {
+  name_of(device->model, name, size);
+  return 0;
+}
+int nvmlDeviceGetCudaComputeCapability(CUcontext device, int *major, int *minor) {
+  *major = device->model->architecture / 10;
+  return answer(minor, device->model->architecture % 10);
+}
+int nvmlDeviceGetMemoryInfo(CUcontext device, size_t total_free_used[3]) {
+  memcpy(total_free_used, (size_t[]){DEVICE_BYTES, DEVICE_BYTES, 0}, 3 * sizeof(size_t));
+  return 0;
+}
 
 /* torch lists a device's other processes when it runs out of memory. */
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **device) { return 0; }
@@ -140,8 +165,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
       .cooperativeLaunch = true,
       .pciBusID = device + 1,
   };
-  /* The name is in every key of a GPU, so nothing that is timed here can reach a real card. */
-  sprintf(properties->name, "cachekit null GPU sm_%d", model->architecture);
+  name_of(model, properties->name, sizeof properties->name);
   uint64_t serial_number = hash_variable(device, "HOME");
   memcpy(properties->uuid.bytes, &serial_number, sizeof serial_number);
   return cudaSuccess;

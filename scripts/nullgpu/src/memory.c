@@ -52,6 +52,11 @@ cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
   return allocate(address, bytes, PINNED);
 }
 
+cudaError_t cudaHostGetDevicePointer(void **address, void *pinned, unsigned flags) {
+  *address = pinned;
+  return is_in(PINNED, pinned) ? cudaSuccess : refuse(cudaErrorInvalidValue, "it is not pinned");
+}
+
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
   CHECK(open_context());
   *available = *total = DEVICE_BYTES;
@@ -89,7 +94,10 @@ cudaError_t cudaMemsetAsync(void *target, int byte, size_t bytes, cudaStream_t s
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const void *address) {
   *found = (struct cudaPointerAttributes){.device = device_holding(address)};
   if (is_in(ADDRESSES, address)) found->type = cudaMemoryTypeDevice;
-  if (is_in(PINNED, address)) found->type = cudaMemoryTypeHost;
+  if (is_in(PINNED, address)) {
+    found->type = cudaMemoryTypeHost;
+    found->device = device_holding((char *)address - PINNED * PART_BYTES);
+  }
   return cudaSuccess;
 }
 

@@ -11,10 +11,11 @@ from typing import Any
 from cachekit import Cache, Event, Key, Layer, Miss, SeamMismatch, Seams, digest_facts, provisional
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import overrides
+from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.toolchain import torch_release
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
-from cachekit_plugins.layers.graphs import graph_inputs
+from cachekit_plugins.layers.graphs import graph_inputs, one_rank
 from cachekit_plugins.layers.graphs.graph_checks import guards_are_skipped
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
@@ -30,6 +31,7 @@ class GraphRecord:
     start: CompileStart | None = None
     unaccounted: str = ""  # This names the code that could not be fingerprinted.
     unshared: str = ""  # This says why the finished graph cannot be shared.
+    is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
     name: str = ""
     family: str = ""
     inputs: dict[str, str] = field(default_factory=dict)
@@ -87,6 +89,9 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         facts = cache.facts(kind, subject)
         if kind == "aot":
             facts |= overrides.of_decompositions(details.aot_config.decompositions)
+        is_portable = kind == "fx" and one_rank.is_portable(subject, details)
+        if is_portable and CURRENT_DEVICE in facts:
+            facts[CURRENT_DEVICE] = "0"
         start = CompileStart(cache, subject, is_backward=bool(details.fx_kwargs.get("is_backward")))
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
         if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
@@ -98,7 +103,7 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         facts["signer"] = cache.signer
     if guards_are_skipped():
         facts["guards"] = "skipped"
-    return GraphRecord(facts, start)
+    return GraphRecord(facts, start, is_for_any_gpu=is_portable)
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
@@ -129,6 +134,13 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             _remember(cache, key_info[0])
         return key_info, cache_info
 
+    def dumps(original: Any, self: Any, obj: Any) -> Any:
+        latest = _details.get()
+        if latest and latest[1] is obj and latest[0].is_for_any_gpu:
+            self._device_id_agnostic = True
+        return original(self, obj)
+
+    seams.wrap(codecache.FxGraphCachePickler, "dumps", dumps)
     seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
     seams.wrap(codecache.FxGraphCache, "prepare_key", prepare_key)
 

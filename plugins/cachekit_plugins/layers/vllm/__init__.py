@@ -1,0 +1,1 @@
+"""What vLLM saves for itself. These layers do nothing until vLLM is imported."""
