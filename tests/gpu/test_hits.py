@@ -48,21 +48,26 @@ def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, g
 
 def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
     """From an H100 on, the first attention rewrites a setting that is in later graphs' keys."""
-    served = [
+    cases = [
         "reduction",
         "attention",
         "training",
         "multi_kernel",
         "user kernel",
         "scalar on the CPU",
+        *("dynamic shapes", "flex_attention", "optimizer"),
+        *("reduce-overhead", "reduce-overhead training", "max-autotune", "fixed address"),
     ]
-    cases = [*served, "reduce-overhead"]
     writer, reader = (gpu_machine(CACHEKIT_TRACES=1).play("on_gpu", *cases) for _ in range(2))
     assert_warm(reader, writer)
     assert list(counts(writer, "calls traced")) == cases
-    assert list(counts(reader, "calls traced")) == ["reduce-overhead"]
-    assert reader.count("trace", "skip_reasons") == {"cuda_graphs": 1}
-    assert counts(reader, "graphs compiled") == {}
+    assert counts(reader, "calls traced") == counts(reader, "graphs compiled") == {}
+    for name in cases[-4:] if not real_devices() else ():
+        assert "replay" in [launch["event"] for launch in launches(reader)[name]], name
+
+    edits = ["flex_attention", "fixed address"]
+    edited = gpu_machine(CACHEKIT_TRACES=1, EDITED=1).play("on_gpu", *edits)
+    assert list(counts(edited, "calls traced")) == edits
 
 
 def test_cpp_wrapper(gpu_machine):

@@ -1,8 +1,7 @@
 """Under torchrun: DDP steps on gloo, with each rank's store chosen step by step.
 
 Each argument is one step: a URL for each rank, with commas between. "sync" makes the ranks agree
-on their partitioning, which is a collective inside the compiler. "whole" keeps Dynamo from
-splitting the graph.
+on their partitioning, which is a collective inside the compiler.
 """
 
 import copy
@@ -35,7 +34,7 @@ def of_each_rank(value):
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-steps, traced, refusals = [], [], []
+steps = []
 for step in sys.argv[1:]:
     urls = step.split(",")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
@@ -43,7 +42,6 @@ for step in sys.argv[1:]:
     counters.clear()
     cachekit.enable(urls[rank])
 
-    torch._dynamo.config.optimize_ddp = "whole" not in urls
     torch.manual_seed(0)
     model = Model()
     reference, batches = copy.deepcopy(model), torch.randn(2, 4, 8)
@@ -57,8 +55,6 @@ for step in sys.argv[1:]:
 
     cachekit.flush()
     steps.append(of_each_rank(counters["inductor"]["fxgraph_cache_hit"]))
-    traced.append(of_each_rank(counters["stats"]["calls_captured"] > 0))
-    refusals.append(cachekit.stats()["skip_reasons"])
 if rank == 0:
-    report(fx_hits=steps, traced=traced, refusals=refusals)
+    report(fx_hits=steps)
 dist.destroy_process_group()

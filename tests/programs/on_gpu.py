@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from gpu_steps import check, events, measure
 from probe import report
+from torch._dynamo.utils import counters
 from torch.nn.attention.flex_attention import flex_attention
 
 torch.cuda.set_device(int(os.environ.get("DEVICE", 0)))
@@ -34,8 +35,8 @@ def compare(function, *inputs, expected=None, tolerance=1e-2, **options):
     )
 
 
-def compare_gradients(model, loss_of):
-    reference, compiled = copy.deepcopy(model), torch.compile(model)
+def compare_gradients(model, loss_of, **options):
+    reference, compiled = copy.deepcopy(model), torch.compile(model, **options)
 
     def gradients(module):
         module.zero_grad()
@@ -69,9 +70,49 @@ def attention():
 
 def flex():
     def attend(q):
-        return flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score + (j - i) / 64)
+        return flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score + (j - i) / slope)
 
-    return compare(attend, HEADS)
+    slope = 32 if "EDITED" in os.environ else 64
+    compiled = torch.compile(attend)
+    return check(lambda: compiled(HEADS), lambda: untraced(attend, HEADS), 1e-2, q=HEADS)
+
+
+def untraced(function, *inputs):
+    """In eager, `flex_attention` has Dynamo trace its callbacks, which is none of ours."""
+    before = counters["stats"]["calls_captured"]
+    result = function(*inputs)
+    counters["stats"]["calls_captured"] = before
+    return result
+
+
+def graphed_training():
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 32), torch.nn.Softplus()).cuda()
+    return compare_gradients(model, lambda module: module(X).mean(), mode="reduce-overhead")
+
+
+def fixed_address():
+    """CUDA graphs take a graph that changes its input only if that input stays where it is."""
+    total, reference = (torch.zeros(256, 256).cuda() for _ in range(2))
+    if "EDITED" not in os.environ:
+        torch._dynamo.mark_static_address(total)
+    compiled = torch.compile(lambda t: t.add_(HALF.sign()) * 7, mode="reduce-overhead")
+    return check(lambda: compiled(total), lambda: reference.add_(HALF.sign()) * 7, total=total)
+
+
+def for_any_gpu(**options):
+    with torch.compiler.config.patch(compile_on_one_rank=True):
+        return compare(lambda x: x.asinh() + torch.ones(256, device="cuda"), HALF, **options)
+
+
+def optimizer():
+    def stepper(wrap):
+        weight = torch.nn.Parameter(X[:8].clone())
+        weight.grad = X[8:16].clone()
+        step = wrap(torch.optim.AdamW([weight]).step)
+        return weight, lambda: step() or weight
+
+    (weight, compiled), (_, eager) = stepper(torch.compile), stepper(lambda step: step)
+    return check(compiled, eager, weight=weight)
 
 
 def memory_pool():
@@ -106,6 +147,11 @@ CASES = {
     "flex_attention": flex,
     "scalar on the CPU": lambda: compare(lambda x, k: x.exp() * k, HALF, torch.tensor(3.0)),
     "reduce-overhead": lambda: compare(lambda x: x.cos() - 3, HALF, mode="reduce-overhead"),
+    "reduce-overhead training": graphed_training,
+    "fixed address": fixed_address,
+    "optimizer": optimizer,
+    "one rank": for_any_gpu,
+    "one rank, CUDA graphs": lambda: for_any_gpu(mode="reduce-overhead"),
     "memory pool": memory_pool,
     "cpp_wrapper": lambda: compare(lambda x: x.abs() + 5, HALF, options={"cpp_wrapper": True}),
     "max-autotune": lambda: compare(

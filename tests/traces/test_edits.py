@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.playing import before_and_after, was_served
-from tests.traces import generated_edits, trace_programs, unguarded
+from tests.traces import generated_edits, stack_programs, trace_programs, unguarded
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
 
@@ -21,6 +21,10 @@ def test_an_edit_that_changes_the_result_is_never_served_stale(machine, half):
     assert_each_edit_counts(
         before_and_after(machine, dict(list(trace_programs.CHANGE_THE_RESULT.items())[half::2]))
     )
+
+
+def test_what_real_stacks_do_is_served_and_never_stale(machine):
+    assert_each_edit_counts(before_and_after(machine, stack_programs.PROGRAMS))
 
 
 def test_what_dynamo_leaves_unguarded_is_seen_or_refused(machine):

@@ -281,10 +281,6 @@ REFUSED = {
         "other_backend",
         "OPTIONS = {'backend': 'eager'}\nf = lambda x: x * <<2|3>>",
     ),
-    "CUDA graphs": (
-        "cuda_graphs",
-        "OPTIONS = {'mode': 'reduce-overhead'}\nf = lambda x: x * <<2|3>>",
-    ),
     "guard filter": (
         "special_mode",
         "OPTIONS = {'options': {'guard_filter_fn': lambda all: [True] * len(all)}}\nf = lambda x: x * <<2|3>>",
@@ -293,17 +289,24 @@ REFUSED = {
         "switched_off",
         "OPTIONS = {'options': {'fx_graph_remote_cache': False}}\nf = lambda x: x * <<2|3>>",
     ),
-    "tensor subclass": (
+    "plain tensor subclass": (
         "special_input",
-        "from torch.testing._internal.two_tensor import TwoTensor\nf = lambda x: x * <<2|3>>\ndef run(f): return f(TwoTensor(X, X + 1)).b",
+        "torch._inductor.config.fallback_by_default = False\nclass T(torch.Tensor): pass\ndef f(x): return x[: <<1|2>>]\ndef run(f): return f(X.as_subclass(T))",
     ),
     "random numbers": (
         "unportable_global",
         "import random\nf = lambda x: x * <<2|3>> + random.randint(1, 1)",
     ),
     "no backward": ("uncached_graph", MODEL + "f.requires_grad_().scale = <<2.0|3.0>>"),
-    "static address": (
-        "special_input|opaque_object",
-        "W = X * <<2|3>>\ntorch._dynamo.mark_static_address(W, guard=True)\nf = lambda x: x * W",
+    "optimizer's own _init_group": (
+        "uncovered_code",
+        """
+class Own(torch.optim.SGD):
+    def _init_group(self, *lists): return super()._init_group(*lists)
+def f(optimizer): optimizer.step()
+def run(f):
+    weight = nn.Parameter(X.clone()); weight.grad = X.cos()
+    f(Own([weight], <<0.1|0.2>>))
+    return weight""",
     ),
 }

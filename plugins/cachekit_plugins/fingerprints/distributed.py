@@ -47,7 +47,16 @@ def facts(nodes: Sequence[Any], values: Sequence[Any]) -> dict[str, str]:
 
 def is_group_or_mesh(value: Any) -> bool:
     names = ("ProcessGroup", "DeviceMesh")
-    return any(cls.__name__ in names for cls in type(value).__mro__) and _is_placed(value)
+    return any(cls.__name__ in names for cls in type(_real(value)).__mro__) and _is_placed(value)
+
+
+def is_dtensor_spec(value: Any) -> bool:
+    return type(value).__name__ == "DTensorSpec" and _is_placed(value)
+
+
+def is_placement(value: Any) -> bool:
+    """Whether it is one of torch's own, such as `Shard(0)`."""
+    return type(value).__module__ == "torch.distributed.tensor.placement_types"
 
 
 def describe_group_or_mesh(group_or_mesh: Any) -> str:

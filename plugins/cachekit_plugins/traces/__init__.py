@@ -1,5 +1,6 @@
 """The opt-in `traces` layer, which skips Dynamo's tracing. Nothing outside this folder uses it."""
 
+import sys
 from types import ModuleType
 
 from cachekit import Cache, Layer, Seams, hookimpl
@@ -17,6 +18,13 @@ def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> 
         from cachekit_plugins.traces import storing
 
         storing.attach(cache, autograd_cache, seams)
+
+
+@hookimpl
+def cachekit_fingerprint(kind: str, subject: object) -> dict[str, str]:
+    # Only this layer makes a key for a part of a graph that DDP has split, once it is attached.
+    ddp = sys.modules.get(f"{__name__}.ddp")
+    return {ddp.PART_FACT: "yes"} if kind == "aot" and ddp and ddp.is_compiling_a_part() else {}
 
 
 @hookimpl

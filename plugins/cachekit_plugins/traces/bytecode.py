@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.traces import addresses, pickling
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.description import Description
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal

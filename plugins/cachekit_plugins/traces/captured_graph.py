@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from cachekit import Cache, Miss
-from cachekit.provisional import describe
+from cachekit import Cache
 from cachekit_plugins.fingerprints import custom_ops, distributed, extensions
 from cachekit_plugins.fingerprints.graph_facts import (
     GraphSubject,
@@ -18,8 +16,7 @@ from cachekit_plugins.fingerprints.graph_facts import (
     working_devices,
 )
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
-from cachekit_plugins.layers.graphs import graph_loading
-from cachekit_plugins.traces import configs
+from cachekit_plugins.traces import configs, ddp
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
@@ -32,6 +29,7 @@ class Outline:
     devices: list[str]
     custom_ops: list[str]
     attends: bool = False
+    is_distributed: bool = False  # It has a collective, a mesh or a DTensor.
 
 
 @dataclasses.dataclass
@@ -41,29 +39,35 @@ class CapturedGraph:
     outline: Outline
     kernels: list[Any]
     text: str
-    torch_keys: list[str] = dataclasses.field(default_factory=list)
-    entry: Any = None  # This is set once torch has loaded or saved the entry.
+    held: tuple[Any, ...]  # These are the sources of the tensors that it holds.
+    inputs: tuple[Any, ...]  # These are the sources of its inputs, with None for all but tensors.
+    bypasses_subclasses: bool
+    split: ddp.Split | None = None
+    torch_keys: list[str] = dataclasses.field(default_factory=list)  # There is one for each part.
+    # An entry is added once torch has loaded or saved it.
+    entries: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     @property
-    def torch_key(self) -> str | None:
-        return self.torch_keys[0] if len(self.torch_keys) == 1 else None
+    def has_its_keys(self) -> bool:
+        return len(self.torch_keys) == (len(self.split.parts) if self.split else 1)
+
+    @property
+    def is_stored(self) -> bool:
+        keys = self.torch_keys
+        return all(len(self.entries.get(key, ())) >= keys.count(key) for key in keys)
 
 
 def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     """Refuses a graph that means more than the traced code says."""
-    if (
-        getattr(output, "torch_function_subclass_inlined", False)
-        or output.shape_env.specializations
-    ):
+    if output.shape_env.specializations:
         raise UncacheableTrace(
-            BypassReason.SPECIAL_MODE, "Dynamo puts a wrapper of its own around the graph"
+            BypassReason.SPECIAL_MODE, "Dynamo compiles it again for some of its sizes"
         )
-    for value in inputs:
-        is_tensor = isinstance(value, torch.Tensor)
-        if type(value) not in _PLAIN_INPUTS or (is_tensor and value.layout is not torch.strided):
-            raise UncacheableTrace(
-                BypassReason.SPECIAL_INPUT, f"its graph takes a {type(value).__qualname__}"
-            )
+    if graph_module.meta.get("cudagraph_annotation"):
+        raise UncacheableTrace(BypassReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs")
+    held = _held_tensors(output, graph_module)
+    for value in (*held.values(), *inputs):
+        _require_known_input(value)
     for module in graph_module.modules():
         if "_checkpoint_context_fn" in getattr(module, "meta", ()):
             raise UncacheableTrace(
@@ -71,18 +75,55 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
             )
     nodes = list(nodes_of(graph_module))
     for node in nodes:
-        _require_plain(node)
-    tensors = [value for value in values_of(inputs, nodes) if isinstance(value, torch.Tensor)]
+        if not (node.op == "get_attr" and node.graph is graph_module.graph and node.target in held):
+            _require_plain(node)
+    values = values_of(inputs, nodes)
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     outline = Outline(
         sorted(map(str, working_devices(tensors))),
         sorted(custom_ops.used_by(nodes)),
         attends=any(
             "attention" in str(node.target) for node in nodes if node.op == "call_function"
         ),
+        is_distributed=bool(distributed.facts(nodes, values)),
     )
     # Reading `graph_module.code` would generate it, and that changes torch's key.
     text = "\n".join(node.format_node() or "" for node in nodes)
-    return CapturedGraph(outline, extensions.triton_kernels(nodes), text)
+    given = zip(output.graphargs, inputs, strict=True)
+    return CapturedGraph(
+        outline,
+        extensions.triton_kernels(nodes),
+        text,
+        held=tuple(output.param_name_to_source[name] for name in held),
+        inputs=tuple(arg.source if torch.is_tensor(value) else None for arg, value in given),
+        bypasses_subclasses=bool(getattr(output, "torch_function_subclass_inlined", False)),
+    )
+
+
+def _held_tensors(output: Any, graph_module: Any) -> dict[str, Any]:
+    """Tensors with a fixed address, in the order in which AOTAutograd makes inputs of them."""
+    held = dict(graph_module.named_parameters(remove_duplicate=False))
+    held |= dict(graph_module.named_buffers(remove_duplicate=False))
+    for name in held:
+        source = output.param_name_to_source.get(name)
+        if source is None or torch._dynamo.source.is_constant_source(source):
+            raise UncacheableTrace(
+                BypassReason.SPECIAL_INPUT, f"its graph holds the constant {name}"
+            )
+    return held
+
+
+def _require_known_input(value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        is_wrapper = torch.utils._python_dispatch.is_traceable_wrapper_subclass(value)
+        is_plain = type(value) in _PLAIN_INPUTS or is_wrapper
+        is_known = is_plain and value.layout is torch.strided and not value.is_nested
+    else:
+        is_known = type(value) in _PLAIN_INPUTS or distributed.is_group_or_mesh(value)
+    if not is_known:
+        raise UncacheableTrace(
+            BypassReason.SPECIAL_INPUT, f"its graph takes a {type(value).__qualname__}"
+        )
 
 
 def _require_plain(node: Any) -> None:
@@ -95,12 +136,7 @@ def _require_plain(node: Any) -> None:
     parts = [node.target]
     torch.fx.node.map_aggregate((node.args, node.kwargs), parts.append)
     for part in filter(callable, parts):
-        if custom_ops.is_operator(part):
-            if str(part).startswith(distributed.COLLECTIVES):
-                raise UncacheableTrace(
-                    BypassReason.DISTRIBUTED, f"its graph calls the collective {part}"
-                )
-        elif not _is_librarys(part):
+        if not (custom_ops.is_operator(part) or _is_librarys(part)):
             name = getattr(part, "__qualname__", type(part).__qualname__)
             raise UncacheableTrace(
                 BypassReason.FOREIGN_CALL, f"{name} is in its graph without being traced"
@@ -130,11 +166,14 @@ def _choose_attention_as_a_trace_would(device: str) -> None:
         torch.nn.functional.scaled_dot_product_attention(query, query, query)
 
 
-def conditions(cache: Cache, outline: Outline) -> tuple[dict[str, str], dict[str, str]]:
+def conditions(
+    cache: Cache, outline: Outline, real_inputs: list[Any]
+) -> tuple[dict[str, str], dict[str, str]]:
     """The plugins' facts and torch's own, as they would go into the key of such a graph.
 
     They are asked about a stand-in with the same devices and custom operators. So whatever a
-    version of torch or a plugin adds to a graph's key is in here too.
+    version of torch or a plugin adds to a graph's key is in here too. `real_inputs` are given
+    where a fact depends on them, as on the class of one, or on which of them overlap.
     """
     from torch._inductor import codecache
 
@@ -147,38 +186,9 @@ def conditions(cache: Cache, outline: Outline) -> tuple[dict[str, str], dict[str
     stand_in.output(())
     module = torch.fx.GraphModule(torch.nn.Module(), stand_in)
     inputs = [torch.empty(0, device=device) for device in outline.devices]
-    facts = cache.facts("aot", GraphSubject(module, inputs))
+    # Anything of `torch.distributed` among the inputs brings in the rank and the sharding rules.
+    placed = [torch.distributed.get_rank] if outline.is_distributed else []
+    facts = cache.facts("aot", GraphSubject(module, [*real_inputs, *inputs, *placed]))
     details = codecache.FxGraphHashDetails(module, inputs, {}, [])
     inductor = codecache.FxGraphCachePickler(module).get_hash(details)
     return facts, {**configs.of_lowering(), "one of Inductor's settings": inductor}
-
-
-def load(cache: Cache, torch_key: str, guards: str) -> Callable[..., Any] | None:
-    """Load a graph as torch would after its own lookup, but without traced inputs for its guards.
-
-    Those guards are among the trace's, so the entry to take is the one that has the same.
-    """
-    from torch._functorch._aot_autograd import aot_autograd_result, autograd_cache
-    from torch.compiler._cache import CacheArtifactManager
-
-    def find() -> Any:
-        return autograd_cache.AOTAutogradCache.find_guarded_entry(
-            torch_key, True, None, lambda its_guards, _: its_guards == guards, []
-        )
-
-    shape_env = torch.fx.experimental.symbolic_shapes.ShapeEnv()
-    context = torch._guards.TracingContext(torch._subclasses.FakeTensorMode(shape_env=shape_env))
-    with torch._guards.tracing(context), graph_loading.loading(cache, "aot") as attempt:
-        entry, content, _ = find()
-        if entry is None:
-            return None
-        try:
-            compiled = aot_autograd_result.deserialize_bundled_cache_entry(entry)
-        except Exception as error:  # noqa: BLE001 - the frame is traced instead
-            attempt.lookup.miss(Miss.INCOMPLETE, describe(error))
-            return None
-    # A hit of torch's own would leave a count, and the entry for Mega-Cache.
-    torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] += 1
-    artifact_type = autograd_cache.AOTAutogradCacheArtifact.type()
-    CacheArtifactManager.record_artifact(artifact_type, torch_key, content)
-    return torch._dynamo.disable(compiled)  # type: ignore[no-any-return]

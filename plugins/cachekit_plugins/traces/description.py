@@ -21,14 +21,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from cachekit_plugins.fingerprints import custom_ops, distributed
 from cachekit_plugins.fingerprints.code import fingerprint
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function, is_mutable
 from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.codes import code_digest
 from cachekit_plugins.traces.objects import (
     ATOMS,
     BOOKKEEPING,
@@ -68,6 +69,7 @@ _DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
 _CLASS_HOOKS = ("__subclasshook__", "__class_getitem__")
 # These have run by the time that a class is traced, and what they made is described.
 _MAKE_THE_CLASS = ("__new__", "__init__", "__prepare__", "__setattr__", "__delattr__")
+_ORDERS_SETS = "__hash__"  # A trace that depends on the order of a set is refused.
 _MOST_UNGUARDED_OBJECTS = 100_000
 
 
@@ -252,6 +254,17 @@ class Description:
             return "" if depth is Depth.GUARDED else repr(obj)
         if distributed.is_group_or_mesh(obj):
             return distributed.describe_group_or_mesh(obj)
+        if distributed.is_dtensor_spec(obj):
+            # Its sizes are guarded as a tensor's, and may be dynamic.
+            parts = (
+                obj.mesh,
+                obj.placements,
+                obj.shard_order,
+                getattr(obj.tensor_meta, "dtype", None),
+            )
+            return self._each(parts, Depth.WHOLE)
+        if distributed.is_placement(obj):
+            return f"{obj!r} {self._fields_text(obj, Depth.WHOLE)}"
         if issubclass(kind, logging.Logger):
             return f"{obj.name} {obj.getEffectiveLevel() if 'isEnabledFor' in self._names else ''}"
         if kind is contextvars.ContextVar:
@@ -323,6 +336,10 @@ class Description:
             for name, mark in sorted(fields_of(tensor).items())
             if "dynamo" in name or name in self._names
         ]
+        if is_traceable_wrapper_subclass(tensor):  # Its storage is that of the tensors inside it.
+            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            numbers = self._each(inner, Depth.GUARDED)
+            return f"{tensor.requires_grad} {tensor.is_leaf} {marks} {numbers}"
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         address = tensor.untyped_storage()._cdata if is_dense else 0
         marks += unguarded_properties(tensor, self._names) if is_dense else []
@@ -333,15 +350,22 @@ class Description:
         )
 
 
+def _calls_hash(member: object) -> bool:
+    return type(member) is types.FunctionType and "hash" in member.__code__.co_names
+
+
 def _about_untraced_methods(cls: type, members: Mapping[str, Any]) -> Iterator[Line]:
     """Dynamo calls these instead of tracing them, so nothing that they read has a guard."""
     is_constant = issubclass(cls, enum.Enum | type)
     for name, member in sorted(members.items()):
         label = f"{cls.__qualname__}.{name}"
+        skipped = [_ORDERS_SETS] if _calls_hash(member) else []
         if name in _DECIDE_MEMBERSHIP:
             raise UncacheableTrace(
                 BypassReason.UNCOVERED_CODE, f"{label} runs without being traced"
             )
         is_code = type(member) in (types.FunctionType, classmethod, staticmethod, property)
-        if name in _CLASS_HOOKS or (is_constant and is_code and name not in _MAKE_THE_CLASS):
+        if name in _CLASS_HOOKS or (
+            is_constant and is_code and name not in (*_MAKE_THE_CLASS, *skipped)
+        ):
             yield f"what {label} reads", fingerprint(member, label)

@@ -13,11 +13,11 @@ import torch
 from cachekit import Cache, Key, digest, digest_facts
 from cachekit_plugins.common import dynamo_frames
 from cachekit_plugins.fingerprints import toolchain
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
-from cachekit_plugins.traces import configs
+from cachekit_plugins.traces import configs, ddp
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.codes import code_digest
 
 # Raise it when a trace that was stored before would now be refused.
 _REVISION = "2"
@@ -50,6 +50,11 @@ class Frame:
         with torch._inductor.config.patch(self.backend.config), outside_inference_mode:
             yield
 
+    def uses_cuda_graphs(self) -> bool:
+        return bool(
+            self.backend.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+        )
+
     def sizes_seen(self) -> Any:
         """Dynamo's record of this code's earlier inputs, from which it decides what is dynamic."""
         pgo = torch._dynamo.pgo
@@ -75,10 +80,6 @@ class Frame:
             raise UncacheableTrace(
                 BypassReason.OTHER_BACKEND, "its backend is not torch.compile's Inductor"
             )
-        if inspect.ismethod(self.arguments["compiler_fn"]):
-            raise UncacheableTrace(
-                BypassReason.DISTRIBUTED, "DDP splits its graph by the buckets of this run"
-            )
         with self.as_in_backend():
             inductor = torch._inductor.config
             if graph_checks.bypass_reason("aot") or not inductor.fx_graph_cache:
@@ -87,9 +88,10 @@ class Frame:
                 raise UncacheableTrace(
                     BypassReason.DISTRIBUTED, "ranks talk to each other while they compile"
                 )
-            if inductor.triton.cudagraphs or getattr(inductor, "cudagraph_policy", None):
+            override = getattr(torch._dynamo.output_graph, "_get_cudagraph_override", lambda: None)
+            if override() or getattr(inductor, "cudagraph_policy", None):
                 raise UncacheableTrace(
-                    BypassReason.CUDA_GRAPHS, "CUDA graphs are set up from the traced inputs"
+                    BypassReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs"
                 )
             modes = self._special_modes() | {"freezing": inductor.freezing}
         if active := [name for name, value in modes.items() if value]:
@@ -109,6 +111,7 @@ class Frame:
             "inference mode": str(torch.is_inference_mode_enabled()),
             "options": configs.as_text(self.backend.config),
             **configs.of_tracing(),
+            **ddp.bucket_inputs(self.arguments["compiler_fn"]),
         }
         facts = {
             "trace revision": _REVISION,

@@ -12,6 +12,7 @@ from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams
 from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.toolchain import torch_release
 from cachekit_plugins.layers.graphs import audit
+from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
 from cachekit_plugins.traces import bypass, comparing, guards, recording, storing
 from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
@@ -53,7 +54,7 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
     with cache.lookup("trace") as lookup:
         lookup.key_inputs = lambda: inputs
         try:
-            if lookup.find_variant(key, accept) is None:
+            if lookup.find_variant(key, accept, fallback=key_of_this_rank(key)) is None:
                 if lookup.reason is Miss.GUARD_FAILED:
                     lookup.miss(Miss.CHANGED, next(iter(differences.values())))
             elif (is_audited := audit.is_wanted(cache)) or cache.settings.traces == "check":

@@ -1,9 +1,11 @@
 """The names that Dynamo adds to the user's globals, for its bytecode and its guards to use."""
 
 import builtins
+import collections
 import sys
 import types
 import uuid
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume"
 class GeneratedGlobal(NamedTuple):
     """A global that Dynamo has added for its bytecode."""
 
-    kind: str  # "graph", "builtins", "module", "resume" or "object".
+    kind: str  # "graph", "builtins", "module", "resume", "object", "scope" or "optimizer".
     value: Any = None
 
 
@@ -35,6 +37,10 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
         return GeneratedGlobal("builtins")
     if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
         return GeneratedGlobal("module", value.__name__)
+    if type(value) is dict and (tuple_name := _tuple_whose_scope_it_is(value)):
+        return GeneratedGlobal("scope", tuple_name)
+    if type(value) is weakref.ref and id(value()) in attempt.optimizers:
+        return GeneratedGlobal("optimizer", list(attempt.optimizers).index(id(value())))
     if id(value) in attempt.resumes:
         return GeneratedGlobal("resume", value)
     if name.startswith(_PREFIXES["resume"]) and type(value) is types.FunctionType:
@@ -46,6 +52,17 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
     elif name.startswith("__torch") and name not in attempt.output.installed_globals:
         return GeneratedGlobal("object", value)
     raise UncacheableTrace(BypassReason.UNPORTABLE_GLOBAL, f"Dynamo made the global {name} for it")
+
+
+def scope_of_a_tuple(name: str) -> dict[str, Any]:
+    """The globals of a named tuple's generated `__new__`, which are alike for all of that name."""
+    scope: dict[str, Any] = collections.namedtuple(name, ()).__new__.__globals__
+    return scope
+
+
+def _tuple_whose_scope_it_is(scope: dict[str, Any]) -> str:
+    prefix, _, name = str(scope.get("__name__")).partition("_")
+    return name if prefix == "namedtuple" and scope == scope_of_a_tuple(name) else ""
 
 
 def fresh_names(kinds: Sequence[str]) -> list[str]:

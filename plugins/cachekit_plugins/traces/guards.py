@@ -15,17 +15,25 @@ from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.optimizers import Preparation
 
 # Guards on a whole value, which the text of a guard may show only in part.
 BY_VALUE = frozenset(
     ("CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "DICT_VERSION")
 )
+# Guards whose text shows nothing, with the part of the value that each compares.
+BY_PART: dict[str, Callable[[Any], object]] = {
+    "TENSOR_SUBCLASS_METADATA_MATCH": lambda tensor: tensor.__tensor_flatten__()[1],
+    "DTENSOR_SPEC_MATCH": lambda spec: spec,
+    "OPAQUE_OBJ_GUARD_FN_MATCH": lambda obj: obj,
+}
 # All that these compare shows in their text, or is an object that they name by its id.
 _BY_TEXT = frozenset(
     """AUTOGRAD_SAVED_TENSORS_HOOKS BUILTIN_MATCH CLASS_MATCH CLOSURE_MATCH COUNT_ITERATOR_MATCH
     COW_TENSOR_MATCH CURRENT_STREAM_MATCH DEFAULT_DEVICE DETERMINISTIC_ALGORITHMS DICT_CONTAINS
     DICT_KEYS_MATCH DICT_NOT_CONTAINS DISPATCH_KEY_SET_MATCH DUAL_LEVEL DUPLICATE_INPUT
-    EMPTY_NN_MODULE_HOOKS_DICT FAKE_TENSOR_MATCH FSDP_TRAINING_STATE FUNCTION_MATCH
+    EMPTY_NN_MODULE_HOOKS_DICT FAKE_SCRIPT_TYPE_MATCH FAKE_TENSOR_MATCH FSDP_TRAINING_STATE
+    FUNCTION_MATCH
     FUNCTORCH_STACK_MATCH FX_ANNOTATION GLOBAL_STATE GRAD_MODE HASATTR ID_MATCH
     LIST_REVERSEITERATOR_LEN MAPPING_KEYS_CHECK MODULE_MATCH NN_MODULE NONE_MATCH NOT_NONE_MATCH
     NOT_PRESENT_IN_GENERIC_DICT NO_TANGENT_MATCH ORDERED_DICT_KEYS_MATCH ORDERED_DICT_ORDER_MATCH
@@ -34,8 +42,13 @@ _BY_TEXT = frozenset(
 )
 # This prefix marks a check that Dynamo asked for and then left out. It is only described.
 LEFT_OUT = "left out: "
-_IDENTITY = re.compile(r"(___check_(?:obj|type)_id\(.*?, )(\d+)\)(?:, type=.*)?$", re.DOTALL)
+_IDENTITY = re.compile(
+    r"(___check_(?:obj_id|type_id|fake_script_type)\(.*?, )(\d+)\)(?:, type=.*)?$", re.DOTALL
+)
 _ADDRESS_OR_VERSION = re.compile(r" at 0x[0-9a-f]+|(?<=___dict_version)(\(.*\)) == \d+$")
+_NAMED_BY_ADDRESS = re.compile(r"^(_+(?:check_metadata|dtensor_spec|check_opaque_guard_fn))_\d+\S*")
+_TWO_BOUNDS = re.compile(r"^(\S+) <= ((?:(?! and ).)+) <= (\S+)$")
+_SET_BEYOND_NUMBERS = re.compile(r"(?<=\{)[^{}]*['\"A-Za-z][^{}]*(?=\})")
 _REMARK = re.compile(r"\s*(  # | \(HINT: ).*|\s+$", re.DOTALL)
 
 
@@ -55,6 +68,10 @@ class Recipe:
     checks: list[Check]
     shape_guards: list[str]
     state: dict[str, Any]  # The fields of `OutputGraphGuardsState` that come from the trace.
+    held: tuple[Any, ...] = ()  # These are the sources of the tensors that the graph holds.
+    # These are the sources of its tensor inputs, if its key depends on more than their guards.
+    inputs: tuple[Any, ...] = ()
+    optimizers: tuple[Preparation, ...] = ()
 
 
 def _live_state(frame: Frame) -> dict[str, Any]:
@@ -93,7 +110,7 @@ def recipe_of(frame: Frame, output: Any, left_out: Iterable[tuple[Any, str]]) ->
 def _check_of(guard: Any) -> Check:
     create, method = guard.create_fn, guard.create_fn_name()
     is_stock = guard.inner_create_fn() is getattr(dynamo_guards.GuardBuilder, method, None)
-    if not is_stock or not (method in BY_VALUE or method in _BY_TEXT):
+    if not is_stock or method not in {*BY_VALUE, *BY_PART, *_BY_TEXT}:
         raise UncacheableTrace(
             BypassReason.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}"
         )
@@ -152,8 +169,10 @@ def text_of(guard_manager: Any) -> list[str]:
     return lines
 
 
-def without_remarks(line: str) -> str:
-    return _REMARK.sub("", line)
+def as_checked(line: str) -> str:
+    """What a line checks, without what Dynamo adds or shortens for people to read."""
+    line = _NAMED_BY_ADDRESS.sub(r"\1", _REMARK.sub("", line))
+    return _TWO_BOUNDS.sub(r"\1 <= \2 and \2 <= \3", line)
 
 
 def label_of(line: str) -> str:
@@ -163,7 +182,9 @@ def label_of(line: str) -> str:
 
 def portable(line: str, number_of: Callable[[int], object]) -> str:
     line = _IDENTITY.sub(lambda found: f"{found[1]}#{number_of(int(found[2]))})", line.rstrip())
-    return _ADDRESS_OR_VERSION.sub(lambda found: found[1] or "", line)
+    line = _NAMED_BY_ADDRESS.sub(r"\1", _ADDRESS_OR_VERSION.sub(lambda found: found[1] or "", line))
+    # A set is printed in the order of its hashes. Its members have been compared as values.
+    return _SET_BEYOND_NUMBERS.sub(lambda found: ", ".join(sorted(found[0].split(", "))), line)
 
 
 def with_bases(source: Any, seen: set[Any]) -> Iterator[Any]:

@@ -6,6 +6,7 @@ import enum
 import importlib.machinery
 import operator
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Collection
@@ -32,6 +33,13 @@ BOOKKEEPING = frozenset(
     ___needs_generation_tag_patch ___needs_mutation_patch _dynamo_static_input_type
     _torchdynamo_wrapper_id""".split()  # noqa: SIM905
 )
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def _plain_name(name: object) -> str:
+    """`fully_shard` names its fields with a uuid that is drawn when torch is imported."""
+    text = str(name)
+    return _UUID.sub("", text) if text.startswith("__composable_api_") else text
 
 
 def fields_of(obj: object) -> dict[str, Any]:
@@ -47,7 +55,7 @@ def fields_of(obj: object) -> dict[str, Any]:
                     fields[name] = slot.__get__(obj)
                 except AttributeError:
                     continue
-    return {str(name): value for name, value in fields.items() if name not in BOOKKEEPING}
+    return {_plain_name(name): value for name, value in fields.items() if name not in BOOKKEEPING}
 
 
 def cell_contents(cell: types.CellType) -> object:
@@ -88,6 +96,14 @@ def unguarded_properties(tensor: Any, names: Collection[str]) -> list[str]:
     ]
 
 
+def address_mark(tensor: Any, source: Any) -> str | None:
+    """Whether CUDA graphs take its address for fixed. Dynamo marks a model's own as it traces."""
+    is_models = (
+        isinstance(tensor, torch.nn.Parameter) or source.guard_source.is_unspecialized_nn_module()
+    )
+    return getattr(tensor, "_dynamo_static_input_type", "unguarded" if is_models else None)
+
+
 def _base_of(tensor: Any) -> object:
     base = tensor._base
     return base is not None and (outward_shape(base), base.dtype, base.requires_grad)
@@ -117,7 +133,7 @@ _TENSOR_PROPERTIES: dict[tuple[str, ...], Callable[[Any], object]] = {
 def stable_name(item: Any) -> str:
     kind = type(item)
     if kind in ATOMS or issubclass(kind, enum.Enum):
-        return repr(item)
+        return repr(_plain_name(item) if kind is str else item)
     if issubclass(kind, tuple):
         return str(list(map(stable_name, tuple.__iter__(item))))
     named: Any = item if issubclass(kind, (type, types.FunctionType, *NATIVE_CALLABLES)) else kind

@@ -16,9 +16,10 @@ import torch
 from cachekit import Seams
 from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces import addresses, captured_graph, guards, set_order
+from cachekit_plugins.traces import addresses, captured_graph, ddp, guards, optimizers, set_order
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.optimizers import Preparation
 
 _GETTER = re.compile(r"(^|_)(get|is|has|are|current|count|enabled|version|find)(_|$)")
 _ENVIRONMENT_CODE = {
@@ -58,6 +59,7 @@ class Attempt:
     made_globals: dict[str, object] = dataclasses.field(default_factory=dict)
     imports: dict[str, str] = dataclasses.field(default_factory=dict)
     graphs: list[captured_graph.CapturedGraph] = dataclasses.field(default_factory=list)
+    optimizers: dict[int, Preparation] = dataclasses.field(default_factory=dict)  # By their ids.
     recipe: guards.Recipe | None = None
     refusal: UncacheableTrace | None = None
 
@@ -228,10 +230,12 @@ def attach(seams: Seams) -> None:
             )
         return original(tx, fn, name, *args, **kw)
 
-    def comptime(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def comptime(original: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         with _noting() as attempt:
-            attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
-        return original(*args, **kwargs)
+            # `mark_static` adds a guard in this way, and does nothing else.
+            if tx.f_code is not dynamo.comptime.comptime.force_static.__code__:
+                attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
+        return original(self, tx, *args, **kwargs)
 
     def make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
         resume = original(cls, code, *args, **kwargs)
@@ -254,9 +258,13 @@ def attach(seams: Seams) -> None:
             attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
             addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
         try:
-            return original(self, gm, example_inputs)
+            compiled = original(self, gm, example_inputs)
         finally:
             recording.backend_seconds += time.monotonic() - started
+        with _noting() as attempt:
+            if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:
+                attempt.graphs[-1].split = ddp.Split.of(compiled)
+        return compiled
 
     def install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:
         original(*guards, **kwargs)
@@ -289,4 +297,5 @@ def attach(seams: Seams) -> None:
     seams.wrap(dynamo.output_graph.OutputGraph, "call_user_compiler", call_backend)
     seams.wrap(dynamo.guards, "install_guard", install_guard)
     set_order.attach(seams, _note_set)
+    optimizers.attach(seams, _noting)
     seams.wrap(dynamo.guards.CheckFunctionManager, "__init__", build_guards)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from cachekit import Cache, Key, Seams, digest, provisional
 from cachekit.provisional import INPUTS_FILE, inputs_file
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
-from cachekit_plugins.traces import bypass
+from cachekit_plugins.traces import bypass, ddp
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.captured_graph import CapturedGraph
 from cachekit_plugins.traces.recording import Recording, current
 from cachekit_plugins.traces.trace import Trace
 
@@ -19,12 +20,13 @@ class _Unfinished(NamedTuple):
     """A trace whose graph has not been stored yet."""
 
     name: str
-    finish: Callable[[Any], None]
+    graph: CapturedGraph
+    finish: Callable[[], None]
     pid: int
 
 
-class _Waiting(dict[str, list[_Unfinished]]):
-    """The unfinished traces, by the key of their AOTAutograd entry."""
+class _Waiting(list[_Unfinished]):
+    """The unfinished traces."""
 
 
 def store(
@@ -33,25 +35,42 @@ def store(
     traced_seconds = ended - recording.started - recording.backend_seconds
     trace.files()  # A refusal is reported now, and not in the middle of a backward.
 
-    def finish(entry: Any) -> None:
-        seconds = traced_seconds
-        if why := (graph_conditions.of(entry) or {}).get("unshared"):
-            bypass.report(cache, key.name, UncacheableTrace(BypassReason.UNCACHED_GRAPH, why))
-            return
-        if entry is not None:
-            trace.graph_guards = entry.guards_expr or ""
-            seconds += (entry.forward_time_taken_ns + entry.backward_time_taken_ns) / 1e9
-        variant = key.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
-        cache.save(variant, lambda: {**trace.files(), INPUTS_FILE: inputs_file(inputs)}, seconds)
-        graph = trace.graph_key and graph_keys.key_for(cache, "aot", trace.graph_key)
-        provisional.add_owner(cache, variant, [graph] if graph else [])
+    graph = next(iter(recording.attempt.graphs), None)
 
-    graphs = recording.attempt.graphs
-    if trace.graph_key and graphs[0].entry is None:
-        unfinished = _Unfinished(key.name, finish, os.getpid())
-        cache.state(_Waiting).setdefault(trace.graph_key, []).append(unfinished)
+    def finish() -> None:
+        try:
+            parts = _parts_of(graph) if graph else []
+        except UncacheableTrace as refusal:
+            bypass.report(cache, key.name, refusal)
+            return
+        guards = [entry.guards_expr or "" for _, entry in parts]
+        trace.graph_guards = "\n".join(guards)
+        if graph and graph.split:
+            trace.parts = tuple(zip(graph.torch_keys, guards, strict=True))
+        seconds = traced_seconds + sum(
+            (entry.forward_time_taken_ns + entry.backward_time_taken_ns) / 1e9 for _, entry in parts
+        )
+        # One key has room for few variants, and a job may have thousands of ranks.
+        own = (trace.is_of_one_rank and graph_conditions.key_of_this_rank(key)) or key
+        variant = own.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
+        cache.save(variant, lambda: {**trace.files(), INPUTS_FILE: inputs_file(inputs)}, seconds)
+        keys = (graph_keys.key_for(cache, "aot", torch_key) for torch_key, _ in parts)
+        provisional.add_owner(cache, variant, filter(None, keys))
+
+    if graph and not graph.is_stored:
+        cache.state(_Waiting).append(_Unfinished(key.name, graph, finish, os.getpid()))
     else:
-        finish(graphs[0].entry if graphs else None)
+        finish()
+
+
+def _parts_of(graph: CapturedGraph) -> list[tuple[str, Any]]:
+    """torch's key and the entry of each part. A graph that is not split has one."""
+    for entries in graph.entries.values():
+        for why in filter(None, ((graph_conditions.of(e) or {}).get("unshared") for e in entries)):
+            raise UncacheableTrace(BypassReason.UNCACHED_GRAPH, why)
+        if len({entry.guards_expr for entry in entries}) > 1:
+            raise UncacheableTrace(BypassReason.DISTRIBUTED, "like parts of it have unlike guards")
+    return [(key, graph.entries[key][0]) for key in graph.torch_keys]
 
 
 def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
@@ -61,10 +80,10 @@ def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
         atexit.unregister(report_unfinished)
         detail = "its graph was never stored: its backward did not run, or torch does not cache it"
         while waiting:
-            for trace in waiting.popitem()[1]:
-                if trace.pid == os.getpid():  # A forked child leaves this to its parent.
-                    refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
-                    bypass.report(cache, trace.name, refusal)
+            if (trace := waiting.pop()).pid == os.getpid():  # A fork leaves this to its parent.
+                bypass.report(
+                    cache, trace.name, UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
+                )
 
     def being_traced() -> list[Any]:
         recording = current.get()
@@ -73,12 +92,19 @@ def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def lookup(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
         for seen in being_traced():
             seen.torch_keys.append(key)
-        return original(key, *args, **kwargs)
+        # The trace is about to call a part with fake tensors, which a loaded one does not take.
+        return None if ddp.is_compiling_a_part() else original(key, *args, **kwargs)
+
+    def check_cacheable(original: Any, gm: Any) -> None:
+        if ddp.is_compiling_a_part() and being_traced():
+            ddp.check_cacheable(original, gm)
+        else:
+            original(gm)
 
     def wrap_post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = original(self, *args, **kwargs)
         for seen in being_traced():
-            seen.entry = self
+            seen.entries.setdefault(seen.torch_keys[-1], []).append(self)
         return compiled
 
     def save(original: Any, key: str, entry: Any, remote: bool) -> None:
@@ -87,12 +113,15 @@ def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
         original(key, entry, remote)
         if counts["autograd_cache_saved"] == before:
             return
-        for seen in being_traced():
-            seen.entry = entry
-        for trace in waiting.pop(key, ()):
+        for seen in (*being_traced(), *(trace.graph for trace in waiting)):
+            if key in seen.torch_keys:
+                seen.entries.setdefault(key, []).append(entry)
+        for trace in [trace for trace in waiting if trace.graph.is_stored]:
+            waiting.remove(trace)
             with cache.suppress_errors("trace", "store a trace"):
-                trace.finish(entry)
+                trace.finish()
 
+    seams.wrap(autograd_cache, "check_cacheable", check_cacheable)
     seams.wrap(autograd_cache.AOTAutogradCache, "_lookup", lookup)
     seams.wrap(autograd_cache.AOTAutogradCache, "save", save)
     seams.wrap(autograd_cache.GenericAOTAutogradResult, "wrap_post_compile", wrap_post_compile)

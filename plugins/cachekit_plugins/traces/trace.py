@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from cachekit import Cache, Files, digest
+from cachekit import Cache, Files, Key, digest
+from cachekit_plugins.fingerprints import distributed
+from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.inputs import DYNAMIC_FLOATS
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -17,12 +19,13 @@ from cachekit_plugins.traces import (
     addresses,
     bytecode,
     captured_graph,
+    ddp,
     generated_globals,
     guards,
     pickling,
+    stored_graph,
 )
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.codes import code_digest, quoted_names
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.recording import Attempt, Recording
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator, digest_of
@@ -33,6 +36,11 @@ COMPARED = ("graph", "bytecode", "guards")
 GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"
 # The key has the first, the validator the next two, and the last only marks a newer entry.
 _NOT_OF_THE_STAND_IN = ("signer", "triton kernels", CURRENT_DEVICE, DYNAMIC_FLOATS)
+# The rank, with all its groups, and the description of each mesh settle these.
+_SETTLED_BY_THE_RANK = ("process groups", "meshes")
+_SHARED_INPUTS, _SUBCLASS = "shared inputs", "tensor subclass "
+# DDP splits a graph by the storages of its parameters, and passes over those with this mark.
+_READ_BY_DDP = ("untyped_storage", "_ddp_ignored")
 
 
 @dataclasses.dataclass
@@ -46,6 +54,10 @@ class Trace:
     graph_key: str | None
     graph_guards: str = ""
     outcome: dict[str, str] = dataclasses.field(default_factory=dict)  # `check` compares these.
+    split: ddp.Split | None = None
+    parts: tuple[tuple[str, str], ...] = ()  # A split graph has a key and guards for each part.
+    bypasses_subclasses: bool = False
+    is_of_one_rank: bool = False
 
     def files(self) -> dict[str, bytes]:
         return {_FILE: pickling.dumps(self, lambda _: None, BypassReason.CONSTANT_RESULT)}
@@ -63,6 +75,8 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
         raise attempt.refusal
     made = generated_globals.classify(attempt, frame.globals)
     seen = _the_graph(attempt, [generated.kind for generated in made.values()])
+    keys = _keys_of(cache, seen) if seen else []
+    _complete_recipe(attempt, seen, keys)
     dependencies = _dependencies(frame, attempt, made, seen)
     validator = TraceValidator(cache, frame, dependencies)
     try:
@@ -78,10 +92,10 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     _require_same_guards(guarded_code.guard_manager, validator, list(made), lines[-1])
     _require_covered(frame, attempt, validator)
     if seen:
-        _require_same_graph_key(cache, seen, validator)
+        _require_same_graph_key(keys, seen, validator)
     code = bytecode.serialize(recording, guarded_code.code, made, validator.description)
     expected = b"".join(map(digest_of, lines))
-    graph_key = seen.torch_key if seen else None
+    graph_key = " ".join(seen.torch_keys) if seen else None
     kinds = {name: generated.kind for name, generated in made.items()}
     names = tuple(kinds.get(name, name) for name in guarded_code.code.co_names)
     shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
@@ -93,26 +107,44 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
         GRAPH_TEXT: seen.text if seen else "",
     }
     sizes_seen = pickle.loads(pickle.dumps(dict(frame.sizes_seen())))  # Dynamo changes it in place.
-    return Trace(dependencies, expected, code, sizes_seen, graph_key, outcome=outcome)
+    trace = Trace(dependencies, expected, code, sizes_seen, graph_key, outcome=outcome)
+    if seen:
+        trace.split, trace.bypasses_subclasses = seen.split, seen.bypasses_subclasses
+    if distributed.is_initialized():
+        placement = distributed.placement()
+        trace.is_of_one_rank = any(placement in line for line in lines)
+    return trace
+
+
+def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
+    loaded = []
+    with frame.as_in_backend():
+        for key, its_guards in trace.parts or [(str(trace.graph_key), trace.graph_guards)]:
+            if (part := stored_graph.load(cache, key, its_guards)) is None:
+                return None
+            loaded.append(part)
+    return stored_graph.as_installed(
+        trace.split.join(loaded) if trace.split else loaded[0],
+        [validator.values.of(source) for source in validator.recipe.held],
+        bypasses_subclasses=trace.bypasses_subclasses,
+    )
 
 
 def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
     """What `_compile` would have returned, or None if the graph is gone."""
     dynamo, compiled = torch._dynamo, None
-    if trace.graph_key:
-        with frame.as_in_backend():
-            compiled = captured_graph.load(cache, trace.graph_key, trace.graph_guards)
-        if compiled is None:
-            return None
+    if trace.graph_key and (compiled := _load_graph(cache, frame, trace, validator)) is None:
+        return None
     names, kinds = validator.names, trace.dependencies.made_kinds
     code, values = bytecode.deserialize(trace.code, frame, names, validator.description)
     for name, kind, value in zip(names, kinds, values, strict=True):
         if kind == "resume":
             value = generated_globals.resume_function(name, value, frame.globals)
-        if kind not in ("builtins", "module"):  # The guards have needed these already.
+        if kind in ("graph", "resume", "object"):  # The guards have needed the others already.
             validator.installation.add(name, compiled if kind == "graph" else value)
 
     validator.installation.keep_as_long_as(code)
+    validator.mark_addresses()
     dynamo.utils.orig_code_map[code] = frame.code
     dynamo.convert_frame.output_codes.add(code)
     frame.sizes_seen().update(trace.sizes_seen)
@@ -125,11 +157,38 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
 def _the_graph(attempt: Attempt, made_kinds: list[str]) -> captured_graph.CapturedGraph | None:
     if attempt.recipe is None or not made_kinds.count("graph") == len(attempt.graphs) <= 1:
         raise UncacheableTrace(BypassReason.SPECIAL_MODE, "its trace could not be followed")
-    if attempt.graphs and attempt.graphs[0].torch_key is None:
+    if attempt.graphs and not attempt.graphs[0].has_its_keys:
         raise UncacheableTrace(
             BypassReason.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph"
         )
     return attempt.graphs[0] if attempt.graphs else None
+
+
+def _keys_of(cache: Cache, seen: captured_graph.CapturedGraph) -> list[Key]:
+    if seen.split and seen.held:
+        raise UncacheableTrace(BypassReason.DISTRIBUTED, "DDP splits a graph that holds tensors")
+    keys = []
+    for torch_key in seen.torch_keys:
+        made = graph_keys.record_of(cache, torch_key)
+        if made and made.unaccounted:
+            raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, made.unaccounted)
+        if (key := graph_keys.key_for(cache, "aot", torch_key)) is None:
+            raise UncacheableTrace(
+                BypassReason.UNCACHED_GRAPH, "what its graph depends on could not be found out"
+            )
+        keys.append(key)
+    return keys
+
+
+def _complete_recipe(
+    attempt: Attempt, seen: captured_graph.CapturedGraph | None, keys: list[Key]
+) -> None:
+    assert attempt.recipe
+    attempt.recipe.optimizers = tuple(attempt.optimizers.values())
+    if seen:
+        attempt.recipe.held = seen.held
+        if any(name.startswith((_SHARED_INPUTS, _SUBCLASS)) for key in keys for name in key.facts):
+            attempt.recipe.inputs = (*seen.held, *seen.inputs)
 
 
 def _dependencies(
@@ -142,6 +201,7 @@ def _dependencies(
     codes = {frame.code, *attempt.codes}
     names = {name for code in codes for name in (code.co_name, *code.co_names, *quoted_names(code))}
     names.discard(frame.code.co_name if "torch_dynamo_resume" in frame.code.co_name else "")
+    names.update(_READ_BY_DDP if ddp.bucket_inputs(frame.arguments["compiler_fn"]) else ())
     visited: set[Any] = set()
     for check in attempt.recipe.checks:
         for source in guards.with_bases(check.source, visited):
@@ -167,6 +227,11 @@ def _dependencies(
         variables=attempt.variables,
         questions=attempt.questions,
         outline=seen.outline if seen else None,
+        made_others=tuple(
+            (numbers[n], generated.value)
+            for n, generated in made.items()
+            if generated.kind in ("scope", "optimizer")
+        ),
     )
 
 
@@ -174,10 +239,10 @@ def _require_same_guards(
     stock: Any, validator: TraceValidator, made: list[str], verdict: str
 ) -> None:
     """No guard is dropped: those that a reader builds are, line for line, those of Dynamo."""
-    rebuilt = "\n\n".join(map(guards.without_remarks, guards.text_of(validator.guard_manager)))
+    rebuilt = "\n\n".join(map(guards.as_checked, guards.text_of(validator.guard_manager)))
     for fresh, name in zip(validator.names, made, strict=True):
         rebuilt = rebuilt.replace(fresh, name)
-    theirs = "\n\n".join(map(guards.without_remarks, guards.text_of(stock)))
+    theirs = "\n\n".join(map(guards.as_checked, guards.text_of(stock)))
     ours, dynamos = Counter(rebuilt.split("\n\n")), Counter(theirs.split("\n\n"))
     if differing := sorted((dynamos - ours) + (ours - dynamos)):
         raise UncacheableTrace(
@@ -210,18 +275,15 @@ def _require_covered(frame: Frame, attempt: Attempt, validator: TraceValidator) 
 
 
 def _require_same_graph_key(
-    cache: Cache, seen: captured_graph.CapturedGraph, validator: TraceValidator
+    keys: list[Key], seen: captured_graph.CapturedGraph, validator: TraceValidator
 ) -> None:
-    key = graph_keys.key_for(cache, "aot", str(seen.torch_key))
-    made = graph_keys.record_of(cache, str(seen.torch_key))
-    if made and made.unaccounted:
-        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, made.unaccounted)
-    if key is None:
-        raise UncacheableTrace(
-            BypassReason.UNCACHED_GRAPH, "what its graph depends on could not be found out"
-        )
-    for name in sorted({*key.facts, *validator.graph_facts}.difference(_NOT_OF_THE_STAND_IN)):
-        if key.facts.get(name) != validator.graph_facts.get(name):
+    """A reader compares the facts of the stand-in, so those must settle the graph's own."""
+    for name, value in sorted({fact for key in keys for fact in key.facts.items()}):
+        # What lies between a graph's parts, or inside it, follows from its code and its inputs.
+        is_derived = name in validator.graph_facts and name.startswith(_SUBCLASS)
+        is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp.PART_FACT)
+        is_settled = is_derived or name in (*_NOT_OF_THE_STAND_IN, *_SETTLED_BY_THE_RANK)
+        if not is_settled and value != validator.graph_facts.get(name):
             raise UncacheableTrace(
                 BypassReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
             )

@@ -10,6 +10,7 @@ import importlib
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,8 +22,8 @@ from cachekit_plugins.traces import captured_graph, guards, pickling
 from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
-from cachekit_plugins.traces.generated_globals import Installation, fresh_names
-from cachekit_plugins.traces.objects import outward_shape
+from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
+from cachekit_plugins.traces.objects import address_mark, outward_shape
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
@@ -44,6 +45,8 @@ class Dependencies:
     variables: list[str]
     questions: list[Question]
     outline: captured_graph.Outline | None
+    # These are the scopes of named tuples, and the references to optimizers, by the same places.
+    made_others: tuple[tuple[int, Any], ...] = ()
 
 
 def digest_of(text: str) -> bytes:
@@ -62,6 +65,7 @@ class TraceValidator:
         self._unimported = dependencies.imports | {
             self.names[number]: module for number, module in dependencies.made_modules.items()
         }
+        self.values = guards.Values(frame)
         self.graph_facts: dict[str, str] = {}
         self.guard_manager: Any = None
 
@@ -73,6 +77,8 @@ class TraceValidator:
                 self.installation.add(
                     name, torch._dynamo.output_graph.get_builtins_dict(frame.globals)
                 )
+        for name, tuple_name in self._made("scope"):
+            self.installation.add(name, scope_of_a_tuple(tuple_name))
         yield (
             "a global or builtin that it uses",
             self.description.code_text(frame.code, frame.globals),
@@ -109,13 +115,26 @@ class TraceValidator:
             lines.close()  # type: ignore[attr-defined]
         return None if at == len(expected) else label
 
+    def mark_addresses(self) -> None:
+        """Leave the marks that a trace would, since later frames take the tensors for fixed too."""
+        for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
+            if mark := address_mark(tensor := self.values.of(source), source):
+                tensor._dynamo_static_input_type = mark
+
+    def _tensor_sources(self) -> list[Any]:
+        return [check.source for check in self.recipe.checks if check.method == "TENSOR_MATCH"]
+
+    def _made(self, kind: str) -> list[tuple[str, Any]]:
+        kinds, others = self._dependencies.made_kinds, self._dependencies.made_others
+        return [(self.names[place], value) for place, value in others if kinds[place] == kind]
+
     def _import(self, name: str) -> None:
         if name in self._unimported:
             add = self.installation.add if name in self.names else self.installation.add_alias
             add(name, importlib.import_module(self._unimported.pop(name)))
 
     def _about_sources(self) -> Iterator[Line]:
-        values, state = guards.Values(self._frame), self.recipe.state
+        values, state = self.values, self.recipe.state
         sizes = state["input_source_to_sizes_strides"]
         described: set[Any] = set()
         # These go in the order of the trace, so a module is imported only once its importer has
@@ -128,24 +147,42 @@ class TraceValidator:
                 check.method.endswith("HASATTR") and not check.keywords and not check.arguments
             )
             if is_probe and hasattr(check.source, "member"):
-                yield from self._describe(check.source.base, values, described)
+                yield from self._describe(check.source.base, described)
                 if not hasattr(values.of(check.source.base), check.source.member):
                     yield check.source.name, "missing"
                     continue
-            yield from self._describe(check.source, values, described)
+            yield from self._describe(check.source, described)
             value, label = values.of(check.source), check.source.name
             method = check.method.removeprefix(guards.LEFT_OUT)
             if method in guards.BY_VALUE or check.method == guards.LEFT_OUT + "ID_MATCH":
                 yield from self.description.lines(label, value, Depth.WHOLE)
+            elif method in guards.BY_PART:
+                yield from self.description.lines(label, guards.BY_PART[method](value), Depth.WHOLE)
             elif method != check.method:  # There is no text of a guard to compare.
                 yield label, outward_shape(value)
             elif check.method == "TENSOR_MATCH" and check.source in sizes:
                 yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
+        for source in (*self.recipe.held, *filter(None, self.recipe.inputs)):
+            yield from self._describe(source, described)
+        for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
+            mark = address_mark(values.of(source), source)
+            yield f"whether {source.name} has a fixed address", str(mark)
 
-    def _describe(self, source: Any, values: guards.Values, described: set[Any]) -> Iterator[Line]:
+    def _describe(self, source: Any, described: set[Any]) -> Iterator[Line]:
         for step in guards.with_bases(source, described):
             self._import(getattr(step, "global_name", ""))
-            yield from self.description.lines(step.name, values.of(step), Depth.GUARDED)
+            value = self.values.of(step)
+            yield from self.description.lines(step.name, value, Depth.GUARDED)
+            # This comes as late as it can, since it changes the optimizer even if the trace misses.
+            for place, preparation in enumerate(self.recipe.optimizers):
+                if preparation.source == step:
+                    yield from self._prepare(place, value)
+
+    def _prepare(self, place: int, optimizer: Any) -> Iterator[Line]:
+        told = self.recipe.optimizers[place].repeat(optimizer)
+        for name in [name for name, its_place in self._made("optimizer") if its_place == place]:
+            self.installation.add(name, weakref.ref(optimizer))
+        yield from self.description.lines("the state of its optimizer", tuple(told), Depth.NAMED)
 
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
@@ -155,16 +192,31 @@ class TraceValidator:
         yield "the current GPU", captured_graph.current_gpu(self._dependencies.outline)
         with self._frame.as_in_backend():
             self.graph_facts, settings = captured_graph.conditions(
-                self._cache, self._dependencies.outline
+                self._cache,
+                self._dependencies.outline,
+                [source and self.values.of(source) for source in self.recipe.inputs],
             )
         for part in (self.graph_facts, settings):
             yield from ((name, f"{name} {text}") for name, text in sorted(part.items()))
+
+    def _is_read_through_guards(self, obj: object) -> bool:
+        """Dynamo names these by their ids, and yet takes nothing in them for a constant."""
+        has_a_fixed_address = (
+            getattr(obj, "_dynamo_static_input_type", None) == "guarded"
+            if torch.is_tensor(obj)
+            else False
+        )
+        is_known = self.description.number_of(obj) is not None
+        return is_known and (has_a_fixed_address or issubclass(type(obj), torch.optim.Optimizer))
 
     def _about_guards(self) -> Iterator[Line]:
         self.guard_manager, named = guards.rebuild(self.recipe, self._frame)
         with torch._C.DisableTorchFunction():
             for label, obj in named.values():
-                yield from self.description.lines(label, obj, Depth.WHOLE)
+                if self._is_read_through_guards(obj):
+                    yield label, f"{self.description.number_of(obj)} {outward_shape(obj)}"
+                else:
+                    yield from self.description.lines(label, obj, Depth.WHOLE)
 
         def number_of(address: int) -> object:
             return self.description.number_of(named[address][1])

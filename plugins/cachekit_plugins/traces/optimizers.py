@@ -1,0 +1,107 @@
+"""What Dynamo does to an optimizer while it traces its step. A reader must do the same.
+
+It makes the optimizer's state, by calling `_init_group` instead of tracing it, and it marks the
+parameters and the state as having fixed addresses.
+"""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from cachekit import Seams
+from cachekit_plugins.fingerprints.libraries import is_library_function
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+
+
+@dataclasses.dataclass
+class Group:
+    """Stands for one of the optimizer's groups among the arguments of a call."""
+
+    index: int
+
+
+@dataclasses.dataclass
+class Preparation:
+    """One optimizer that a trace has met."""
+
+    source: Any
+    reads_groups: bool = False
+    calls: list[list[Any]] = dataclasses.field(default_factory=list)  # These are of `_init_group`.
+
+    def repeat(self, optimizer: Any) -> list[Any]:
+        """Prepare this optimizer, unless it is so already. Return all that the trace was told."""
+        if self.reads_groups:
+            for group in optimizer.param_groups:
+                _mark(group["params"])
+                is_new = all(
+                    (p.is_cuda or p.is_xpu) and p not in optimizer.state for p in group["params"]
+                )
+                if is_new and "capturable" in group:
+                    group["capturable"] = True
+        return [self._call(optimizer, arguments) for arguments in self.calls]
+
+    def _call(self, optimizer: Any, stored: list[Any]) -> Any:
+        _require_torchs(optimizer)
+        variable = torch._dynamo.variables.optimizer.OptimizerVariable
+        variable.move_step_if_cpu(types.SimpleNamespace(value=optimizer))
+        arguments = [
+            optimizer.param_groups[value.index] if type(value) is Group else _fresh(value)
+            for value in stored
+        ]
+        result = optimizer._init_group(*arguments)
+        _mark(optimizer.state)
+        return result, *(tuple(value) for value in arguments if type(value) is list)
+
+
+def _fresh(value: Any) -> Any:
+    return [] if type(value) is list else value
+
+
+def _mark(tree: Any) -> None:
+    for leaf in torch.utils._pytree.tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor):
+            torch._dynamo.mark_static_address(leaf, guard=True)
+
+
+def _require_torchs(optimizer: Any) -> None:
+    function = getattr(optimizer._init_group, "__func__", None)
+    if type(function) is not types.FunctionType or not is_library_function(function):
+        name = type(optimizer).__qualname__
+        raise UncacheableTrace(
+            BypassReason.UNCOVERED_CODE, f"{name}._init_group runs without being traced"
+        )
+
+
+def attach(seams: Seams, noting: Callable[[], AbstractContextManager[Any]]) -> None:
+    """`noting` gives the attempt that is being recorded."""
+
+    def preparation(attempt: Any, variable: Any) -> Preparation:
+        if variable.source is None:
+            raise UncacheableTrace(BypassReason.OPAQUE_OBJECT, "no guard leads to its optimizer")
+        met: dict[int, Preparation] = attempt.optimizers
+        return met.setdefault(id(variable.value), Preparation(variable.source))
+
+    def set_capturable(original: Any, self: Any, tx: Any) -> None:
+        with noting() as attempt:
+            preparation(attempt, self).reads_groups = True
+        original(self, tx)
+
+    def get_python_args(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments, keywords = original(self, *args, **kwargs)
+        with noting() as attempt:
+            _require_torchs(self.value)
+            if keywords:
+                raise UncacheableTrace(BypassReason.SPECIAL_MODE, "_init_group is given keywords")
+            groups = {id(group): Group(n) for n, group in enumerate(self.value.param_groups)}
+            stored = [groups.get(id(value)) or _fresh(value) for value in arguments]
+            preparation(attempt, self).calls.append(stored)
+        return arguments, keywords
+
+    variable = torch._dynamo.variables.optimizer.OptimizerVariable
+    seams.require(variable, "move_step_if_cpu")
+    seams.wrap(variable, "_set_capturable", set_capturable)
+    seams.wrap(variable, "get_python_args", get_python_args)

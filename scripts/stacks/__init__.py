@@ -1,0 +1,1 @@
+"""Real stacks, each on two empty machines, and the table of what the second had to do."""
