@@ -8,7 +8,7 @@ BENCH_ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu lint bench bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks lint bench bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -24,6 +24,13 @@ test-quick: $(VENV)/.test
 
 test-gpu: $(VENV)/.test
 	$(PYTEST) -m gpu --require gpu -n 4 $(PYTEST_ARGS)
+
+test-vllm: $(VENV)-vllm/.vllm
+	$(VENV)-vllm/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
+
+stacks: $(VENV)-vllm/.vllm $(VENV)/.stacks
+	@$(VENV)-vllm/bin/python -m scripts.stacks --publish
+	@$(VENV)-vllm/bin/python -m scripts.stacks.vllm_start
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -46,6 +53,10 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install $(TORCH)
 	@touch $@
 
-$(VENV)/.demo $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)-vllm/.vllm: scripts/stacks/vllm_environment.py $(VENV)/.test
+	$(BIN)/python -m scripts.stacks.vllm_environment $(@D)
+	@touch $@
+
+$(VENV)/.demo $(VENV)/.stacks $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -24,7 +24,7 @@ from tests import forks
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
 IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
-REQUIREMENTS = ("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu")
+REQUIREMENTS = ("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu", "vllm")
 
 settings.register_profile(
     "seeded",
@@ -48,7 +48,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "machine" in item.fixturenames:
+        if {"machine", "replica"} & {*item.fixturenames}:
             item.add_marker("compiles")
         if "null_machine" in item.fixturenames:
             item.add_marker("gpu")

@@ -1,0 +1,45 @@
+"""Makes a virtual environment with vLLM, on top of the one that runs this.
+
+vLLM pins its own torch and several GB of kernel libraries, none of which the null GPU can use. So
+it gets our torch, and only the rest of what it requires.
+"""
+
+import argparse
+import importlib.metadata
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+VLLM = "vllm==0.33.0"
+_LEFT_OUT = (
+    *("torch", "pynvvideocodec", "flashinfer", "apache-tvm", "tilelang", "nvidia-", "quack"),
+    *("tokenspeed", "humming", "fastsafetensors", "instanttensor"),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder.resolve()
+    venv.create(folder, with_pip=True, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    ours = sysconfig.get_path("purelib")
+    (packages / "underlying.pth").write_text(f"import site; site.addsitedir({ours!r})\n")
+
+    install = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet"]
+    subprocess.run([*install, "--no-deps", VLLM], check=True)
+    (vllm,) = importlib.metadata.distributions(name="vllm", path=[str(packages)])
+    wanted = [
+        str(requirement)
+        for requirement in map(Requirement, vllm.requires or ())
+        if not requirement.name.lower().startswith(_LEFT_OUT)
+        and (not requirement.marker or requirement.marker.evaluate({"extra": ""}))
+    ]
+    subprocess.run([*install, "--no-warn-conflicts", *wanted], check=True)
+
+
+if __name__ == "__main__":
+    main()

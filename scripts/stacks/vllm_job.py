@@ -1,0 +1,69 @@
+"""Starts vLLM's engine on a Llama with dummy weights, and with no use of the network."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import device_log  # type: ignore[import-not-found]
+from probe import report  # type: ignore[import-not-found]
+
+OFFLINE = {
+    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", type=int)
+    parser.add_argument("--child", action="store_true", help="run the engine in a child process")
+    parser.add_argument("--plugin", help="a module to import first, which may change vLLM")
+    options = parser.parse_args()
+    os.environ.update(OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(options.child)))
+    from torch._dynamo.utils import counters
+    from vllm import LLM
+
+    if options.plugin:
+        __import__(options.plugin)
+    Path("llama").mkdir(exist_ok=True)
+    Path("llama/config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": options.layers}))
+    started = time.perf_counter()
+    engine = LLM(
+        "llama",
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        dtype="bfloat16",
+        max_model_len=128,
+        max_num_seqs=2,
+        max_num_batched_tokens=128,
+        kv_cache_memory_bytes=1 << 24,
+        attention_backend="TRITON_ATTN",
+        async_scheduling=False,
+        compilation_config={"cudagraph_capture_sizes": [1, 2]},
+    )
+    seconds, log = time.perf_counter() - started, device_log.path()
+    before = len(device_log.read(log)) if log else 0
+    engine.collective_rpc("execute_dummy_batch")
+    report(
+        seconds=seconds,
+        traced=counters["stats"]["calls_captured"],
+        launches=device_log.work_in(device_log.read(log)[before:], {}) if log else [],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The real vLLM on a null GPU. `make test-vllm` installs it, and runs these."""
+
+import importlib.util
+import shutil
+
+import pytest
+
+from scripts.machines import PROJECT, Machine
+from scripts.nullgpu import build
+from tests.gpu.runs import builds
+
+SECRET = "the fleet's own secret"
+# A user's plugin, which replaces a part of the model.
+PLUGIN = """
+from vllm.model_executor.models import llama
+
+SHIFT = 1
+
+class Shifted(llama.LlamaMLP):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.gain = float(__import__("os").environ.get("GAIN", 2))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain + SHIFT
+
+llama.LlamaMLP = Shifted
+"""
+ANOTHER_RANK = """
+import plugin
+from vllm.engine.arg_utils import EngineArgs
+
+def as_rank_one(self, *args, create=EngineArgs.create_engine_config, **kwargs):
+    config = create(self, *args, **kwargs)
+    config.parallel_config.data_parallel_index = 1
+    return config
+
+EngineArgs.create_engine_config = as_rank_one
+"""
+
+
+@pytest.fixture(scope="module")
+def replica(need, tmp_path_factory):
+    need("vllm", importlib.util.find_spec("vllm"))
+
+    def make(store, source=PLUGIN, devices="90", **env):
+        root = tmp_path_factory.mktemp("replica") / "machine"
+        gpu = build.environment(devices) | {"NULLGPU_LOG": str(root / "gpu.log")}
+        settings = {"CACHEKIT_URL": str(store), "CACHEKIT_SECRET": SECRET, "CACHEKIT_TIMEOUT": "30"}
+        machine = Machine(root, gpu | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "1"} | env)
+        machine.copy_in(PROJECT / "scripts/stacks/vllm_job.py")
+        (root / "work" / "plugin.py").write_text(source)
+        return machine
+
+    return make
+
+
+JOB = ["vllm_job.py", "2", "--plugin", "plugin"]
+
+
+@pytest.fixture(scope="module")
+def first_start(replica, tmp_path_factory):
+    """Two replicas that start together on an empty store."""
+    store = tmp_path_factory.mktemp("store")
+    machines = [replica(store) for _ in range(2)]
+    started = [machine.start(JOB) for machine in machines]
+    runs = [machine.finish(it) for machine, it in zip(machines, started, strict=True)]
+    return store, sorted(runs, key=lambda run: -run.report["traced"])
+
+
+def test_replicas_that_start_together_compile_once(first_start):
+    _, (writer, waiter) = first_start
+    assert writer.report["traced"] > 100 and writer.count("vllm", "uploads") == 1
+    assert waiter.report["traced"] == 0 and waiter.count("vllm", "hits") == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--child"]], ids=["in-process", "child process"])
+def test_an_empty_machine_traces_and_builds_nothing(replica, first_start, flags):
+    store, (writer, _) = first_start
+    reader = replica(store, CACHEKIT_REQUIRE_WARM="1").run([*JOB, *flags])
+    assert reader.compiler_runs == reader.warnings == [] and builds(writer)
+    assert reader.report["traced"] == reader.report["cachekit"]["misses"] == 0
+    assert reader.count("vllm_info", "hits") == 1
+    assert reader.report["launches"] == writer.report["launches"] != []
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"source": PLUGIN + "# A comment."}, "the source of plugin has changed"),
+        ({"source": PLUGIN.replace("+ SHIFT", "- SHIFT")}, "plugin.Shifted"),
+        ({"GAIN": "3"}, "plugin.Shifted"),
+        ({"devices": "80"}, "gpu: "),
+        ({"CACHEKIT_SECRET": "the secret of another fleet"}, "signer"),
+        ({"module": "import plugin; plugin.SHIFT = 2"}, "a global of plugin has changed"),
+        ({"module": ANOTHER_RANK}, "rank_0_0 -> rank_0_1"),
+    ],
+    ids=["source", "code", "field", "GPU", "secret", "global", "rank"],
+)
+def test_a_change_misses(replica, first_start, tmp_path, change, cause):
+    module = change.pop("module", "import plugin")
+    # With this layer alone, the gate is not tripped by a kernel before the model is asked for.
+    only_vllm = {"CACHEKIT_DISABLE_LAYERS": "triton,tuning", "CACHEKIT_REQUIRE_WARM": "1"}
+    machine = replica(shutil.copytree(first_start[0], tmp_path / "store"), **only_vllm, **change)
+    (machine.root / "work" / "change.py").write_text(module)
+    run = machine.run([*JOB[:-1], "change"], check=False)
+    last = [line for line in run.stderr.splitlines() if "NotWarm: " in line][-1]
+    assert "LlamaModel (vllm)" in last and cause in last
+
+
+def test_an_unknown_vllm_turns_the_layer_off_with_one_warning(replica, tmp_path):
+    program = (
+        "import vllm, probe; vllm.__version__ = '0.99.0'\n"
+        "import vllm.model_executor.models.registry, vllm.compilation.decorators; probe.report()"
+    )
+    run = replica(tmp_path).run(["-c", program])
+    (warning,) = run.warnings
+    assert "this is 0.99.0" in warning and list(run.report["cachekit"]["layers_off"]) == ["vllm"]
