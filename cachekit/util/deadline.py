@@ -48,7 +48,8 @@ class StoreClock:
 def _positions_of(worker: threading.Thread | None) -> list[object]:
     """Return where each thread is. No frame is kept, since it would keep its variables alive."""
     threads = [t for t in threading.enumerate() if t is worker or t.name == IO_THREAD]
-    frames = filter(None, map(sys._current_frames().get, (t.ident or 0 for t in threads)))
+    # A table of frames that stayed in a variable would hold this frame, and so be in a cycle.
+    frames = filter(None, (sys._current_frames().get(thread.ident or 0) for thread in threads))
     return [[(step.f_code, line) for step, line in traceback.walk_stack(top)] for top in frames]
 
 
