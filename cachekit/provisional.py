@@ -6,14 +6,15 @@ Any plugin may use these names, but each may change or go away in any release.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
-from cachekit.api.cache import Cache, Stage
+from cachekit.api.cache import Cache, Lookup, Stage
 from cachekit.config.parsing import boolean as parse_boolean
 from cachekit.config.parsing import did_you_mean, nearest
 from cachekit.config.settings import DEFAULT_TTL, Settings
-from cachekit.engine import leased_loads
+from cachekit.engine import gate, leased_loads
 from cachekit.engine.leases import LeaseBusy, WaitBudget, current_budget
 from cachekit.errors import StoreError
 from cachekit.format.entry import Files
@@ -23,28 +24,37 @@ from cachekit.handles import current_signer
 from cachekit.patching import op_registrations
 from cachekit.patching.import_watch import around_compiler_imports
 from cachekit.patching.torch_switches import block_torch_redis
-from cachekit.reporting.explanation import INPUTS_FILE, MissRecord, inputs_file
+from cachekit.reporting.explanation import INPUTS_FILE, KEY_PART, MissRecord, inputs_file
+from cachekit.reporting.reporter import NotWarm
 from cachekit.storage.local import local_folder
 from cachekit.util.deadline import IO_THREAD
 from cachekit.util.messages import describe, redact_url, warn_once
+from cachekit.util.reasons import BYPASSES
 
 if TYPE_CHECKING:
     from cachekit.engine.facade import CacheFacade
+    from cachekit.engine.lookup import TieredLookup
     from cachekit.storage.relay import Address
 
 __all__ = [
+    "BYPASSES",
     "DEFAULT_TTL",
     "INPUTS_FILE",
     "IO_THREAD",
+    "KEY_PART",
     "STORABLE",
     "LeaseBusy",
+    "NotWarm",
     "WorkerContext",
     "add_owner",
     "around_compiler_imports",
     "block_torch_redis",
+    "credit_once",
     "current_signer",
+    "defer_miss",
     "describe",
     "did_you_mean",
+    "gate_failures",
     "hint_purpose",
     "inputs_file",
     "load_binary",
@@ -53,11 +63,14 @@ __all__ = [
     "nearest",
     "op_registrations",
     "parse_boolean",
+    "phase",
     "prefetch_program",
     "record_miss",
     "redact_url",
     "repair_kernel",
     "report_missing_facts",
+    "require_warm",
+    "seconds_spared",
     "warn_once",
 ]
 
@@ -95,6 +108,40 @@ def add_owner(cache: Cache, owner: Key, parts: Iterable[Key]) -> None:
 def record_miss(cache: Cache, name: str, reason: str, detail: str) -> None:
     """Record for `cachekit explain` a miss that has no key."""
     _facade(cache).session.stats_publisher.record_miss(MissRecord("", name, "", reason, detail))
+
+
+def defer_miss(lookup: Lookup) -> Callable[[], None]:
+    """Count this lookup's miss only if the returned function is called. Call it in the lookup."""
+    return cast("TieredLookup", lookup).defer_miss()
+
+
+def require_warm(
+    cache: Cache, key: Key, inputs: Mapping[str, str] | None = None, note: str = ""
+) -> None:
+    """Call this after a miss and before its work. With the gate on, it raises `NotWarm`."""
+    if cache.settings.require_warm:
+        gate.fail(_facade(cache).session, key, inputs or {}, note)
+
+
+def gate_failures(cache: Cache) -> list[str]:
+    """The message of each `NotWarm` so far, for where torch has caught or wrapped one."""
+    return _facade(cache).session.reporter.gate_failures
+
+
+def phase(cache: Cache, name: str) -> AbstractContextManager[None]:
+    """Count the time of a block under one of the phases of a run's record."""
+    return _facade(cache).session.reporter.run.phases.of(name)
+
+
+def seconds_spared(cache: Cache) -> float:
+    """What hits have saved so far. Work that contains hits would have taken that much longer."""
+    return _facade(cache).session.reporter.run.seconds_spared
+
+
+def credit_once(cache: Cache, work: str, seconds: float) -> None:
+    """Count as saved a piece of work that is in no graph's compile time, once for a process."""
+    reporter = _facade(cache).session.reporter
+    reporter.add_seconds_saved(reporter.run.credit(work, seconds))
 
 
 def report_missing_facts(cache: Cache, kind: str, error: Exception) -> None:

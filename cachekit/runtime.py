@@ -64,6 +64,8 @@ def enable(
     max_directory_size: int | str | None = None,
     disable_layers: Collection[str] | str | None = None,
     log: str | os.PathLike[str] | bool | None = None,
+    require_warm: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
 ) -> bool:
     """Turn the cache on, before or after `import torch`, and return whether it is on.
 
@@ -84,7 +86,7 @@ def enable(
         chosen = settings.load(environ, arguments)
     except settings.UnsafeEnvironment as error:
         disable()
-        _stay_off(str(error))
+        _stay_off(str(error), is_gated=bool(require_warm))
         return False
     if url is not None:
         try:
@@ -113,7 +115,10 @@ def disable() -> None:
 
 def flush(timeout: float | None = None) -> bool:
     """Wait for the uploads. False if some are unfinished, or have failed since the last call."""
-    return _process.cache.flush(timeout) if _process.cache else True
+    if _process.cache is None:
+        return True
+    _process.cache.session.run_publisher.publish()
+    return _process.cache.flush(timeout)
 
 
 def stats() -> dict[str, Any]:
@@ -191,7 +196,8 @@ def _start(chosen: Settings) -> None:
         cache = CacheFacade(chosen, found, _process.counters)
         layers = AttachedLayers(cache, found.layers())
     except Exception as error:  # noqa: BLE001 - this may run inside the user's import
-        _stay_off(str(error) if isinstance(error, CachekitError) else messages.describe(error))
+        cause = str(error) if isinstance(error, CachekitError) else messages.describe(error)
+        _stay_off(cause, is_gated=chosen.require_warm)
         return
     cache.session.tiers.synchronous |= _process.forked
     _process.cache, _process.layers = cache, layers
@@ -209,7 +215,9 @@ def _stop() -> None:
         cache.close()
 
 
-def _stay_off(cause: str) -> None:
+def _stay_off(cause: str, *, is_gated: bool = False) -> None:
+    if is_gated or settings.requires_warm(os.environ):
+        raise CachekitError(f"CACHEKIT_REQUIRE_WARM is set, and the cache cannot be on: {cause}.")
     messages.warn_once("off", f"{cause}. The cache is off.")
     if settings.has_torch_switch(os.environ) or settings.has_torch_address(os.environ):
         torch_switches.block_torch_redis_for_good()
@@ -251,7 +259,7 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     if cache := _process.cache:
         with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait, and that is all.
-            cache.session.tiers.close()
+            cache.session.close()
         if cache.settings.summary and (line := _process.counters.summary()):
             messages.say(line)
 

@@ -40,7 +40,12 @@ def served_by(result):
     """The highest layer that hit without a miss, or None."""
     counts = ((kind, result[kind]) for kind in ("trace", "aot", "fx"))
     return next(
-        (kind for kind, counted in counts if counted.get("hits") and not counted["misses"]), None
+        (
+            kind
+            for kind, counted in counts
+            if counted.get("hits") and not counted["misses"] + counted["bypasses"]
+        ),
+        None,
     )
 
 

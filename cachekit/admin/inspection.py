@@ -107,7 +107,9 @@ def explain_entry(target: Target, key: Key) -> Explanation:
     created = header.get("created")
     when = created if isinstance(created, float) else 0.0
     inputs = explanation.inputs_of(found)
-    return _explain(target, MissRecord(str(key), name, family, Miss.ABSENT.value, "", inputs, when))
+    origin = (str(header.get(field, "")) for field in ("program", "process"))
+    record = MissRecord(str(key), name, family, Miss.ABSENT.value, "", inputs, when, *origin)
+    return _explain(target, record)
 
 
 def compare(target: Target, old: Key, new: Key) -> list[Difference]:

@@ -47,6 +47,7 @@ class Selection:
     torch: str | None = None
     device: str | None = None
     pytorch: bool = False  # PyTorch's own `pt2:` entries, in place of ours.
+    since: float | None = None  # It was last used at most so many seconds ago.
 
     @property
     def narrows(self) -> bool:
@@ -58,6 +59,7 @@ class Selection:
             (not self.kinds or row.kind in self.kinds)
             and all(label in row.labels for label in self.labels)
             and all(age is None or (when is not None and now - when >= age) for age, when in ages)
+            and (self.since is None or now - (row.last_used or 0) <= self.since)
             and (self.torch is None or _is_version(row.torch or "", self.torch))
             and (self.device is None or _is_device((row.device or "").lower(), self.device.lower()))
         )

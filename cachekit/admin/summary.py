@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cachekit.admin import run_listing
 from cachekit.admin.listing import Selection, rows
 from cachekit.admin.target import Progress, Target, no_progress
 from cachekit.format import hints
@@ -13,11 +14,19 @@ from cachekit.util.messages import as_text
 Samples = list[tuple[dict[str, str], float]]
 
 
-def summarise(target: Target, progress: Progress = no_progress) -> dict[str, Any]:
+def summarise(
+    target: Target, progress: Progress = no_progress, selection: Selection | None = None
+) -> dict[str, Any]:
+    """The fleet's counters have no labels or times, so a selection is summed from its runs."""
+    selection = selection or Selection()
+    if selection.narrows:
+        counts = run_listing.as_counts(run_listing.matching(target, selection))
+    else:
+        counts = target.store.counts(hints.name(target.settings.namespace, "counters"))
     total = {"entries": 0, "size": 0}
     kinds: dict[str, dict[str, int]] = {}
     labels: dict[str, dict[str, int]] = {}
-    for row in rows(target, Selection(), progress):
+    for row in rows(target, selection, progress):
         groups = [total, kinds.setdefault(row.kind, dict.fromkeys(total, 0))]
         groups += [
             labels.setdefault("=".join(pair), dict.fromkeys(total, 0)) for pair in row.labels
@@ -30,7 +39,7 @@ def summarise(target: Target, progress: Progress = no_progress) -> dict[str, Any
         **total,
         "kinds": dict(sorted(kinds.items())),
         "labels": dict(sorted(labels.items())),
-        **_fleet(target.store.counts(hints.name(target.settings.namespace, "counters"))),
+        **_fleet(counts),
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Event:
-    """`type` is "hit", "miss", "upload", "skip" (an upload that was left out) or "fault"."""
+    """`type` is "hit", "miss", "bypass", "upload", "skip" (an upload left out) or "fault"."""
 
     type: str
     kind: str = ""

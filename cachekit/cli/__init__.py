@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cachekit.cli import changing, checking, options, viewing
+from cachekit.cli import changing, checking, history, options, viewing
 from cachekit.cli.output import Exit
 from cachekit.errors import CachekitError, SettingsError, StoreError
 from cachekit.util.messages import describe, say
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS = (
-    *(viewing.ls, viewing.show, viewing.stats, viewing.explain),
+    *(viewing.ls, viewing.show, viewing.stats, viewing.explain, history.runs, history.report),
     *(changing.evict, checking.verify, changing.copy, checking.doctor),
 )
 for command in COMMANDS:

@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, TypeVar
 
 import typer
@@ -27,6 +27,7 @@ Kinds = Annotated[list[str] | None, _filter("--kind", "KIND", "Such as fx or cpp
 Labels = Annotated[list[str] | None, _filter("--label", "K=V", "With this label. Repeatable.")]
 OlderThan = Annotated[str | None, _filter("--older-than", "AGE", "Stored so long ago, as 7d.")]
 UnusedFor = Annotated[str | None, _filter("--unused-for", "AGE", "Not used for so long.")]
+Since = Annotated[str | None, _filter("--since", "AGE", "Within so long, as 2h.")]
 Torch = Annotated[str | None, _filter("--torch", "VERSION", "Built by this torch, as 2.14.")]
 Device = Annotated[str | None, _filter("--device", "DEVICE", "cpu, gpu, or a model, as H100.")]
 Pytorch = Annotated[bool, typer.Option("--pytorch", help="PyTorch's own pt2:* entries instead.")]
@@ -82,6 +83,11 @@ def selection(
         device and device.strip(),
         pytorch,
     )
+
+
+def of_runs(labels: Sequence[str] | None, since: str | None) -> Selection:
+    chosen = selection(None, labels, None, None, None, None)
+    return replace(chosen, since=None if since is None else parsed("--since", _age, since))
 
 
 def _labels(text: str) -> list[tuple[str, str]]:

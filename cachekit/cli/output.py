@@ -4,6 +4,7 @@ import contextlib
 import enum
 import json
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,9 +16,20 @@ from cachekit.util.messages import as_text, format_duration, format_size
 
 _MOST_ROWS_IN_A_TABLE = 2000  # Laying out more takes rich seconds, and much memory.
 _SHOW_PROGRESS_AFTER_SECONDS = 0.5
-_NUMBERS = ("size", "age", "used", "compile", "entries", "hits", "misses", "count")
-_SHRINKS = ("name", "labels", "label")
-_WRAPS = ("value", "finding", "problem")
+_NUMBERS = (
+    "size",
+    "age",
+    "used",
+    "compile",
+    "entries",
+    "hits",
+    "misses",
+    "count",
+    "start-up",
+    "seconds",
+)
+_SHRINKS = ("name", "labels", "label", "host", "program")
+_WRAPS = ("value", "finding", "problem", "reasons")
 
 
 class Exit(enum.IntEnum):
@@ -32,6 +44,15 @@ class Exit(enum.IntEnum):
 
 def line(text: str = "") -> None:
     _print_encodable(as_text(text))
+
+
+def wrapped(text: str, indent: str = "") -> None:
+    """Print prose within 80 columns."""
+    hanging = f"{indent}  " if indent else ""
+    rows = textwrap.wrap(
+        as_text(text), 80, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False
+    )
+    _print_encodable("\n".join(rows))
 
 
 def _print_encodable(text: str) -> None:

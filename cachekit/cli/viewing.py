@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cachekit.admin import inspection, listing, summary
+from cachekit.admin import inspection, listing, run_listing, summary
 from cachekit.admin.listing import Row
 from cachekit.admin.target import short
 from cachekit.cli import options, output
@@ -121,6 +121,8 @@ def show(
 
 def stats(
     prometheus: Annotated[bool, typer.Option("--prometheus", help="In its text format.")] = False,
+    label: options.Labels = None,
+    since: options.Since = None,
     json: options.Json = False,
     url: options.Url = None,
     namespace: options.Namespace = None,
@@ -128,9 +130,10 @@ def stats(
     """Show sizes, and the fleet's hits, misses and time saved."""
     if prometheus and json:
         raise SettingsError("choose --prometheus or --json, not both")
+    chosen = options.of_runs(label, since)
     target = options.open_target(url, namespace)
     with output.progress("reading") as progress:
-        found = summary.summarise(target, progress)
+        found = summary.summarise(target, progress, chosen)
     if json:
         output.as_json(found)
     elif prometheus:
@@ -174,6 +177,8 @@ def explain(
         typer.Argument(metavar="[A [B]]", help="An entry to account for, or two to compare."),
     ] = None,
     last: Annotated[int, typer.Option(min=1, help="How many recent misses.")] = 1,
+    label: options.Labels = None,
+    since: options.Since = None,
     json: options.Json = False,
     url: options.Url = None,
     namespace: options.Namespace = None,
@@ -181,6 +186,9 @@ def explain(
     """Say why the latest miss missed."""
     if keys and len(keys) > 2:
         raise SettingsError("explain takes at most two keys")
+    chosen = options.of_runs(label, since)
+    if keys and chosen.narrows:
+        raise SettingsError("give keys, or --label and --since, not both")
     target = options.open_target(url, namespace)
     found = target.resolve(keys) if keys else []
     if len(found) == 2:
@@ -189,16 +197,20 @@ def explain(
             output.as_json([asdict(difference) for difference in differences])
             return
         for text in map(str, differences) if differences else ["Nothing that is recorded differs."]:
-            output.line(text)
+            output.wrapped(text)
         return
     if found:
         explanations = [inspection.explain_entry(target, found[0])]
+    elif chosen.narrows:
+        explanations = run_listing.explanations(run_listing.matching(target, chosen))[:last]
     else:
         explanations = inspection.recent_misses(target, last)
     if json:
         output.as_json([_as_json(explanation) for explanation in explanations])
     elif not explanations:
-        output.line(f"No miss is on record in {target.location}.")
+        output.wrapped(
+            f"No miss{' that fits' if chosen.narrows else ''} is on record in {target.location}."
+        )
     for explanation in explanations if not json else ():
         _print_explanation(explanation)
 
@@ -219,11 +231,11 @@ def _print_explanation(explanation: Explanation) -> None:
     miss, nearest = explanation.miss, Key.parse(explanation.nearest or "")
     key = Key.parse(miss.key)
     what = f"{key.kind} {short(key)}" if key else "?"
-    output.line(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago.")
+    output.wrapped(f"{miss.name} ({what}) missed {output.ago(miss.time)} ago.")
     if explanation.differences and nearest:
         output.line(f"From the nearest entry, {short(nearest)}, it differs in:")
     causes = explanation.causes()
     for cause in causes[:_MOST_CAUSES]:
-        output.line(f"  {cause}")
+        output.wrapped(cause, "  ")
     if causes[_MOST_CAUSES:]:
         output.line(f"  and {len(causes) - _MOST_CAUSES} more; --json has them all")

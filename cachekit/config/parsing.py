@@ -80,9 +80,13 @@ def log_destination(value: object) -> str:
     word = str(value) if isinstance(value, int) else text(value)
     with contextlib.suppress(ValueError):
         return "stderr" if boolean(word or "off") else ""
-    if not word.isprintable():
+    return word.lower() if word.lower() in ("stderr", "stdout") else file_path(word)
+
+
+def file_path(value: object) -> str:
+    if not text(value).isprintable():
         raise ValueError("it holds a control character")
-    return word.lower() if word.lower() in ("stderr", "stdout") else absolute_path(word)
+    return absolute_path(value) if text(value) else ""
 
 
 def boolean(value: object) -> bool:

@@ -45,6 +45,8 @@ class Settings:
     audit: float = 0.0  # This is the share of processes that audit.
     disable_layers: tuple[str, ...] = ()
     log: str = ""  # This is "stderr", "stdout", an absolute path, or empty for no log.
+    require_warm: bool = False
+    report: str = ""  # This is an absolute path, or empty for no file.
 
     @property
     def read_only(self) -> bool:
@@ -89,13 +91,16 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "max_directory_size": parsing.size,
     "disable_layers": parsing.names,
     "log": parsing.log_destination,
+    "require_warm": parsing.boolean,
+    "report": parsing.file_path,
 }
 # A default in place of one of these would be weaker than what the user asked for.
 _PROTECTIVE = ("url", "mode", "secret", "secret_file", "namespace", "disable")
-# A default in place of one of these could delete what the user meant to keep.
+# A default in place of one of these could delete what the user meant to keep, or pass a cold job.
 _WHEN_NOT_UNDERSTOOD = {
     "ttl": (None, "What this job uses does not expire"),
     "max_directory_size": (UNLIMITED_SIZE, "No size cap is applied"),
+    "require_warm": (True, "It is taken as on"),
 }
 
 
@@ -129,8 +134,17 @@ def has_torch_switch(environ: Mapping[str, str]) -> bool:
     )
 
 
+def requires_warm(environ: Mapping[str, str]) -> bool:
+    try:
+        return parsing.boolean(_read(environ, variable("require_warm")) or "0")
+    except ValueError:
+        return True
+
+
 def asks_for_cache(environ: Mapping[str, str]) -> bool:
-    return bool(_read(environ, variable("url"))) or has_torch_switch(environ)
+    """A gate asks for it too, since without the cache it would pass any job."""
+    has_url = bool(_read(environ, variable("url")))
+    return has_url or has_torch_switch(environ) or requires_warm(environ)
 
 
 def _torch_url(environ: Mapping[str, str]) -> str:

@@ -109,7 +109,7 @@ class CacheFacade:
     def close(self) -> None:
         self._states.clear()
         self.session.prefetcher.clear()
-        self.session.tiers.close()
+        self.session.close()
 
     def after_fork(self, counters: Counters) -> None:
         """Start a new session in the child. The parent's threads and locks are of no use there."""

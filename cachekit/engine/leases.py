@@ -24,6 +24,7 @@ from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.errors import StoreError
 from cachekit.format.key import Key, escape
+from cachekit.reporting.phases import Phases
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite
 from cachekit.util.messages import warn_once
@@ -112,8 +113,8 @@ def current_budget() -> WaitBudget:
 class LeaseManager:
     """Implements `cachekit.Leases`, which describes the public methods."""
 
-    def __init__(self, tiers: Tiers, settings: Settings) -> None:
-        self.tiers, self._settings = tiers, settings
+    def __init__(self, tiers: Tiers, settings: Settings, phases: Phases) -> None:
+        self.tiers, self._settings, self._phases = tiers, settings, phases
         self._name = f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:6]}"
         self._numbers = itertools.count()
         # This covers all threads, since a backward is compiled on another one.
@@ -128,13 +129,15 @@ class LeaseManager:
         scope = _Scope(
             outer, budget or current_budget(), blocking and (not outer or outer.blocking)
         )
-        reset = _scope.set(scope)
-        try:
-            yield
-        finally:
-            _scope.reset(reset)
-            for held in scope.taken:
-                held.release()
+        # Every compile, build and benchmark runs in a scope.
+        with self._phases.of("compiling"):
+            reset = _scope.set(scope)
+            try:
+                yield
+            finally:
+                _scope.reset(reset)
+                for held in scope.taken:
+                    held.release()
 
     def try_acquire(self, key: Key, *, stage: int) -> None:
         if (scope := self._scope_for(stage)) is not None:
@@ -225,7 +228,8 @@ class LeaseManager:
         """Poll until `holder` has lost the lease or the time is up, and return its holder."""
         pause, current = _FIRST_POLL_SECONDS, holder
         while current == holder and (left := give_up - time.monotonic()) > 0:
-            time.sleep(min(left, pause * random.uniform(0.5, 1)))
+            with self._phases.of("waiting"):
+                time.sleep(min(left, pause * random.uniform(0.5, 1)))
             pause = min(1.5 * pause, _SLOWEST_POLL_SECONDS)
             self.heartbeat()
             current = self.request(name, me, polling=True)

@@ -19,7 +19,7 @@ from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
-from cachekit.util.reasons import Miss
+from cachekit.util.reasons import BYPASSES, Miss
 
 Blobs = Iterator[tuple[Key, bytes | None]]
 _HEADER_BYTES = 32 * 1024
@@ -57,6 +57,8 @@ class TieredLookup:
         self.key_inputs: Callable[[], Mapping[str, str]] | None = None
         self._rejected = False
         self._explained_inside = False
+        self._is_deferred = False
+        self._phase = reporter.run.phases.of("loading")
         self._fetched: bytes | None = None  # This is set when the entry came from the remote store.
         self._started = 0.0
         self._saved_inside = 0.0
@@ -70,28 +72,47 @@ class TieredLookup:
     def __enter__(self) -> TieredLookup:
         self._parent = _enclosing.get()
         self._reset = _enclosing.set(self)
+        self._phase.__enter__()
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         _enclosing.reset(self._reset)
-        if not self._counted or os.getpid() != self._pid:  # A forked child may unwind through it.
+        if os.getpid() != self._pid:  # A forked child may unwind through it.
             return
-        saved = self._saved_inside
+        try:
+            if self._counted:
+                self._count(error_type)
+        finally:
+            self._phase.__exit__(None, None, None)
+
+    def defer_miss(self) -> Callable[[], None]:
+        """Count a plain miss only if the returned function is called, once its work is known."""
+        self._is_deferred = not (self.entry or self._rejected or self.reason in (None, *BYPASSES))
+        return self._report_miss if self._is_deferred else lambda: None
+
+    def _report_miss(self) -> None:
+        assert self.reason
         key, name = (str(self.key), self.key.name) if self.key else ("", "")
+        self._reporter.emit(Event("miss", self._kind, key, name, self.reason.value, self.detail))
+        self._record_miss(self.reason)
+
+    def _count(self, error_type: object) -> None:
+        saved = self._saved_inside
         if self.entry and self.key and error_type is None:
             saved = self._record_use(self.key, self.entry) - (time.monotonic() - self._started)
-            self._reporter.emit(Event("hit", self._kind, key, name, size=self.entry.size))
+            self._reporter.emit(
+                Event("hit", self._kind, str(self.key), self.key.name, size=self.entry.size)
+            )
         elif self.reason:
             saved -= time.monotonic() - self._started if self._started else 0
-            self._reporter.emit(
-                Event("miss", self._kind, key, name, self.reason.value, self.detail)
-            )
-            self._record_miss(self.reason)
+            if not self._is_deferred:
+                self._report_miss()
         if self._parent:
             self._parent._saved_inside += max(saved, 0)
             self._parent._strict_error = self._parent._strict_error or self._strict_error
         else:
-            self._reporter.counters.add_seconds_saved(saved)
+            self._reporter.add_seconds_saved(saved)
+            self._reporter.run.seconds_spared += saved
             if self.key:
                 self._stats_publisher.send_counters()
         if self._strict_error and error_type is None:
@@ -241,7 +262,8 @@ class TieredLookup:
 
     def _search_remote(self, search: Callable[[], object]) -> None:
         try:
-            search()
+            with self._reporter.run.phases.of("fetching"):
+                search()
         except StoreError as fault:
             self.miss(Miss.STORE_UNAVAILABLE, str(fault))
             self._strict_error = self._reporter.strict_error(fault)
@@ -283,7 +305,7 @@ class TieredLookup:
             self._saver.keep_fetched(key, self._fetched)
         elif self._saver.touch(key):
             return time.monotonic() - self._started  # torch's own files would have served as well.
-        return float(entry.header["compile_seconds"])
+        return self._reporter.run.credit(str(key), float(entry.header["compile_seconds"]))
 
     def _record_miss(self, reason: Miss) -> None:
         """Record the miss for `explain`. Where lookups nest, only the innermost is recorded."""
@@ -291,8 +313,8 @@ class TieredLookup:
         if key and (self.key_inputs or self._rejected) and not self._explained_inside:
             with self._reporter.suppress_errors(self._kind, "record a miss"):
                 inputs = {**key.facts, **(self.key_inputs() if self.key_inputs else {})}
-                self._stats_publisher.record_miss(
-                    MissRecord(str(key), key.name, key.family, reason.value, self.detail, inputs)
-                )
+                miss = MissRecord(str(key), key.name, key.family, reason.value, self.detail, inputs)
+                self._reporter.run.describe_miss(miss)
+                self._stats_publisher.record_miss(miss)
             if self._parent:
                 self._parent._explained_inside = True

@@ -7,6 +7,7 @@ from cachekit.engine.leases import LeaseManager
 from cachekit.engine.lookup import TieredLookup
 from cachekit.engine.manifests import Manifests
 from cachekit.engine.prefetch import Prefetcher
+from cachekit.engine.run_publisher import RunPublisher
 from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.plugin_manager import PluginManager
@@ -29,11 +30,18 @@ class Session:
         open_store = functools.partial(plugins.open_store, settings=settings)
         self.reporter = reporter = Reporter(settings, counters, plugins.event)
         self.tiers = tiers = Tiers(settings, open_store, reporter, parent)
-        self.leases = LeaseManager(tiers, settings)
+        self.leases = LeaseManager(tiers, settings, reporter.run.phases)
         self.manifests = manifests = Manifests(tiers, settings)
         self.prefetcher = Prefetcher(tiers, manifests, settings)
         self.stats_publisher = StatsPublisher(tiers, counters, settings)
+        self.run_publisher = RunPublisher(tiers, reporter.run, settings)
         self.saver = Saver(tiers, manifests, reporter, settings, plugins.should_store)
+
+    def close(self) -> None:
+        try:
+            self.run_publisher.close()
+        finally:
+            self.tiers.close()
 
     def lookup(self, kind: str, *, counted: bool = True) -> TieredLookup:
         return TieredLookup(

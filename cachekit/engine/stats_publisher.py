@@ -53,12 +53,15 @@ class StatsPublisher:
     def record_miss(self, miss: MissRecord) -> None:
         settings = self._settings
         if settings.explain:
-            causes = self._explain(miss).causes()
-            more = f"; and {len(causes) - _CAUSES_SHOWN} more" if causes[_CAUSES_SHOWN:] else ""
-            say(f"{miss.name}: cache miss, {'; '.join(causes[:_CAUSES_SHOWN])}{more}")
+            say(f"{miss.name}: cache miss, {self.causes_in_a_line(miss)}")
         if not settings.read_only and miss.reason != Miss.STORE_UNAVAILABLE.value:
             write = explanation.write_record(settings.namespace, miss, settings.ttl)
             self._tiers.submit(MetadataWrite(write, _TYPICAL_RECORD_BYTES))
+
+    def causes_in_a_line(self, miss: MissRecord) -> str:
+        causes = self._explain(miss).causes()
+        more = f"; and {len(causes) - _CAUSES_SHOWN} more" if causes[_CAUSES_SHOWN:] else ""
+        return "; ".join(causes[:_CAUSES_SHOWN]) + more
 
     def _explain(self, miss: MissRecord) -> Explanation:
         limit = self._settings.max_entry_size

@@ -9,6 +9,7 @@ hint:family:KIND:DIGEST     set     recent entries of graphs with the same opera
 hint:recent:KIND            set     recent entries of this kind
 hint:misses                 set     the names of recent miss records
 hint:miss:NAME              value   one miss record
+hint:run:SLOT               value   the record of one process's run
 hint:counters               counts  the fleet's hits, misses and time saved
 """
 

@@ -7,7 +7,14 @@ from typing import Any
 from cachekit.api.events import Event
 from cachekit.util.messages import format_size
 
-_TOTALS = {"hit": "hits", "miss": "misses", "upload": "uploads", "skip": "skips", "fault": "faults"}
+_TOTALS = {
+    "hit": "hits",
+    "miss": "misses",
+    "bypass": "bypasses",
+    "upload": "uploads",
+    "skip": "skips",
+    "fault": "faults",
+}
 _BYTES = {"hit": "bytes_loaded", "upload": "bytes_uploaded"}
 
 
@@ -20,6 +27,7 @@ class Counters:
             **dict.fromkeys([*_TOTALS.values(), *_BYTES.values()], 0),
             "seconds_saved": 0.0,
             "miss_reasons": {},
+            "bypass_reasons": {},
             "skip_reasons": {},
             "kinds": {},
         }
@@ -30,10 +38,9 @@ class Counters:
             if event.type in _BYTES:
                 self._values[_BYTES[event.type]] += event.size
             if event.type != "fault":
-                empty = {"hits": 0, "misses": 0, "uploads": 0, "skips": 0}
-                of_kind = self._values["kinds"].setdefault(
-                    event.kind, {**empty, "miss_reasons": {}, "skip_reasons": {}}
-                )
+                counts = dict.fromkeys(("hits", "misses", "bypasses", "uploads", "skips"), 0)
+                reasons: dict[str, Any] = {f"{of}_reasons": {} for of in ("miss", "bypass", "skip")}
+                of_kind = self._values["kinds"].setdefault(event.kind, counts | reasons)
                 _count_in(of_kind, event)
 
     def add_seconds_saved(self, seconds: float) -> None:
@@ -47,7 +54,7 @@ class Counters:
     def summary(self) -> str | None:
         """The line printed at exit, or None if the cache was not used."""
         now = self.snapshot()
-        if not (now["hits"] or now["misses"] or now["uploads"]):
+        if not (now["hits"] or now["misses"] or now["bypasses"] or now["uploads"]):
             return None
         misses = _counted(now["misses"], "miss", "misses")
         if set(now["miss_reasons"]) - {"absent"}:
@@ -58,6 +65,8 @@ class Counters:
             f"{format_size(now['bytes_loaded'])} loaded",
             f"{format_size(now['bytes_uploaded'])} uploaded",
         ]
+        if now["bypasses"]:
+            parts.insert(2, f"{now['bypasses']} bypassed ({_listed(now['bypass_reasons'])})")
         if skips := {why: n for why, n in now["skip_reasons"].items() if why != "read_only"}:
             parts.append(f"{sum(skips.values())} not uploaded ({_listed(skips)})")
         saved = round(now["seconds_saved"], 1)

@@ -1,6 +1,7 @@
 """Why a lookup missed: the record of a miss, and what sets it apart from the nearest entry."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -9,9 +10,8 @@ from typing import Any
 
 from cachekit.api.store import Store
 from cachekit.errors import EntryError
-from cachekit.format import entry, hints
+from cachekit.format import entry, header, hints
 from cachekit.format.entry import Entry
-from cachekit.format.header import make_header
 from cachekit.format.key import Key
 from cachekit.util.reasons import MEANING, Miss
 
@@ -21,7 +21,11 @@ _RECORD_LIMIT = 10**6
 _RECORD_SECONDS = 7 * 86400
 _CANDIDATES = 8
 _UNSET = "(unset)"
-_WORD_LISTS = ("cpu_flags",)
+_WORD_LISTS = ("cpu_flags", "operators", "constants", "modules")
+_DIGEST = re.compile(rf"[0-9a-f]{{12,}}|{re.escape(_UNSET)}")
+KEY_PART = "the key's part "  # Such an input is a digest of one part of the key.
+# The first release did not record these, so their absence says nothing.
+_RECORDED_LATER = ("operators", "constants", "argument ", "sizes of ", "modules", KEY_PART)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class MissRecord:
     detail: str
     inputs: dict[str, str] = field(default_factory=dict)
     time: float = field(default_factory=time.time)
+    program: str = field(default_factory=header.program)
+    process: str = field(default_factory=header.process)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,11 @@ class Difference:
             old, new = set(self.old.split()), set(self.new.split())
             changes = [f"-{word}" for word in sorted(old - new)]
             return f"{self.name}: {' '.join(changes + [f'+{w}' for w in sorted(new - old)])}"
+        if _DIGEST.fullmatch(self.old) and _DIGEST.fullmatch(self.new):
+            verb = (
+                "is new" if self.old == _UNSET else "is gone" if self.new == _UNSET else "differs"
+            )
+            return f"{self.name} {verb}"
         return f"{self.name}: {self.old} -> {self.new}"
 
 
@@ -76,7 +87,7 @@ class Explanation:
 def encode_record(record: MissRecord, name: str) -> bytes:
     """Encode a record as an unsigned entry, so that the same careful decoder reads it."""
     files = {_RECORD_FILE: json.dumps(vars(record)).encode()}
-    return entry.encode(make_header(name, "miss", record.name), files, None, _RECORD_LIMIT)
+    return entry.encode(header.make_header(name, "miss", record.name), files, None, _RECORD_LIMIT)
 
 
 def write_record(namespace: str, record: MissRecord, ttl: int | None) -> Callable[[Store], None]:
@@ -108,6 +119,7 @@ def recent_records(store: Store, namespace: str) -> list[MissRecord]:
             checked: dict[str, Any] = {
                 part: str(fields[part]) for part in ("key", "name", "family", "reason", "detail")
             }
+            checked.update({part: str(fields.get(part, "")) for part in ("program", "process")})
             checked.update(inputs=as_texts(fields["inputs"]), time=float(fields["time"]))
             records.append(MissRecord(**checked))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -128,17 +140,19 @@ def inputs_of(found: Entry) -> dict[str, str]:
 
 
 def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
+    is_recent = all(any(name.startswith(KEY_PART) for name in side) for side in (old, new))
     differences = [
         Difference(name, old.get(name, _UNSET), new.get(name, _UNSET))
         # Another torch changes many settings, and must not be lost among them.
         for name in sorted({*old, *new}, key=lambda name: ("config " in name, name))
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and (is_recent or not name.startswith(_RECORDED_LATER))
     ]
     # With another number of inputs, they no longer pair up.
     if any(change.name == "graph inputs" for change in differences):
         differences = [change for change in differences if not change.name.startswith("input ")]
-    # The graph's code follows from much else, so it is worth naming only when nothing else is.
-    return [change for change in differences if change.name != "graph code"] or differences
+    # These follow from much else, so they are worth naming only when nothing else is.
+    named = [c for c in differences if not c.name.startswith(("graph code", KEY_PART))]
+    return named or [c for c in differences if c.name == "graph code"] or differences
 
 
 def explain(
@@ -167,13 +181,18 @@ def explain(
             except EntryError:
                 continue
             created = found.header.get("created")
-            # With other operators, only an earlier form of the same function is worth comparing.
-            is_related = tails is same_operators or found.header.get("name") == miss.name
+            is_related = tails is same_operators or _is_an_earlier_form(found.header, miss)
             if is_related and isinstance(created, float) and created <= miss.time:
                 candidates.append(Explanation(miss, name, compare(inputs_of(found), miss.inputs)))
         if candidates:
             return min(candidates, key=lambda candidate: len(candidate.differences))
     return Explanation(miss)
+
+
+def _is_an_earlier_form(stored: Mapping[str, Any], miss: MissRecord) -> bool:
+    """Many programs have a `Net.forward`, and one function may have several graphs in one run."""
+    is_same = (stored.get("name"), stored.get("program")) == (miss.name, miss.program)
+    return is_same and stored.get("process") != miss.process
 
 
 def as_texts(mapping: Any) -> dict[str, str]:

@@ -1,16 +1,24 @@
 """Turns what happens in the cache into events, warnings and the errors of strict mode."""
 
 import contextlib
+import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 
 from cachekit.api.events import Event
 from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, EntryError, Refused, StoreError
 from cachekit.format.key import Key
+from cachekit.patching.seams import PassThrough
 from cachekit.reporting import event_log
 from cachekit.reporting.counters import Counters
+from cachekit.reporting.run_log import RunLog
 from cachekit.util.messages import describe, redact_url, warn_once
-from cachekit.util.reasons import Miss, Skip
+from cachekit.util.reasons import BYPASSES, Miss, Skip
+
+
+class NotWarm(PassThrough):
+    """The job would have to compile, build or benchmark, and `CACHEKIT_REQUIRE_WARM` is set."""
 
 
 class Reporter:
@@ -22,12 +30,21 @@ class Reporter:
         self._settings = settings
         self._observe = observe
         self.counters = counters
+        self.run = RunLog()
+        self.gate_failures: list[str] = []
 
     def emit(self, event: Event) -> None:
+        if event.type == "miss" and event.reason in BYPASSES:
+            event = dataclasses.replace(event, type="bypass")
         self.counters.count(event)
+        self.run.count(event)
         if self._settings.log:
             event_log.write(self._settings.log, event)
         self._observe(event)
+
+    def add_seconds_saved(self, seconds: float) -> None:
+        self.counters.add_seconds_saved(seconds)
+        self.run.counters.add_seconds_saved(seconds)
 
     def skip(self, key: Key, reason: Skip, detail: str = "") -> None:
         self.emit(Event("skip", key.kind, str(key), key.name, reason.value, detail))
@@ -42,6 +59,8 @@ class Reporter:
     def suppress_errors(self, kind: str, task: str) -> Iterator[None]:
         try:
             yield
+        except NotWarm:
+            raise
         except Exception as error:  # noqa: BLE001 - optional work must not fail the job
             self.fault(f"{kind} {task}", kind, f"could not {task}: {describe(error)}.")
 
@@ -56,6 +75,8 @@ class Reporter:
         self, kind: str, key: Key | None, reason: Miss, detail: str
     ) -> CachekitError | None:
         """Report an entry that cannot be used, and return the error to raise in strict mode."""
+        if isinstance(being_handled := sys.exc_info()[1], NotWarm):
+            return being_handled  # The entry is sound, but a binary that it needs has missed.
         text = f"ignored the entry {key} ({reason.value}): {detail}."
         self.emit(Event("fault", kind, str(key), reason=reason.value, detail=detail))
         if self._settings.strict:

@@ -61,6 +61,10 @@ class Tiers:
     def outage(self) -> StoreError | None:
         return self._inherited_outage or self._remote.outage
 
+    @property
+    def may_end_abruptly(self) -> bool:
+        return self.synchronous or _is_multiprocessing_child()
+
     def inherit_outage(self, outage: StoreError | None) -> None:
         """Do not wait for a store that the parent process has already waited for."""
         self._inherited_outage = outage
@@ -84,7 +88,7 @@ class Tiers:
         lost_before = self._writer.lost_uploads
         with self._reporter.suppress_errors("", "start an upload"):
             self._writer.submit(job)
-        if isinstance(job, Upload) and (self.synchronous or _is_multiprocessing_child()):
+        if isinstance(job, Upload) and self.may_end_abruptly:
             has_failed = not self.drain() or self._writer.lost_uploads > lost_before
             fault = self._writer.last_fault
             if has_failed and fault and (error := self._reporter.strict_error(fault)):

@@ -27,6 +27,15 @@ class Miss(str, Enum):
     AUDITED = "audited"
 
 
+# No entry could have been served for these, so each is counted as a bypass and not as a miss.
+BYPASSES = frozenset(
+    (
+        *(Miss.SWITCHED_OFF, Miss.GUARDS_SKIPPED, Miss.RANKS_COMMUNICATE, Miss.UNCACHEABLE),
+        *(Miss.UNACCOUNTED_CODE, Miss.CHECKED, Miss.AUDITED),
+    )
+)
+
+
 class Skip(str, Enum):
     """Why an artifact was not uploaded."""
 
@@ -41,7 +50,7 @@ class Skip(str, Enum):
 
 
 MEANING: dict[str, str] = {
-    Miss.ABSENT: "nothing like it was stored",
+    Miss.ABSENT: "this is its first compile: nothing like it was stored",
     Miss.GUARD_FAILED: "it is stored for other input sizes or conditions",
     Miss.INCOMPLETE: "a graph that it needs is missing",
     Miss.STORE_UNAVAILABLE: "the store could not be reached",

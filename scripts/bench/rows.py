@@ -173,9 +173,11 @@ def measure(starts: Starts, name: str) -> Sample:
     run = ROWS[name].start(starts)
     if problems := _problems(name, run):
         raise RuntimeError(f"in the row {name!r}, {' and '.join(problems)}:\n{run.stderr}")
+    claims = run.report.get("cachekit")
     counted = ("first_step_seconds", "peak_bytes", "own_seconds", "own_calls_in_later_steps")
     return {
         **{figure: run.report[figure] for figure in counted if figure in run.report},
+        **({"claimed_seconds": claims["seconds_saved"]} if claims else {}),
         "process_seconds": run.seconds,
         "compiler_runs": len(run.compiler_runs),
         "reads": starts.reads() - reads_before,

@@ -33,6 +33,9 @@ class Case:
     def ratio(self, row: str, other: str, figure: str = FIRST) -> float:
         return self.median(row, figure) / self.median(other, figure)
 
+    def claim(self, row: str) -> float:
+        return self.median(row, "claimed_seconds") / (self.median("cold") - self.median(row))
+
     def extra_megabytes(self, row: str) -> float:
         return (self.median(row, "peak_bytes") - self.median(_STOCK, "peak_bytes")) / 1e6
 
@@ -67,6 +70,8 @@ _FIGURES = {
     "traces / stock warm disk, whole process": Figure(lambda c: c.ratio(_TRACES, _STOCK, WHOLE)),
     "traces / PyTorch's Redis": Figure(lambda c: c.ratio(_TRACES, "PyTorch's Redis")),
     "cold, with traces / without": Figure(lambda c: c.ratio("traces, cold", "cachekit, cold")),
+    "time saved, claimed / measured": Figure(lambda c: c.claim(_EMPTY)),
+    "time saved with traces, claimed / measured": Figure(lambda c: c.claim(_TRACES)),
     "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), 0),
     "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), 0),
     "round trips of an unknown program": Figure(lambda c: c.median("unknown program", "reads"), 0),

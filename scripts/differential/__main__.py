@@ -90,7 +90,7 @@ def main() -> int:
         "wrong results": len(wrong),
         "other faults": len(faults),
         "entries audited": sum(
-            counts["miss_reasons"].get("audited", 0)
+            counts["bypass_reasons"].get("audited", 0)
             for outcome in auditor
             for counts in _of_graphs(outcome)
         ),

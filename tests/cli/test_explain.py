@@ -19,7 +19,7 @@ def test_a_third_machine_names_what_differs(machine, url, cli):
         return latest["causes"]
 
     run("nothing")
-    assert causes() == ["nothing like it was stored"]
+    assert causes() == ["this is its first compile: nothing like it was stored"]
     run("option")
     assert causes() == ["config max_fusion_size: 64 -> 32"]
     assert "  config max_fusion_size: 64 -> 32\n" in cli("explain").out

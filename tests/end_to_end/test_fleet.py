@@ -52,7 +52,7 @@ def test_ddp_is_right_whichever_ranks_hit(machine, server, tmp_path):
     ranks = machine(CACHEKIT_URL="", GLOO_SOCKET_IFNAME="lo")
     run = ranks.finish(ranks.start([*torchrun, *address, "ddp.py", *steps]), timeout=600)
     assert run.report["fx_hits"] == list(steps.values())
-    assert run.count("aot", "miss_reasons")["ranks_communicate"] == 2
+    assert run.count("aot", "bypass_reasons")["ranks_communicate"] == 2
 
 
 def test_a_bare_image_runs_what_another_machine_compiled(machine, server, tmp_path):

@@ -13,6 +13,7 @@ from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.format import entry, hints
 from cachekit.format.header import make_header
 from cachekit.reporting.counters import Counters
+from cachekit.reporting.phases import Phases
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import Upload
@@ -43,7 +44,7 @@ def tiers(chosen, reporter):
 
 
 def test_leases(tiers, chosen):
-    leases = LeaseManager(tiers, chosen)
+    leases = LeaseManager(tiers, chosen, Phases())
     with leases.scope():
         leases.try_acquire(KEY, stage=Stage.COMPILING)
         assert open_store(chosen.url).lease(KEY.hint("lease"), "another", 60) != "another"

@@ -23,6 +23,7 @@ def assert_warm(reader, writer):
     assert "Traceback" not in reader.stderr
     assert reader.report["cachekit"]["layers_off"] == writer.report["cachekit"]["layers_off"] == {}
     assert launches(reader) == launches(writer)
+    assert reader.count("best_config", "misses") == 0
 
 
 def assert_as_stock(run, stock):

@@ -85,6 +85,20 @@ def test_a_scalar_on_the_cpu_does_not_tie_a_graph_to_that_cpu(gpu_machine):
     assert counts(reader, "graphs compiled") == {}
 
 
+@pytest.mark.parametrize("kind", ["best_config", "triton_autotune", "triton"])
+def test_the_gate_fails_before_a_benchmark_or_a_build(gpu_machine, tmp_path, kind):
+    cases = ["pointwise"] if kind == "best_config" else ["triton.autotune"]
+    gpu_machine().play("on_gpu", *cases)
+    assert (
+        gpu_machine(CACHEKIT_REQUIRE_WARM=1).play("on_gpu", *cases).report["cachekit"]["misses"]
+        == 0
+    )
+    for path in tmp_path.glob(f"store/*/cachekit+1+default+{kind}+*"):
+        path.unlink()
+    run = gpu_machine(CACHEKIT_REQUIRE_WARM=1).run(["on_gpu.py", *cases], check=False)
+    assert run.returncode and f"({kind}) missed" in run.stderr and builds(run) == []
+
+
 def test_a_reader_needs_no_home(gpu_machine, tmp_path):
     cases = ["triton.autotune", "reduction"]
     writer = gpu_machine().play("on_gpu", *cases)

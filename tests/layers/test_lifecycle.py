@@ -9,10 +9,18 @@ from tests.helpers import assert_warm
 LAYERS = plugin_manager.installed().layers()
 # Without the layer on the left, those on the right could serve a wrong or an untrusted entry.
 UNSAFE_WITHOUT = {
-    "folder_trust": {"bundles", "graphs", "traces", "kernels", "triton_files", "triton_modules"},
+    "folder_trust": {
+        "bundles",
+        "graphs",
+        "traces",
+        "kernels",
+        "triton_files",
+        "triton_modules",
+        "vllm",
+    },
     "rank_reads": {"graphs", "traces", "timings"},
-    "privacy": {"graphs", "traces"},
-    "graph_keys": {"graphs", "traces"},
+    "privacy": {"graphs", "traces", "vllm"},
+    "graph_keys": {"graphs", "traces", "vllm", "meshes", "autograd_functions"},
     "cpp": {"graphs", "traces"},
     "workers": {"triton_files", "triton_modules", "best_configs", "first_launch"},
     "audit": set(),

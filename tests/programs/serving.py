@@ -114,5 +114,5 @@ else:
     record("skipped", with_skipped_guards)
     record("ordinary", run_product)
     record("block", repeated_block)
-    findings["reasons"] = cachekit.stats()["miss_reasons"]
+    findings["reasons"] = cachekit.stats()["bypass_reasons"]
 report(**findings)

@@ -62,5 +62,5 @@ else:
     run("disabled", torch.compiler.config.patch(force_disable_caches=True))
     move_cache_folder()
     run("switched off", fx_graph_remote_cache=False)
-    findings["fx reasons"] = cachekit.stats()["kinds"]["fx"]["miss_reasons"]
+    findings["fx reasons"] = cachekit.stats()["kinds"]["fx"]["bypass_reasons"]
 report(**findings)

@@ -65,7 +65,7 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     same, unseen = run.report["results"]
     for result in (same, unseen):
         assert result["got"] == result["eager"] and not was_served(result)
-        assert result["trace"]["miss_reasons"] == {"checked": 1}
+        assert result["trace"]["bypass_reasons"] == {"checked": 1}
     assert (same["faults"], unseen["faults"]) == (0, 1)
     (warning,) = run.warnings
     assert "would have been served, but differs from a new trace in its graph" in warning

@@ -1,7 +1,18 @@
 """Reads the arguments with which Dynamo compiles a frame."""
 
+import re
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
+
+# These are the names that decorators give their functions, which say nothing to a user.
+WRAPPERS = ("inner", "wrapper", "wrapped", "decorate_context", "_call_impl", "_wrapped_call_impl")
+
+
+def name_of_code(code: CodeType) -> str:
+    """A function's name as its author knows it, also where Dynamo resumes it after a break."""
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    return re.sub(r"torch_dynamo_resume_in_(\w+)_at_(\d+)$", r"\1:\2", name)
 
 
 def is_inductor(backend: object) -> bool:

@@ -70,6 +70,8 @@ def cachekit_layers() -> list[Layer]:
 @hookimpl(specname="cachekit_layers", tryfirst=True)
 def cachekit_outermost_layers() -> list[Layer]:
     """These attach last, so that they also wrap a frame that is served from a trace."""
+    from cachekit_plugins.layers.graphs import tracing_time
+    from cachekit_plugins.layers.safety import gate_errors
     from cachekit_plugins.layers.speedups import gc_tuning, program_prefetch
 
-    return _layers_of(gc_tuning, program_prefetch)
+    return _layers_of(gc_tuning, program_prefetch, tracing_time, gate_errors)

@@ -23,8 +23,9 @@ def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> 
 @hookimpl
 def cachekit_fingerprint(kind: str, subject: object) -> dict[str, str]:
     # Only this layer makes a key for a part of a graph that DDP has split, once it is attached.
-    ddp = sys.modules.get(f"{__name__}.ddp")
-    return {ddp.PART_FACT: "yes"} if kind == "aot" and ddp and ddp.is_compiling_a_part() else {}
+    module = sys.modules.get(f"{__name__}.ddp_split")
+    is_a_part = kind == "aot" and module is not None and module.is_compiling_a_part()
+    return {module.PART_FACT: "yes"} if module and is_a_part else {}
 
 
 @hookimpl

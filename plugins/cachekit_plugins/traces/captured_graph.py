@@ -16,7 +16,7 @@ from cachekit_plugins.fingerprints.graph_facts import (
     working_devices,
 )
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
-from cachekit_plugins.traces import configs, ddp
+from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
@@ -42,7 +42,7 @@ class CapturedGraph:
     held: tuple[Any, ...]  # These are the sources of the tensors that it holds.
     inputs: tuple[Any, ...]  # These are the sources of its inputs, with None for all but tensors.
     bypasses_subclasses: bool
-    split: ddp.Split | None = None
+    split: ddp_split.Split | None = None
     torch_keys: list[str] = dataclasses.field(default_factory=list)  # There is one for each part.
     # An entry is added once torch has loaded or saved it.
     entries: dict[str, list[Any]] = dataclasses.field(default_factory=dict)

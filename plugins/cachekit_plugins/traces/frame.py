@@ -5,18 +5,19 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 
 from cachekit import Cache, Key, digest, digest_facts
+from cachekit.provisional import KEY_PART
 from cachekit_plugins.common import dynamo_frames
-from cachekit_plugins.fingerprints import toolchain
+from cachekit_plugins.fingerprints import distributed, toolchain
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
-from cachekit_plugins.traces import configs, ddp
+from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 # Raise it when a trace that was stored before would now be refused.
@@ -36,12 +37,22 @@ class Frame:
 
     @property
     def name(self) -> str:
-        own = getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2]
-        passed_on = self.locals.get("args")  # A decorator's wrapper passes the model on in these.
+        own, model = dynamo_frames.name_of_code(self.code), self._model()
+        if model is None or type(model).__name__ in own:
+            return own
+        is_a_wrapper = self.code.co_name in dynamo_frames.WRAPPERS
+        return (
+            f"{type(model).__name__}.forward" if is_a_wrapper else f"{type(model).__name__} ({own})"
+        )
+
+    def _model(self) -> Any:
+        """A decorator's wrapper holds the model in its closure, or passes it on in `args`."""
+        passed_on = self.locals.get("args")
         first = passed_on[0] if type(passed_on) is tuple and passed_on else None
-        model = type(self.locals.get("self", first))
-        is_wrapped = issubclass(model, torch.nn.Module) and model.__name__ not in own
-        return f"{model.__name__} ({own})" if is_wrapped else own
+        held = self.locals.get("fn")
+        held = held.__self__ if type(held) is MethodType else held
+        candidates = (self.locals.get("self"), held, first)
+        return next((it for it in candidates if issubclass(type(it), torch.nn.Module)), None)
 
     @contextlib.contextmanager
     def as_in_backend(self) -> Iterator[None]:
@@ -111,7 +122,7 @@ class Frame:
             "inference mode": str(torch.is_inference_mode_enabled()),
             "options": configs.as_text(self.backend.config),
             **configs.of_tracing(),
-            **ddp.bucket_inputs(self.arguments["compiler_fn"]),
+            **ddp_split.bucket_inputs(self.arguments["compiler_fn"]),
         }
         facts = {
             "trace revision": _REVISION,
@@ -120,7 +131,28 @@ class Frame:
             **cache.facts("trace", self.code),
         }
         key = cache.make_key("trace", self.name, [code, digest_facts(facts | inputs)], facts)
-        return dataclasses.replace(key, family=code[:16]), inputs
+        shown = self._shown(inputs)
+        # Many models pass through one wrapper's code, and are not worth comparing with each other.
+        family = digest(code, self.name, shown.get("modules", ""))[:16]
+        return dataclasses.replace(key, family=family), shown
+
+    def _shown(self, inputs: dict[str, str]) -> dict[str, str]:
+        """The inputs of the key, with values in the place of digests."""
+        shown = dict(inputs)
+        for name in ("model and inputs", "sizes seen before"):
+            shown[KEY_PART + name] = shown.pop(name)
+        shown[KEY_PART + "rank"] = digest(distributed.placement())[:12]
+        for name, entry in self.sizes_seen().items():
+            shown[f"sizes of {name} seen before"] = str(entry.render())
+        model = self._model()
+        if model is not None and "_modules" in vars(model):
+            classes = {type(module).__name__ for module in torch.nn.Module.modules(model)}
+            shown["modules"] = " ".join(sorted(classes))
+        for name, value in self.locals.items():
+            if type(value) is torch.Tensor:
+                with torch._C.DisableTorchFunction():
+                    shown[f"argument {name}"] = f"{value.dim()}-d {value.dtype} {value.device.type}"
+        return shown
 
     def _special_modes(self) -> dict[str, object]:
         dynamo, arguments = torch._dynamo, self.arguments

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams
+from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams, provisional
 from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.toolchain import torch_release
 from cachekit_plugins.layers.graphs import audit
@@ -33,6 +33,8 @@ class _Outcome(NamedTuple):
     served: Any = None  # This is returned to Dynamo.
     withheld: Trace | None = None  # It would have been served, and is to be compared instead.
     audited: Key | None = None
+    # A frame that turns out to have no trace, or one that is refused, has not missed.
+    count_miss: Callable[[], None] = lambda: None
 
 
 def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _Outcome:
@@ -70,7 +72,7 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
         finally:
             for _, validator in chosen:
                 validator.installation.undo()
-    return _Outcome()
+        return _Outcome(count_miss=provisional.defer_miss(lookup))
 
 
 def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
@@ -106,7 +108,7 @@ def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
         try:
             fresh = build_trace(cache, record, result.guarded_code)
             if not found.audited:
-                storing.store(cache, record, key, inputs, fresh, ended)
+                storing.store(cache, record, key, inputs, fresh, ended, found.count_miss)
         except UncacheableTrace as refusal:
             fresh = refusal
             bypass.report(cache, frame.name, refusal)

@@ -16,7 +16,14 @@ import torch
 from cachekit import Seams
 from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces import addresses, captured_graph, ddp, guards, optimizers, set_order
+from cachekit_plugins.traces import (
+    addresses,
+    captured_graph,
+    ddp_split,
+    guards,
+    optimizers,
+    set_order,
+)
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
@@ -263,7 +270,7 @@ def attach(seams: Seams) -> None:
             recording.backend_seconds += time.monotonic() - started
         with _noting() as attempt:
             if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:
-                attempt.graphs[-1].split = ddp.Split.of(compiled)
+                attempt.graphs[-1].split = ddp_split.Split.of(compiled)
         return compiled
 
     def install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from cachekit import Cache, Miss
 from cachekit.provisional import describe
 from cachekit_plugins.layers.graphs import graph_loading
-from cachekit_plugins.traces.ddp import Compiled
+from cachekit_plugins.traces.ddp_split import Compiled
 
 
 def load(cache: Cache, torch_key: str, guards: str) -> Compiled | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cachekit import Cache, Key, Seams, digest, provisional
 from cachekit.provisional import INPUTS_FILE, inputs_file
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
-from cachekit_plugins.traces import bypass, ddp
+from cachekit_plugins.traces import bypass, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.captured_graph import CapturedGraph
 from cachekit_plugins.traces.recording import Recording, current
@@ -30,7 +30,13 @@ class _Waiting(list[_Unfinished]):
 
 
 def store(
-    cache: Cache, recording: Recording, key: Key, inputs: dict[str, str], trace: Trace, ended: float
+    cache: Cache,
+    recording: Recording,
+    key: Key,
+    inputs: dict[str, str],
+    trace: Trace,
+    ended: float,
+    count_miss: Callable[[], None],
 ) -> None:
     traced_seconds = ended - recording.started - recording.backend_seconds
     trace.files()  # A refusal is reported now, and not in the middle of a backward.
@@ -53,6 +59,7 @@ def store(
         # One key has room for few variants, and a job may have thousands of ranks.
         own = (trace.is_of_one_rank and graph_conditions.key_of_this_rank(key)) or key
         variant = own.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
+        count_miss()
         cache.save(variant, lambda: {**trace.files(), INPUTS_FILE: inputs_file(inputs)}, seconds)
         keys = (graph_keys.key_for(cache, "aot", torch_key) for torch_key, _ in parts)
         provisional.add_owner(cache, variant, filter(None, keys))
@@ -93,11 +100,11 @@ def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
         for seen in being_traced():
             seen.torch_keys.append(key)
         # The trace is about to call a part with fake tensors, which a loaded one does not take.
-        return None if ddp.is_compiling_a_part() else original(key, *args, **kwargs)
+        return None if ddp_split.is_compiling_a_part() else original(key, *args, **kwargs)
 
     def check_cacheable(original: Any, gm: Any) -> None:
-        if ddp.is_compiling_a_part() and being_traced():
-            ddp.check_cacheable(original, gm)
+        if ddp_split.is_compiling_a_part() and being_traced():
+            ddp_split.check_cacheable(original, gm)
         else:
             original(gm)
 

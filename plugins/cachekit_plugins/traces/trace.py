@@ -19,7 +19,7 @@ from cachekit_plugins.traces import (
     addresses,
     bytecode,
     captured_graph,
-    ddp,
+    ddp_split,
     generated_globals,
     guards,
     pickling,
@@ -54,7 +54,7 @@ class Trace:
     graph_key: str | None
     graph_guards: str = ""
     outcome: dict[str, str] = dataclasses.field(default_factory=dict)  # `check` compares these.
-    split: ddp.Split | None = None
+    split: ddp_split.Split | None = None
     parts: tuple[tuple[str, str], ...] = ()  # A split graph has a key and guards for each part.
     bypasses_subclasses: bool = False
     is_of_one_rank: bool = False
@@ -201,7 +201,7 @@ def _dependencies(
     codes = {frame.code, *attempt.codes}
     names = {name for code in codes for name in (code.co_name, *code.co_names, *quoted_names(code))}
     names.discard(frame.code.co_name if "torch_dynamo_resume" in frame.code.co_name else "")
-    names.update(_READ_BY_DDP if ddp.bucket_inputs(frame.arguments["compiler_fn"]) else ())
+    names.update(_READ_BY_DDP if ddp_split.bucket_inputs(frame.arguments["compiler_fn"]) else ())
     visited: set[Any] = set()
     for check in attempt.recipe.checks:
         for source in guards.with_bases(check.source, visited):
@@ -281,7 +281,7 @@ def _require_same_graph_key(
     for name, value in sorted({fact for key in keys for fact in key.facts.items()}):
         # What lies between a graph's parts, or inside it, follows from its code and its inputs.
         is_derived = name in validator.graph_facts and name.startswith(_SUBCLASS)
-        is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp.PART_FACT)
+        is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp_split.PART_FACT)
         is_settled = is_derived or name in (*_NOT_OF_THE_STAND_IN, *_SETTLED_BY_THE_RANK)
         if not is_settled and value != validator.graph_facts.get(name):
             raise UncacheableTrace(

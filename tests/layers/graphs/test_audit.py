@@ -52,7 +52,7 @@ def test_it_finds_a_pass_that_changed_under_its_uuid_and_withdraws_the_entries(m
     )
     assert [result["faults"] for result in results.values()] == [1, 1, 0, 0, 1]
     for kind, count in {"trace": 1, "aot": 1, "fx": 2}.items():
-        assert results["unchanged"][kind]["miss_reasons"] == {"audited": count}
+        assert results["unchanged"][kind]["bypass_reasons"] == {"audited": count}
     late, joint, trace = audited.warnings
     for warning in (late, joint):
         stored, _, fresh = warning.partition("stored: ")[2].partition("; compiled now: ")

@@ -23,11 +23,11 @@ def test_an_edit_gives_its_own_result_and_the_safest_layer_serves(machine, group
     for name, (layer, _) in cases.items():
         unedited = results[name][0]
         if layer is None:
-            assert unedited["fx"]["miss_reasons"] == {"unaccounted_code": 1}, name
+            assert unedited["fx"]["bypass_reasons"] == {"unaccounted_code": 1}, name
         else:  # A newer torch may get an entry right at a higher layer.
             assert served_by(unedited) in ("aot", layer), (name, unedited)
         if group == "RULES" and layer == "fx":
-            assert unedited["aot"]["miss_reasons"] == {"unaccounted_code": 1}, name
+            assert unedited["aot"]["bypass_reasons"] == {"unaccounted_code": 1}, name
 
 
 def test_what_does_not_read_the_rank_is_compiled_once_for_all(machine):

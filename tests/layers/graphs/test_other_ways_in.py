@@ -35,7 +35,7 @@ def test_a_function_of_a_jagged_tensor_hits_on_an_empty_machine(machine):
     assert run.compiler_runs == [] and run.warnings == []
     assert (run.count("fx", "hits"), run.count("fx", "misses")) == (1, 0)
     # torch itself makes no AOTAutograd entry for a ragged size.
-    assert run.count("aot", "hits") or run.count("aot", "miss_reasons") == {"uncacheable": 1}
+    assert run.count("aot", "hits") or run.count("aot", "bypass_reasons") == {"uncacheable": 1}
 
 
 def test_threads_with_different_state_each_get_their_own_entry(machine):

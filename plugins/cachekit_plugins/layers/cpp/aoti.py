@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Miss, Seams, Stage
+from cachekit import Cache, Files, Key, Layer, Miss, Seams, Stage, provisional
 from cachekit.provisional import describe
 from cachekit_plugins.common import switches
 from cachekit_plugins.layers.cpp import aoti_weights
@@ -75,6 +75,7 @@ def _attach_compiler(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
                         return _run(_Build(key, lookup.entry.files), compile_library)
                 except Exception as error:  # noqa: BLE001 - the library is built instead
                     lookup.reject(Miss.UNLOADABLE, describe(error))
+            provisional.require_warm(cache, key)
             return _run(_Build(key, None), compile_library)
 
     def precompile_header(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ class BuildQueue(threading.local):
         self.starting = 0
         self.rounds = 0  # In one round, each compile thread builds one kernel.
         self.some_hit = False
+        self.side_by_side = 1  # So many of the builds that are starting run at once.
 
     def add(self, start: Callable[[], object]) -> None:
         self._queued.append(start)
@@ -24,6 +25,7 @@ class BuildQueue(threading.local):
 
         queued, self._queued = self._queued, []
         self.rounds += -(-len(queued) // max(get_compile_threads(), 1))
+        self.side_by_side = max(1, min(len(queued), get_compile_threads()))
         self.starting += 1
         try:
             for start in queued:

@@ -6,33 +6,37 @@ version and builds a precompiled header before it so much as looks for the binar
 
 import functools
 import os
-import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, digest_facts
+from cachekit import Cache, Files, Key, Layer, Seams, digest_facts, provisional
 from cachekit_plugins.common import folders, switches
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.layers.cpp import vector_isa
+from cachekit_plugins.layers.cpp import build_times, vector_isa
 from cachekit_plugins.layers.cpp.build_queue import BuildQueue
 
-_BINARY = "kernel.so"
+_BINARY, _HEADER_TIME = "kernel.so", "header.seconds"
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
 
 
-def _load_binary(loader: Any, key: Key, files: Files) -> Any:
+def _load_binary(cache: Cache, loader: Any, key: Key, files: Files) -> Any:
     from torch._inductor.codecache import get_path
 
     name = f"c{key.digest}"
     path = get_path(name, "so")[2]
     folders.write_file(path, files[_BINARY])
-    return loader._load_library(path, name)
+    library = loader._load_library(path, name)
+    provisional.credit_once(cache, "precompiled header", float(files.get(_HEADER_TIME, 0)))
+    return library
 
 
-def _read_binary(library: Any) -> Files:
-    path = library.__file__ if isinstance(library, ModuleType) else library._name
-    return folders.read_files({_BINARY: str(path)})
+def _store(cache: Cache, key: Key, library: Any, side_by_side: int) -> None:
+    path = str(library.__file__ if isinstance(library, ModuleType) else library._name)
+    header = {_HEADER_TIME: b"%.2f" % cache.state(build_times.HeaderTime).seconds}
+    # Builds that ran at once have each cost the job only a share of their time.
+    seconds = build_times.of(path) / side_by_side
+    cache.save(key, lambda: folders.read_files({_BINARY: path}) | header, seconds)
 
 
 def _build(
@@ -43,28 +47,19 @@ def _build(
     key_still_holds: Callable[[], bool],
 ) -> Callable[[], Any]:
     """Let torch build the kernel, and store it when it is first loaded."""
-    durations = []
-
-    def timed(work: Callable[[], Any]) -> Any:
-        started = time.monotonic()
-        try:
-            return work()
-        finally:
-            durations.append(time.monotonic() - started)
+    queue = cache.state(BuildQueue)
 
     @functools.cache
-    def begin() -> Any:
-        return timed(lambda: start(submit_fn and (lambda task: submit_fn(lambda: timed(task)))))
+    def begin() -> tuple[Any, int]:
+        return start(submit_fn), queue.side_by_side if submit_fn else 1
 
-    queue = cache.state(BuildQueue)
     queue.add(lambda: key_still_holds() and begin())
 
     @functools.cache
     def load_and_store() -> Any:
         queue.start_all()
-        load = begin()
-        library = load() if submit_fn else timed(load)
-        cache.save(key, lambda: _read_binary(library), sum(durations))
+        load, side_by_side = begin()
+        _store(cache, key, library := load(), side_by_side)
         return library
 
     return load_and_store
@@ -109,8 +104,9 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
         slot = (codecache.cache_dir(), key.digest)
         if slot not in known:
-            library = cache.load(key, functools.partial(_load_binary, cls, key))
+            library = cache.load(key, functools.partial(_load_binary, cache, cls, key))
             if library is None:
+                provisional.require_warm(cache, key)
                 vector_isa.check_before_building()
                 # torch's key says `-march=native`. With this in the source, a folder that another
                 # CPU filled (NFS, a baked image) is not taken for our own.
@@ -128,6 +124,13 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         return known[slot]
 
     seams.wrap(codecache.CppCodeCache, "load_async", load_async)
+    build_times.attach_header(cache, codecache, seams)
 
 
-LAYER = Layer("cpp", {"torch._inductor.codecache": _attach})
+LAYER = Layer(
+    "cpp",
+    {
+        "torch._inductor.codecache": _attach,
+        "torch._inductor.cpp_builder": build_times.attach_builder,
+    },
+)

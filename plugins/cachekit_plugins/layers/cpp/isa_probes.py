@@ -4,7 +4,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import Cache, Layer, Seams, provisional
 from cachekit_plugins.common import switches
 
 
@@ -18,11 +18,16 @@ def _attach(cache: Cache, cpu_vec_isa: ModuleType, seams: Seams) -> None:
         # Outside the key's callable: with no compiler, torch's own error is all there is to say.
         compiler = cpu_vec_isa._get_isa_dry_compile_fingerprint(self.build_arch_flags())
         key = cache.key("isa_probe", str(self), lambda: (code, compiler, repr(self.build_macro())))
-        if key and cache.load(key, lambda _: True):
-            return True
+        if key is None:
+            return bool(original(self, code))
+        with cache.lookup("isa_probe") as lookup:
+            if lookup.find(key):
+                return True
+            count_miss = provisional.defer_miss(lookup)
         started = time.monotonic()
         works = bool(original(self, code))
-        if key and works:  # A failure may be a full disk or a timeout, and must not spread.
+        if works:  # A failure may be a full disk or a timeout, and must not spread.
+            count_miss()
             cache.save(key, dict, time.monotonic() - started)
         return works
 

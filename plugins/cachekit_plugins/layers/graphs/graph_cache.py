@@ -19,6 +19,7 @@ from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import (
     audit,
     compile_leases,
+    compile_times,
     donation,
     graph_checks,
     graph_conditions,
@@ -183,11 +184,13 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def lookup_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def lookup_graph(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+        record = graph_keys.record_of(cache, key) or graph_keys.GraphRecord(None)
+        compile_times.start(cache, record)
         with graph_loading.loading(cache, "fx") as load:
             lookup = load.lookup
             try:
-                graph, info = original(*args, **kwargs)
+                graph, info = original(key, *args, **kwargs)
             except Exception as error:
                 if lookup.entry is None:
                     raise
@@ -196,7 +199,12 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             if graph is None and lookup.entry:
                 lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
             load.finish(loaded=graph is not None)
-            return graph, info
+        if graph is not None:
+            compile_times.stop(cache, record)
+        elif not lookup.is_nested:
+            load.require_warm()
+            compile_times.start(cache, record)
+        return graph, info
 
     def save_graph(
         original: Any,
@@ -208,6 +216,10 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     ) -> None:
         sink = _Sink()
         _stamp(cache, key, compiled_graph)
+        if record := graph_keys.record_of(cache, key):
+            compile_times.stop(cache, record)
+            measured = compiled_graph._time_taken_ns
+            compiled_graph._time_taken_ns = compile_times.corrected(measured, [record])
         original(key, compiled_graph, example_inputs, local, sink)
         _save(cache, "fx", key, compiled_graph, sink)
 
@@ -231,6 +243,13 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def save(original: Any, key: str, entry: Any, remote: bool) -> None:
         sink = _Sink()
         _stamp(cache, key, entry)
+        parts = [graph_keys.record_of(cache, name) for name in _named_graphs(entry)]
+        entry.forward_time_taken_ns = compile_times.corrected(
+            entry.forward_time_taken_ns, parts[:1]
+        )
+        entry.backward_time_taken_ns = compile_times.corrected(
+            entry.backward_time_taken_ns, parts[1:]
+        )
         reset = _saving.set(sink)
         try:
             original(key, entry, True)

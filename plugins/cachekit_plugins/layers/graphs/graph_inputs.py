@@ -1,10 +1,14 @@
 """A graph and its key in words, for `ls` and `explain`. Nothing here decides a hit."""
 
+import contextlib
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cachekit import digest
+from cachekit.provisional import KEY_PART
+from cachekit_plugins.common.dynamo_frames import WRAPPERS, name_of_code
 
 _SECTIONS = {
     "inductor_config": "config",
@@ -17,8 +21,9 @@ _LEFT_OUT = (
     *("cachekit_facts", "torch_version", "cache_key_tag", "default_dtype", "aot_config"),
     *("cpp_runtime_thread_count", "autocast_state", "disable_amp", "grad_enabled"),
 )
-_WRAPPERS = ("inner", "wrapper", "wrapped", "decorate_context", "_call_impl", "_wrapped_call_impl")
+_SHOWN_WHOLE = ("inductor_config", "autograd_config")
 _LONGEST_VALUE = 200
+_MOST_WORDS = 100
 
 
 def name_of(details: Any) -> str:
@@ -26,14 +31,12 @@ def name_of(details: Any) -> str:
 
     codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None) or ()
     # The compiled function itself; or, if that is a decorator's wrapper, the model that it calls.
-    named = [code for code in codes[:1] if code.co_name not in _WRAPPERS]
+    named = [code for code in codes[:1] if code.co_name not in WRAPPERS]
     # The outermost comes last.
     named += [code for code in reversed(codes) if code.co_name == "forward"]
-    named += [code for code in codes if code.co_name not in _WRAPPERS]
+    named += [code for code in codes if code.co_name not in WRAPPERS]
     code = named[0] if named else None
-    name = (
-        getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2] if code else "graph"
-    )
+    name = name_of_code(code) if code else "graph"
     return f"{name} (backward)" if details.fx_kwargs.get("is_backward") else name
 
 
@@ -47,11 +50,13 @@ def family_of(graph_module: Any) -> str:
 def describe(details: Any) -> dict[str, str]:
     inputs: dict[str, str] = {}
     for name, value in vars(details).items():
+        if name not in _SHOWN_WHOLE and name != "cachekit_facts":
+            inputs.update(_digests_of(details, name, value))
         if name in _LEFT_OUT:
             continue
         if name == "gm":
             inputs["graph code"] = digest(value.code if value is not None else "")[:12]
-            inputs["graph operators"] = _count_operators(value)
+            inputs.update(_describe_graph(value))
         elif name == "example_inputs":
             inputs.update(_describe_inputs(value), **{"graph inputs": str(len(value))})
         elif isinstance(value, dict):
@@ -77,9 +82,46 @@ def failed_guard(guards: str, hints: Sequence[Any], evaluate: Callable[[str, Any
     return f"the guard {readable[:_LONGEST_VALUE]} fails for {sizes[:_LONGEST_VALUE]}"
 
 
-def _count_operators(graph_module: Any) -> str:
+def _describe_graph(graph_module: Any) -> dict[str, str]:
     nodes = graph_module.graph.nodes if graph_module is not None else ()
-    return str(sum(node.op.startswith("call_") for node in nodes))
+    calls = [node for node in nodes if node.op.startswith("call_")]
+    names = {str(getattr(node.target, "__name__", node.target)) for node in calls}
+    arguments = (value for node in calls for value in (*node.args, *node.kwargs.values()))
+    numbers = {repr(value) for value in arguments if type(value) in (int, float)}
+    return {
+        "graph operators": str(len(calls)),
+        "operators": " ".join(sorted(names)[:_MOST_WORDS]),
+        "constants": " ".join(sorted(numbers)[:_MOST_WORDS]),
+    }
+
+
+def _digests_of(details: Any, name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Hash a part of the key as torch does, to name it where no value that we show differs."""
+    import torch
+    from torch._functorch._aot_autograd.autograd_cache import (
+        AOTAutogradCacheDetails,
+        AOTAutogradCachePickler,
+    )
+    from torch._inductor.codecache import FxGraphCachePickler
+
+    is_aot = isinstance(details, AOTAutogradCacheDetails)
+    parts = {name: value}
+    if name == "example_inputs":
+        parts = {}
+        for item in value:
+            kind = (
+                "Tensor" if isinstance(item, torch._subclasses.FakeTensor) else type(item).__name__
+            )
+            parts.setdefault(f"inputs of the type {kind}", []).append(item)
+    elif name == "gm":
+        held = (
+            node.target for node in (value.graph.nodes if value else ()) if node.op == "get_attr"
+        )
+        parts = {"constants and subgraphs": [operator.attrgetter(target)(value) for target in held]}
+    pickler = (AOTAutogradCachePickler if is_aot else FxGraphCachePickler)(details.gm)
+    for label, part in parts.items():
+        with contextlib.suppress(Exception):  # torch has restored what it left out of the key.
+            yield KEY_PART + label, digest(pickler.dumps(part))[:12]
 
 
 def _describe_inputs(values: Sequence[Any]) -> Iterator[tuple[str, str]]:

@@ -32,6 +32,9 @@ class GraphRecord:
     unaccounted: str = ""  # This names the code that could not be fingerprinted.
     unshared: str = ""  # This says why the finished graph cannot be shared.
     is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
+    # Hits inside its compile, and a header, make the time measured here unlike a cold compile's.
+    spared_before: float = 0.0
+    seconds_to_add: float = 0.0
     name: str = ""
     family: str = ""
     inputs: dict[str, str] = field(default_factory=dict)

@@ -44,6 +44,14 @@ class GraphLoad:
             reason_name = Miss.UNACCOUNTED_CODE.value
             provisional.record_miss(self._cache, record.name, reason_name, record.unaccounted)
 
+    def require_warm(self) -> None:
+        """Call this once the lookup has ended with a miss, and the graph is to be compiled."""
+        key, record = self.lookup.key, self._record
+        if key and record and self.lookup.reason not in (None, *provisional.BYPASSES):
+            hints = record.start.hints if record.start else []
+            note = f" Its dynamic sizes are {', '.join(hints)}." if hints else ""
+            provisional.require_warm(self._cache, key, record.inputs, note)
+
     def finish(self, *, loaded: bool) -> None:
         cache, lookup, record = self._cache, self.lookup, self._record
         with cache.suppress_errors(self._kind, "describe a graph"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from cachekit import Cache, Key, Layer, Seams, provisional
 from cachekit.provisional import local_folder
-from cachekit_plugins.common import folders, switches
+from cachekit_plugins.common import folders, scopes, switches
 from cachekit_plugins.fingerprints.toolchain import file_digest
 
 # This is False outside our wrapper of Triton's `compile`, where no scope would end a lease.
@@ -57,6 +57,8 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
         restore = functools.partial(folders.write_kernel_group, self.cache_dir, cache.signer)
         if _compiling.get():
             fetched = provisional.load_binary(cache, key, restore, expect_miss=last_one_missed)
+            if not fetched:
+                provisional.require_warm(cache, key)
         else:
             fetched = cache.load(key, restore)
         last_one_missed = not fetched
@@ -77,12 +79,8 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
 
 def _attach_compiler(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
     def compile_(original: Any, *args: Any, **kwargs: Any) -> Any:
-        reset = _compiling.set(True)
-        try:
-            with cache.leases.scope():
-                return original(*args, **kwargs)
-        finally:
-            _compiling.reset(reset)
+        with scopes.flagged(cache, _compiling):
+            return original(*args, **kwargs)
 
     seams.wrap(compiler, "compile", compile_)
 

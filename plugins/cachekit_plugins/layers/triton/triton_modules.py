@@ -8,7 +8,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, digest
+from cachekit import Cache, Files, Key, Layer, Seams, digest, provisional
 from cachekit_plugins.common import folders
 from cachekit_plugins.layers.triton.triton_files import serves
 
@@ -46,7 +46,10 @@ def _attach_manager(cache: Cache, triton_cache: ModuleType, seams: Seams) -> Non
         if path is not None:
             cache.touch(key)
             return path
-        return cache.load(key, functools.partial(_install, self.cache_dir, cache.signer, filename))
+        path = cache.load(key, functools.partial(_install, self.cache_dir, cache.signer, filename))
+        if path is None:
+            provisional.require_warm(cache, key)
+        return path
 
     def put(original: Any, self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
         path = original(self, data, filename, *args, **kwargs)

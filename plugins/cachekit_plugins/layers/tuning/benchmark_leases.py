@@ -27,7 +27,10 @@ def wait_for_result(
     if stage == Stage.CHOOSING and rank_sync.waiting_could_hang():
         return None
     _finish_queued_work()
-    return provisional.load_measurement(cache, key, restore, stage)
+    result = provisional.load_measurement(cache, key, restore, stage)
+    if result is None:
+        provisional.require_warm(cache, key)
+    return result
 
 
 def _finish_queued_work() -> None:

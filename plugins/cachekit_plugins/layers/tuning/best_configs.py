@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, digest
+from cachekit import Cache, Files, Key, Layer, Miss, Seams, digest, provisional
 from cachekit_plugins.common import switches
 
 _FILE = "best_config.json"
@@ -66,6 +66,20 @@ def decode(files: Files) -> dict[str, Any]:
     return dict(json.loads(files[_FILE]))
 
 
+def _load(cache: Cache, key: Key) -> dict[str, Any] | None:
+    """A miss is counted if the kernel comes to be tuned. One with one config never is."""
+    with cache.lookup(key.kind) as lookup:
+        try:
+            if found := lookup.find(key):
+                # Tuning runs at the first launch, after its graph's compile time has been taken.
+                provisional.credit_once(cache, str(key), found.header["compile_seconds"])
+                return decode(found.files)
+        except (ValueError, TypeError, KeyError) as error:
+            lookup.reject(Miss.UNLOADABLE, provisional.describe(error))
+        provisional.defer_miss(lookup)
+    return None
+
+
 def publish(cache: Cache, key: Key, record: dict[str, Any]) -> None:
     seconds = record.get("time_taken_ms", 0) / 1000
     cache.save(key, lambda: {_FILE: json.dumps(record).encode()}, seconds)
@@ -99,7 +113,7 @@ def _attach_cache(cache: Cache, module: ModuleType, seams: Seams) -> None:
         if key and best is not None:
             cache.touch(key)
         elif key:
-            best = cache.load(key, decode)
+            best = _load(cache, key)
             if best is not None and hasattr(self, "_record_artifact"):
                 self._record_artifact(dict(best))  # Mega-Cache must see the result too.
         return best

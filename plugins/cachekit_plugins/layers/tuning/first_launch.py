@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams, Stage
+from cachekit import Cache, Event, Layer, Miss, Seams, Stage
 from cachekit_plugins.layers.tuning import benchmark_leases, best_configs
 
 
@@ -38,6 +38,8 @@ def _attach(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
         with benchmark_leases.measuring(cache, key, best_configs.decode, Stage.TUNING) as theirs:
             if theirs and _launch_with(kernel, theirs):
                 return
+            if key:
+                cache.emit(Event("miss", key.kind, str(key), key.name, Miss.ABSENT.value))
             winners: list[dict[str, Any]] = []
             reset = best_configs.unpublished.set(winners)
             try:

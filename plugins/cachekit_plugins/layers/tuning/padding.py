@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Key, Seams, Stage
-from cachekit_plugins.common import switches
+from cachekit_plugins.common import scopes, switches
 from cachekit_plugins.layers.tuning import benchmark_leases
 from cachekit_plugins.layers.tuning.measurements import decode, encode
 
@@ -43,11 +43,7 @@ def attach_table(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
 def attach_pass(cache: Cache, pad_mm: ModuleType, seams: Seams) -> None:
     def should_pad(original: Any, *args: Any, **kwargs: Any) -> Any:
-        reset = _deciding.set(True)
-        try:
-            with cache.leases.scope():
-                return original(*args, **kwargs)
-        finally:
-            _deciding.reset(reset)
+        with scopes.flagged(cache, _deciding):
+            return original(*args, **kwargs)
 
     seams.wrap(pad_mm, "_should_pad", should_pad)

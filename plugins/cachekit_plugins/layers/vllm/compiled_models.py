@@ -136,6 +136,7 @@ def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
             return loaded
 
     def compile_and_store(compile_model: Any, model: Any, slot: _Slot) -> Any:
+        provisional.require_warm(cache, slot.key, slot.inputs)
         started, codes = time.monotonic(), list[types.CodeType]()
         reset = _traced_codes.set(codes)
         try:

@@ -1,0 +1,118 @@
+"""The commands that show what jobs have met: runs and report."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cachekit.admin import page, run_listing, summary
+from cachekit.cli import options, output
+from cachekit.errors import CachekitError, SettingsError
+from cachekit.reporting.phases import PHASES
+from cachekit.reporting.run_record import Record
+
+_SHORT_ID = 8
+
+
+def runs(
+    run: Annotated[str | None, typer.Argument(help="One run's id, or its start.")] = None,
+    label: options.Labels = None,
+    since: options.Since = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Only the latest so many.")] = None,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """List the runs of jobs, or say where the time of one went."""
+    chosen = options.of_runs(label, since)
+    if run is not None and chosen.narrows:
+        raise SettingsError("give a run, or --label and --since, not both")
+    target = options.open_target(url, namespace)
+    if run is None:
+        found = run_listing.matching(target, chosen)[:limit]
+    else:
+        found = [run_listing.resolve(target, run)]
+    if json:
+        output.json_array(found)
+    elif run is not None:
+        _print_run(found[0])
+    elif found:
+        columns = ("run", "age", "host", "rank", "start-up", "hits", "misses", "labels")
+        output.table(columns, map(_cells, found), count=len(found))
+    else:
+        output.wrapped(f"No run{' that fits' * chosen.narrows} is on record in {target.location}.")
+
+
+def _cells(run: Record) -> list[object]:
+    return [
+        run["id"][:_SHORT_ID],
+        output.ago(run["time"]),
+        run["host"],
+        run["rank"] or "-",
+        f"{run['seconds']['start_up']:.1f}s",
+        run["hits"],
+        run["misses"],
+        run_listing.labels_of(run),
+    ]
+
+
+def _print_run(run: Record) -> None:
+    seconds, rank = run["seconds"], f", rank {run['rank']}" if run["rank"] else ""
+    output.wrapped(
+        f"Run {run['id'][:_SHORT_ID]} of {run['program']} on {run['host']}{rank}, "
+        f"started {output.ago(run['time'])} ago."
+    )
+    output.wrapped(f"Labels: {run_listing.labels_of(run) or 'none'}")
+    output.wrapped(f"Versions: {', '.join(map(' '.join, run['versions'].items()))}")
+    output.line()
+    spent = sorted(PHASES, key=lambda phase: -seconds[phase])
+    output.wrapped(
+        f"Its start-up took {seconds['start_up']:.1f} s: "
+        f"{', '.join(f'{seconds[phase]:.1f} s {phase}' for phase in spent)}. "
+        f"The cache {'saved' if seconds['saved'] >= 0 else 'lost'} {abs(seconds['saved']):.1f} s."
+    )
+    output.line()
+    kinds = [
+        (kind, counts["hits"], counts["misses"], _reasons(counts))
+        for kind, counts in sorted(run["kinds"].items())
+    ]
+    output.table(("kind", "hits", "misses", "reasons"), kinds)
+    if run["costliest_misses"]:
+        output.line("")
+        output.line("Its costliest misses, where a graph's time includes that of its parts:")
+    for miss in run["costliest_misses"]:
+        output.wrapped(f"{miss['seconds']:.1f} s: {miss['name']} ({miss['kind']})", "  ")
+        for cause in miss["causes"]:
+            output.wrapped(cause, "    ")
+    if run["not_cached"]:
+        output.line()
+        output.line("Work that is not cached:")
+    for work in run["not_cached"]:
+        why = ": ".join(filter(None, (work["reason"], work["detail"])))
+        output.wrapped(f"{work['name'] or 'a graph'} ({work['kind']}): {why}", "  ")
+
+
+def _reasons(counts: Record) -> str:
+    reasons = counts["miss_reasons"] | counts["bypass_reasons"]
+    return ", ".join(f"{count} {reason}" for reason, count in sorted(reasons.items()))
+
+
+def report(
+    file: Annotated[Path, typer.Argument(metavar="OUT.html", help="The file to write.")],
+    label: options.Labels = None,
+    since: options.Since = None,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Write one page with start-up times, hit rates, costly misses and sizes."""
+    chosen = options.of_runs(label, since)
+    page.require_plotting()
+    target = options.open_target(url, namespace)
+    with output.progress("reading") as progress:
+        stored = summary.summarise(target, progress, chosen)
+    text = page.render(target.location, run_listing.matching(target, chosen), stored)
+    try:
+        file.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise CachekitError(f"cannot write {file}: {error.strerror}") from None
+    output.line(f"Wrote {file}.")

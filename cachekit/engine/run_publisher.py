@@ -1,0 +1,173 @@
+"""Writes the record of this process's run, to the store and to `CACHEKIT_REPORT`."""
+
+import contextlib
+import dataclasses
+import json
+import multiprocessing.util
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from cachekit.api.store import Store
+from cachekit.config.settings import Settings
+from cachekit.format import header
+from cachekit.format.key import Key
+from cachekit.reporting import explanation, run_record
+from cachekit.reporting.explanation import Explanation
+from cachekit.reporting.run_log import CostedMiss, RunLog
+from cachekit.reporting.run_record import Record
+from cachekit.storage.tiers import Tiers
+from cachekit.storage.writer import MetadataWrite
+from cachekit.util.deadline import call_within
+from cachekit.util.messages import describe, warn_once
+
+QUIET_SECONDS = 3.0  # After so long without a compile, a start is taken to have ended.
+_MISSES, _CAUSES = 5, 6
+_TYPICAL_BYTES = 4096
+
+
+class RunPublisher:
+    """The record is written again whenever there is news and the process has gone quiet."""
+
+    def __init__(self, tiers: Tiers, log: RunLog, settings: Settings) -> None:
+        self._tiers, self._log, self._settings = tiers, log, settings
+        self._id, self._pid = uuid.uuid4().hex[:12], os.getpid()
+        self._slot = self._rank = ""
+        self._lock = threading.Lock()
+        self._written = 0  # This is the log's revision.
+        self._written_at = self._active_at = -QUIET_SECONDS
+        self._timer: threading.Thread | None = None
+        self._closed = threading.Event()
+        self._finalizer: object = None
+        log.phases.on_idle = self._on_idle
+
+    def publish(self) -> None:
+        with self._lock:
+            if not self._has_news():
+                return
+            self._written, self._written_at = self._log.revision, time.monotonic()
+            record = self._record()
+            if self._settings.report:
+                _write_report(self._settings.report, record)
+            if not self._settings.read_only:
+                write = MetadataWrite(
+                    lambda store: self._write(store, record), _TYPICAL_BYTES, deferrable=True
+                )
+                self._tiers.submit(write)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.publish()
+
+    def _has_news(self) -> bool:
+        is_wanted = self._settings.report or not self._settings.read_only
+        # A compile worker is a part of its parent's run, and a fork has a publisher of its own.
+        is_ours = not self._tiers.parent and os.getpid() == self._pid
+        return bool(is_wanted) and is_ours and self._log.revision != self._written
+
+    def _on_idle(self) -> None:
+        self._log.end_work()
+        self._active_at = time.monotonic()
+        if not self._has_news() or self._closed.is_set():
+            return
+        self._rank = self._rank or _rank()
+        if self._tiers.may_end_abruptly:
+            # multiprocessing runs this as its child ends, which `atexit` does not.
+            self._finalizer = self._finalizer or multiprocessing.util.Finalize(
+                None, self._publish_and_wait, exitpriority=0
+            )
+            if self._active_at - self._written_at > QUIET_SECONDS:
+                self._publish_and_wait()
+                return
+        if self._timer is None or not self._timer.is_alive():
+            self._timer = threading.Thread(
+                target=self._when_quiet, name="cachekit-run", daemon=True
+            )
+            self._timer.start()
+
+    def _publish_and_wait(self) -> None:
+        if self._has_news():
+            self.publish()
+            self._tiers.drain()
+
+    def _when_quiet(self) -> None:
+        while self._has_news() and not self._closed.wait(QUIET_SECONDS / 3):
+            if not self._log.phases.is_busy and time.monotonic() - self._active_at > QUIET_SECONDS:
+                self.publish()
+
+    def _write(self, store: Store, record: Record) -> None:
+        self._slot = self._slot or run_record.choose_slot(store, self._settings.namespace)
+        with contextlib.suppress(ValueError):  # Huge labels cost the record, and are no outage.
+            run_record.write(store, self._slot, record, self._settings.ttl)
+
+    def _record(self) -> Record:
+        counts, seconds = self._log.counters.snapshot(), self._log.phases.seconds()
+        record: Record = run_record.conformed(
+            {
+                **counts,
+                "id": self._id,
+                "time": self._log.started,
+                "host": socket.gethostname(),
+                "pid": self._pid,
+                "rank": self._rank or _rank(),
+                "program": header.program(),
+                "labels": dict(self._settings.labels),
+                "versions": header.versions(),
+                "seconds": {
+                    **seconds,
+                    "start_up": sum(seconds.values()),
+                    "saved": counts["seconds_saved"],
+                },
+                "costliest_misses": list(map(self._describe, self._log.costliest(_MISSES))),
+                "not_cached": list(map(vars, self._log.not_cached())),
+            }
+        )
+        return record
+
+    def _describe(self, miss: CostedMiss) -> Record:
+        found = miss.explanation = miss.explanation or self._explain(miss)
+        key = Key.parse(miss.record.key)
+        return {
+            **vars(miss.record),
+            "kind": key.kind if key else "",
+            "seconds": miss.seconds or 0.0,
+            "nearest": found.nearest or "",
+            "causes": found.causes()[:_CAUSES],
+            "differences": list(map(dataclasses.asdict, found.differences[:_CAUSES])),
+        }
+
+    def _explain(self, miss: CostedMiss) -> Explanation:
+        """Nothing that goes wrong here is a fault of the job's lookups."""
+        settings = self._settings
+        with contextlib.suppress(Exception):
+            if miss.record.inputs and (store := self._tiers.remote.for_background()):
+                return call_within(
+                    settings.timeout + store.latency_seconds,
+                    lambda progress: explanation.explain(
+                        store, miss.record, settings.max_entry_size, progress
+                    ),
+                )
+        return Explanation(miss.record)
+
+
+def _rank() -> str:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return str(distributed.get_rank())
+    return os.environ.get("RANK", "")
+
+
+def _write_report(pattern: str, record: Record) -> None:
+    path = Path(pattern.replace("{rank}", record["rank"]).replace("{pid}", str(record["pid"])))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Whoever polls for the file must never see half of it.
+        temporary = path.with_name(f".{path.name}.{record['id']}")
+        temporary.write_text(json.dumps(record, indent=2) + "\n")
+        temporary.replace(path)
+    except OSError as error:
+        warn_once("report", f"cannot write CACHEKIT_REPORT to {path} ({describe(error)}).")

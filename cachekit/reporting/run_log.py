@@ -1,0 +1,99 @@
+"""What one process has got from the cache, and what its misses have cost it."""
+
+import dataclasses
+import threading
+import time
+
+from cachekit.api.events import Event
+from cachekit.reporting.counters import Counters
+from cachekit.reporting.explanation import Explanation, MissRecord
+from cachekit.reporting.phases import Phases
+
+_MOST_MISSES = 64
+_MOST_NOT_CACHED = 10
+_NO_NEWS = ("read_only", "store_unavailable", "exit_timeout", "queue_full")
+
+
+@dataclasses.dataclass
+class CostedMiss:
+    """A miss, and the seconds that its work took."""
+
+    record: MissRecord
+    started: float
+    seconds: float | None = None  # This is None until the work has ended.
+    explanation: Explanation | None = None
+
+
+class RunLog:
+    """Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self.started = time.time()
+        self.counters, self.phases = Counters(), Phases()
+        self.revision = 0  # It is 0 until the cache has been used.
+        # This is what hits have saved, less the cost of all lookups, without any shared work.
+        self.seconds_spared = 0.0
+        self._lock = threading.Lock()
+        self._misses: dict[str, CostedMiss] = {}
+        self._not_cached: dict[Event, None] = {}
+        self._credited: dict[str, float] = {}
+
+    def count(self, event: Event) -> None:
+        self.counters.count(event)
+        if event.type in ("miss", "bypass") and event.kind != "trace":
+            self.phases.note_miss()
+        is_not_cached = event.type in ("bypass", "skip") and event.reason not in _NO_NEWS
+        with self._lock:
+            self.revision += event.type != "fault"
+            if is_not_cached and len(self._not_cached) < _MOST_NOT_CACHED:
+                self._not_cached[dataclasses.replace(event, key="")] = None
+            if event.type == "miss" and event.key:
+                if len(self._misses) >= _MOST_MISSES:
+                    del self._misses[min(self._misses, key=self._rank_for_dropping)]
+                record = MissRecord(event.key, event.name, "", event.reason, event.detail)
+                self._misses[_slot(event.key)] = CostedMiss(record, time.monotonic())
+
+    def describe_miss(self, record: MissRecord) -> None:
+        """Add what went into the key of a miss that has been counted."""
+        if miss := self._misses.get(_slot(record.key)):
+            miss.record = record
+
+    def miss_of(self, key: str) -> MissRecord | None:
+        miss = self._misses.get(_slot(key))
+        return miss.record if miss else None
+
+    def note_cost(self, key: str, seconds: float) -> None:
+        if miss := self._misses.get(_slot(key)):
+            miss.seconds = seconds
+
+    def end_work(self) -> None:
+        """A miss whose entry was not saved has cost all the time up to now."""
+        with self._lock:
+            for miss in self._misses.values():
+                if miss.seconds is None:
+                    miss.seconds = time.monotonic() - miss.started
+
+    def costliest(self, count: int) -> list[CostedMiss]:
+        with self._lock:
+            return sorted(self._misses.values(), key=lambda miss: -(miss.seconds or 0))[:count]
+
+    def not_cached(self) -> list[Event]:
+        with self._lock:
+            return list(self._not_cached)
+
+    def credit(self, work: str, seconds: float) -> float:
+        """Return what is new of `seconds`. A process would have done each piece of work once."""
+        with self._lock:
+            before = self._credited.get(work, 0.0)
+            self._credited[work] = max(before, seconds)
+        return max(0.0, seconds - before)
+
+    def _rank_for_dropping(self, slot: str) -> tuple[bool, float]:
+        miss = self._misses[slot]
+        return bool(miss.record.inputs) and miss.seconds is None, miss.seconds or 0.0
+
+
+def _slot(key: str) -> str:
+    """A graph misses under its key, and is saved as a variant of it."""
+    start, _, tail = key.rpartition(":")
+    return f"{start}:{tail.partition('.')[0]}"

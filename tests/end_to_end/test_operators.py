@@ -1,0 +1,88 @@
+"""An operator's three questions: is it ready, why was it slow, and what does it save."""
+
+import json
+
+import pytest
+
+from cachekit.admin import listing
+from cachekit.admin.target import Target
+from scripts.redis_server import wait_until
+from tests.cli.conftest import cli  # noqa: F401 - a fixture
+
+GATE = {"CACHEKIT_REQUIRE_WARM": 1, "CACHEKIT_MODE": "read-only"}
+
+
+@pytest.mark.parametrize("traces", [0, 1])
+def test_the_gate_passes_a_warm_job_and_names_the_shape_of_a_cold_one(machine, tmp_path, traces):
+    machine(CACHEKIT_TRACES=traces).play("served", 3)
+    warm = machine(CACHEKIT_TRACES=traces, CACHEKIT_REPORT=tmp_path / "run.json", **GATE)
+    assert "error" not in warm.play("served", 3).report
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert record["misses"] == record["seconds"]["compiling"] == 0 < record["hits"]
+    assert [work["reason"] for work in record["not_cached"]] == ["other_backend"] * traces
+
+    cold = machine(CACHEKIT_TRACES=traces, **GATE).play("served", 5)
+    assert "Sequential.forward (fx) missed" in cold.report["error"]
+    assert "shape: [3, 4] -> [5, 4]" in cold.report["error"] and cold.compiler_runs == []
+
+    # The graph hits, and its binary has been evicted.
+    for path in tmp_path.glob("store/*/cachekit+1+default+cpp+*"):
+        path.unlink()
+    evicted = machine(CACHEKIT_TRACES=traces, **GATE).play("served", 3)
+    assert "(cpp) missed" in evicted.report["error"]
+    assert evicted.compiler_runs == evicted.warnings == []
+
+
+@pytest.mark.parametrize("setting", [{"CACHEKIT_URL": ""}, {"CACHEKIT_MODE": "raed-only"}])
+def test_the_gate_fails_a_job_whose_cache_is_not_set_up(machine, setting):
+    run = machine(**GATE | setting).run(["served.py", "3"], check=False)
+    assert "CACHEKIT_REQUIRE_WARM is set" in run.report.get("error", run.stderr)
+    assert run.compiler_runs == []
+
+
+def test_runs_shows_the_slow_machine_and_why(machine, tmp_path, cli):  # noqa: F811
+    def cachekit(*arguments):
+        return cli(*arguments, "--url", tmp_path / "store")
+
+    for release, threads in [("one", "111"), ("two", "121")]:
+        for count in threads:
+            machine(CACHEKIT_LABELS=f"release={release}", OMP_NUM_THREADS=count).play("served", 3)
+    listed = cachekit("runs", "--label", "release=two", "--json").json
+    assert [bool(run["misses"]) for run in listed] == [False, True, False]
+    assert [bool(run["seconds"]["compiling"]) for run in listed] == [False, True, False]
+    shown = cachekit("runs", listed[1]["id"][:8]).out
+    assert "threads: 1 -> 2" in shown and "Sequential.forward (aot)" in shown
+    assert "threads: 1 -> 2" in cachekit("explain", "--label", "release=two").out
+    assert "first compile" in cachekit("explain", "--label", "release=one").out
+
+
+def test_one_programs_model_is_not_compared_with_anothers(machine, tmp_path, cli):  # noqa: F811
+    machine(CACHEKIT_TRACES=1).play("served", 3)
+    other = machine(CACHEKIT_TRACES=1, CACHEKIT_EXPLAIN=1)
+    (other.root / "work" / "served.py").rename(other.root / "work" / "vision.py")
+    said = [line for line in other.play("vision", 3, "another model").warnings if "Seq" in line]
+    assert len(said) == 2 and all("first compile" in line for line in said)
+    names = {row["name"] for row in cli("ls", "--json", "--url", tmp_path / "store").json}
+    assert "Sequential.forward" in names and not any("inner" in name for name in names)
+
+
+def test_a_server_and_its_forked_workers_each_leave_a_record(machine, tmp_path, cli):  # noqa: F811
+    server = machine(CACHEKIT_URL="").start(["never_exits.py", str(tmp_path / "store")])
+    try:
+        wait_until(lambda: len(cli("runs", "--json", "--url", tmp_path / "store").json) == 3, 60)
+        assert server.poll() is None
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_a_kernel_that_another_rank_built_on_this_disk_keeps_its_time(machine, tmp_path):
+    disk, seconds = machine(), []
+    for rank in "01":
+        # Without the local copies, the second rank finds only the first one's binary.
+        store, ours = tmp_path / rank, disk.root / "inductor" / "cachekit"
+        disk.play("served", 3, CACHEKIT_URL=str(store))
+        ours.rename(ours.with_name(f"cachekit of {rank}"))
+        (row,) = listing.rows(Target.open(str(store)), listing.Selection(kinds=["cpp"]))
+        seconds.append(row.compile_seconds)
+    assert seconds[0] == seconds[1] > 0
