@@ -60,6 +60,7 @@ def explanations(runs: Iterable[Record]) -> list[Explanation]:
             ),
             miss["nearest"] or None,
             [Difference(**difference) for difference in miss["differences"]],
+            miss["causes"],
         )
         for run in runs
         for miss in run["costliest_misses"]

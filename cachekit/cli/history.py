@@ -78,8 +78,8 @@ def _print_run(run: Record) -> None:
     ]
     output.table(("kind", "hits", "misses", "reasons"), kinds)
     if run["costliest_misses"]:
-        output.line("")
-        output.line("Its costliest misses, where a graph's time includes that of its parts:")
+        output.line()
+        output.line("Its costliest misses:")
     for miss in run["costliest_misses"]:
         output.wrapped(f"{miss['seconds']:.1f} s: {miss['name']} ({miss['kind']})", "  ")
         for cause in miss["causes"]:

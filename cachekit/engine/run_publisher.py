@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from cachekit.api.store import Store
@@ -41,12 +42,12 @@ class RunPublisher:
         self._written = 0  # This is the log's revision.
         self._written_at = self._active_at = -QUIET_SECONDS
         self._timer: threading.Thread | None = None
-        self._closed = threading.Event()
-        self._finalizer: object = None
+        self._closed, self._wake = threading.Event(), threading.Event()
+        self._finalizer: multiprocessing.util.Finalize | None = None
         log.phases.on_idle = self._on_idle
 
     def publish(self) -> None:
-        with self._lock:
+        with self._lock, _never_failing():
             if not self._has_news():
                 return
             self._written, self._written_at = self._log.revision, time.monotonic()
@@ -61,6 +62,9 @@ class RunPublisher:
 
     def close(self) -> None:
         self._closed.set()
+        self._wake.set()
+        if self._finalizer:
+            self._finalizer.cancel()
         self.publish()
 
     def _has_news(self) -> bool:
@@ -72,8 +76,11 @@ class RunPublisher:
     def _on_idle(self) -> None:
         self._log.end_work()
         self._active_at = time.monotonic()
-        if not self._has_news() or self._closed.is_set():
-            return
+        if self._has_news() and not self._closed.is_set():
+            with _never_failing():
+                self._schedule()
+
+    def _schedule(self) -> None:
         self._rank = self._rank or _rank()
         if self._tiers.may_end_abruptly:
             # multiprocessing runs this as its child ends, which `atexit` does not.
@@ -83,7 +90,8 @@ class RunPublisher:
             if self._active_at - self._written_at > QUIET_SECONDS:
                 self._publish_and_wait()
                 return
-        if self._timer is None or not self._timer.is_alive():
+        self._wake.set()
+        if self._timer is None:
             self._timer = threading.Thread(
                 target=self._when_quiet, name="cachekit-run", daemon=True
             )
@@ -95,8 +103,9 @@ class RunPublisher:
             self._tiers.drain()
 
     def _when_quiet(self) -> None:
-        while self._has_news() and not self._closed.wait(QUIET_SECONDS / 3):
+        while self._wake.wait() and not self._closed.wait(QUIET_SECONDS / 3):
             if not self._log.phases.is_busy and time.monotonic() - self._active_at > QUIET_SECONDS:
+                self._wake.clear()
                 self.publish()
 
     def _write(self, store: Store, record: Record) -> None:
@@ -151,7 +160,15 @@ class RunPublisher:
                         store, miss.record, settings.max_entry_size, progress
                     ),
                 )
-        return Explanation(miss.record)
+        return Explanation(dataclasses.replace(miss.record, family=""))
+
+
+@contextlib.contextmanager
+def _never_failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - it costs the record, never the job
+        warn_once("run", f"could not record this run: {describe(error)}.")
 
 
 def _rank() -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from dataclasses import replace
 from typing import Any
 
 from cachekit.api.store import Store
@@ -69,7 +70,7 @@ class StatsPublisher:
             return self._tiers.remote.read(
                 lambda store, progress: [explanation.explain(store, miss, limit, progress)]
             )[0]
-        return Explanation(miss)
+        return Explanation(replace(miss, family=""))
 
 
 def _flatten(counters: dict[str, Any]) -> dict[str, float]:

@@ -71,13 +71,18 @@ class Explanation:
     miss: MissRecord
     nearest: str | None = None
     differences: list[Difference] = field(default_factory=list)
+    recorded_causes: list[str] = field(default_factory=list)  # These come from a run's record.
 
     def causes(self) -> list[str]:
+        if self.recorded_causes:
+            return self.recorded_causes
         if self.differences:
             return [str(difference) for difference in self.differences]
         miss = self.miss
         if self.nearest:
             return [f"nothing that is recorded differs from {self.nearest}"]
+        if miss.reason == Miss.ABSENT.value and not miss.family:  # It has not been compared.
+            return ["nothing is stored under its key"]
         meaning = MEANING.get(miss.reason, miss.reason)
         if miss.reason == Miss.CHANGED.value and miss.detail:
             return [f"{miss.detail} has {meaning}"]

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 # Where phases overlap, the earliest of these gets the time.
@@ -16,7 +15,7 @@ class Phases:
     def __init__(self) -> None:
         self.on_idle: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
-        self._open = Counter[str]()
+        self._open = dict.fromkeys(PHASES, 0)
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._since = 0.0
         # A call of the compiler in which nothing misses has only made keys and loaded entries.

@@ -44,7 +44,7 @@ class RunLog:
             self.phases.note_miss()
         is_not_cached = event.type in ("bypass", "skip") and event.reason not in _NO_NEWS
         with self._lock:
-            self.revision += event.type != "fault"
+            self.revision += event.type not in ("fault", "upload")
             if is_not_cached and len(self._not_cached) < _MOST_NOT_CACHED:
                 self._not_cached[dataclasses.replace(event, key="")] = None
             if event.type == "miss" and event.key:
@@ -74,8 +74,14 @@ class RunLog:
                     miss.seconds = time.monotonic() - miss.started
 
     def costliest(self, count: int) -> list[CostedMiss]:
+        """A graph stands for its parts, which bear its name and have missed for its cause."""
         with self._lock:
-            return sorted(self._misses.values(), key=lambda miss: -(miss.seconds or 0))[:count]
+            misses = sorted(self._misses.values(), key=lambda miss: -(miss.seconds or 0))
+        graphs = {miss.record.name for miss in misses if miss.record.inputs}
+        graphs |= {f"{name} (backward)" for name in graphs}
+        return [miss for miss in misses if miss.record.inputs or miss.record.name not in graphs][
+            :count
+        ]
 
     def not_cached(self) -> list[Event]:
         with self._lock:

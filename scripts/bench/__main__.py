@@ -38,6 +38,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="GPT-2 and four rows")
     parser.add_argument("--cases", nargs="*", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--rows", nargs="*", choices=ROWS, metavar="ROW", help="; ".join(ROWS))
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: both, given a GPU")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--slow-repeats", type=int, default=3, help="of the rows that compile")
@@ -62,7 +63,7 @@ def variants(device: str | None) -> list[list[str]]:
     """Further arguments of the workload."""
     asks = [sys.executable, "-B", "-c", "import torch; exit(not torch.cuda.is_available())"]
     on_gpu = device == "cuda" or (not device and not subprocess.run(asks, check=False).returncode)
-    # Without CUDA graphs, which cache nothing more, and under which traces are refused.
+    # CUDA graphs are left out, since they cache nothing more.
     gpu = (
         [["--device=cuda"], ["--device=cuda", "--mode=max-autotune-no-cudagraphs"]]
         if on_gpu
@@ -103,7 +104,7 @@ def run_case(
     arguments: list[str], env: dict[str, str], options: argparse.Namespace
 ) -> dict[str, Any]:
     is_deep = "gpt2-deep" in arguments
-    names = _QUICK_ROWS if options.quick else _DEEP_ROWS if is_deep else ROWS
+    names = options.rows or (_QUICK_ROWS if options.quick else _DEEP_ROWS if is_deep else ROWS)
     samples: dict[str, list[Sample]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
         starts = Starts(stack, arguments, env)
@@ -137,7 +138,7 @@ def main() -> int:
             if (name := " ".join([*arguments, way]).strip()) not in results["cases"]:
                 results["cases"][name] = run_case(arguments, ways[way], options)
                 keep()
-    if not options.quick and "import" not in results:
+    if not (options.quick or options.rows) and "import" not in results:
         results["import"] = import_cost.measure(5 * options.repeats)
         keep()
 

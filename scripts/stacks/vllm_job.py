@@ -31,14 +31,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", type=int)
     parser.add_argument("--child", action="store_true", help="run the engine in a child process")
-    parser.add_argument("--plugin", help="a module to import first, which may change vLLM")
     options = parser.parse_args()
-    os.environ.update(OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(options.child)))
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(options.child))
     from torch._dynamo.utils import counters
     from vllm import LLM
 
-    if options.plugin:
-        __import__(options.plugin)
     Path("llama").mkdir(exist_ok=True)
     Path("llama/config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": options.layers}))
     started = time.perf_counter()
@@ -65,5 +62,9 @@ def main() -> None:
     )
 
 
+os.environ.update(OFFLINE)
+# This module may change vLLM. It is imported out here, so that a spawned engine imports it too.
+if plugin := os.environ.get("PLUGIN"):
+    __import__(plugin)
 if __name__ == "__main__":
     main()

@@ -47,7 +47,9 @@ def replica(need, tmp_path_factory):
         root = tmp_path_factory.mktemp("replica") / "machine"
         gpu = build.environment(devices) | {"NULLGPU_LOG": str(root / "gpu.log")}
         settings = {"CACHEKIT_URL": str(store), "CACHEKIT_SECRET": SECRET, "CACHEKIT_TIMEOUT": "30"}
-        machine = Machine(root, gpu | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "1"} | env)
+        machine = Machine(
+            root, gpu | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PLUGIN": "plugin"} | env
+        )
         machine.copy_in(PROJECT / "scripts/stacks/vllm_job.py")
         (root / "work" / "plugin.py").write_text(source)
         return machine
@@ -55,7 +57,7 @@ def replica(need, tmp_path_factory):
     return make
 
 
-JOB = ["vllm_job.py", "2", "--plugin", "plugin"]
+JOB = ["vllm_job.py", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +105,7 @@ def test_a_change_misses(replica, first_start, tmp_path, change, cause):
     only_vllm = {"CACHEKIT_DISABLE_LAYERS": "triton,tuning", "CACHEKIT_REQUIRE_WARM": "1"}
     machine = replica(shutil.copytree(first_start[0], tmp_path / "store"), **only_vllm, **change)
     (machine.root / "work" / "change.py").write_text(module)
-    run = machine.run([*JOB[:-1], "change"], check=False)
+    run = machine.run(JOB, check=False, PLUGIN="change")
     last = [line for line in run.stderr.splitlines() if "NotWarm: " in line][-1]
     assert "LlamaModel (vllm)" in last and cause in last
 

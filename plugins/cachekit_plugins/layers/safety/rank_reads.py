@@ -22,7 +22,7 @@ _COLLECTIVE_METHODS = re.compile(r"gather|scatter|reduce|broadcast|all_?to_?all|
 # These ask for the rank only to name a file or to start a line.
 _BYSTANDERS = (
     *("logging", "torch._logging", "torch._dynamo.repro", "torch._dynamo.debug_utils"),
-    *("torch._inductor.debug", "torch.distributed.c10d_logger", "cachekit_plugins."),
+    *("torch._inductor.debug", "torch.distributed.c10d_logger", "cachekit.", "cachekit_plugins."),
 )
 
 _compiling: ContextVar[bool] = ContextVar("cachekit_compiling", default=False)
