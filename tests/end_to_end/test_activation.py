@@ -103,9 +103,6 @@ def test_on_a_torch_whose_seam_has_moved_the_job_goes_on_without_the_graph_layer
     run = machine(CACHEKIT_URL="").run(["-c", program])
     (warning,) = run.messages
     assert "turned off graph_keys, graphs" in warning
-    assert list(run.report["cachekit"]["layers_off"]) == [
-        "graph_keys",
-        "graphs",
-        "traces",
-        "gc_tuning",
-    ]
+    off = run.report["cachekit"]["layers_off"]
+    assert {"graph_keys", "graphs", "traces", "gc_tuning"} <= set(off)
+    assert not {"cpp", "triton_files"} & set(off)

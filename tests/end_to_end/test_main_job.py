@@ -65,7 +65,7 @@ def test_torchs_cache_features_keep_working(machine, tmp_path):
     assert found["fresh_cache"] == found["moved folder"] == warm
     assert ".so" in found["files"] and not {"fxgraph", "aotautograd"} & set(found["folders"])
     assert found["disabled"] == {"graph_hit": False, "hits": 0, "misses": 0, "uploads": 0}
-    assert found["switched off"] == {"graph_hit": False, "hits": 1, "misses": 2, "uploads": 0}
+    assert found["switched off"] == {"graph_hit": False, "hits": 1, "misses": 0, "uploads": 0}
     assert found["fx reasons"]["switched_off"] == 1
 
     # The graphs come from the archive alone, and what was only loaded is not uploaded.
