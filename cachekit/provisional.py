@@ -60,6 +60,7 @@ __all__ = [
     "load_binary",
     "load_measurement",
     "local_folder",
+    "look_and_acquire",
     "nearest",
     "op_registrations",
     "parse_boolean",
@@ -88,6 +89,11 @@ def load_binary(
     return leased_loads.load_binary(_facade(cache).session, key, restore, expect_miss=expect_miss)
 
 
+def look_and_acquire(cache: Cache, key: Key, stage: Stage, look: Callable[[], object]) -> None:
+    """Call `look`, and ask for the key's lease in the same round trip."""
+    leased_loads.look_and_acquire(_facade(cache).session, key, stage, look)
+
+
 def load_measurement(
     cache: Cache, key: Key, restore: Callable[[Files], T], stage: Stage
 ) -> T | None:
@@ -95,9 +101,14 @@ def load_measurement(
     return leased_loads.load_measurement(_facade(cache).session, key, restore, stage)
 
 
-def prefetch_program(cache: Cache, identity: str) -> None:
-    """Start to fetch what the program with this digest used last time, and record what it uses."""
-    _facade(cache).session.prefetcher.start_program(identity)
+def prefetch_program(
+    cache: Cache, identity: str, on_known: Callable[[], object] = lambda: None
+) -> None:
+    """Start to fetch what the program with this digest used last time, and record what it uses.
+
+    `on_known` is called on another thread, if the program has run before.
+    """
+    _facade(cache).session.prefetcher.start_program(identity, on_known)
 
 
 def add_owner(cache: Cache, owner: Key, parts: Iterable[Key]) -> None:

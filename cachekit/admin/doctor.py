@@ -4,7 +4,9 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import shlex
 import statistics
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -77,7 +79,7 @@ def examine(url: str | None, namespace: str | None) -> tuple[Settings | None, li
         return None, [Check("store", "problem", str(fault), fault.remedy), *_plugins()]
     checks += [Check("settings", "warning", warning, "Correct it") for warning in warnings]
     checks += [*_activation(), *_store(target), _signing(target.settings), *_plugins()]
-    return target.settings, [*checks, *_layers(target.settings)]
+    return target.settings, [*checks, *_bytecode(), *_layers(target.settings)]
 
 
 def _activation() -> Iterator[Check]:
@@ -175,6 +177,23 @@ def _plugins() -> Iterator[Check]:
         found.fingerprint("host", None)
     except Exception as error:  # noqa: BLE001 - whatever it is, jobs would meet it too
         yield Check("host", "problem", str(error), "The cache is off on this host")
+
+
+def _bytecode() -> Iterator[Check]:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return
+    # No job imports this module, so it shows what the installer has done.
+    package = os.path.dirname(spec.origin)
+    source = os.path.join(package, "_dynamo", "test_minifier_common.py")
+    if os.path.exists(importlib.util.cache_from_source(source)):
+        yield Check("bytecode", "ok", "torch has its .pyc files")
+    else:
+        finding = "torch was installed without .pyc files, so each new machine compiles them"
+        command = shlex.join([sys.executable, "-m", "compileall", "-q", os.path.dirname(package)])
+        yield Check(
+            "bytecode", "warning", finding, f"Run `{command}`, or set UV_COMPILE_BYTECODE=1"
+        )
 
 
 def _layers(chosen: Settings) -> Iterator[Check]:

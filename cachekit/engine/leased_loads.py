@@ -24,7 +24,7 @@ _HOLDERS = 2
 _NEARBY_SECONDS = 0.005
 
 
-def _look_and_acquire(session: Session, key: Key, stage: Stage, look: Callable[[], object]) -> None:
+def look_and_acquire(session: Session, key: Key, stage: Stage, look: Callable[[], object]) -> None:
     """Asks for the lease during the look, so that a lone job waits for one round trip, not two.
 
     A holder's release follows its upload by several round trips. Where the store is near, or our
@@ -51,7 +51,7 @@ def load_binary(
     with session.lookup(key.kind) as lookup:
         look = functools.partial(lookup.find, key)
         if expect_miss:
-            _look_and_acquire(session, key, Stage.BUILDING, look)
+            look_and_acquire(session, key, Stage.BUILDING, look)
         else:
             look()
         if lookup.entry is None and lookup.reason is Miss.ABSENT:
@@ -82,7 +82,7 @@ def load_measurement(
                     lookup.miss(Miss.UNLOADABLE)
             return bool(restored)
 
-        _look_and_acquire(session, key, stage, look)
+        look_and_acquire(session, key, stage, look)
         if not restored:
             session.leases.wait_or_acquire(key, look, stage=stage, holders=_HOLDERS)
         lookup.reason = None

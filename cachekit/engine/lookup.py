@@ -14,7 +14,7 @@ from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.errors import EntryError, StoreError
 from cachekit.format.entry import Entry, is_whole, read_header
-from cachekit.format.hints import MAX_MANIFEST_MEMBERS, MAX_MEMBERS
+from cachekit.format.hints import MAX_MANIFEST_MEMBERS, MAX_MEMBERS, sequel
 from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
@@ -163,15 +163,16 @@ class TieredLookup:
                 lambda: variants(held.variant for held in prefetcher.variants(key)), accept
             ):
                 return
-            names = [key.index, key.manifest]
-            index, manifest = self._tiers.remote.read(
+            names = [key.index, key.manifest, sequel(key)]
+            index, manifest, following = self._tiers.remote.read(
                 lambda store, _: store.members(names, MAX_MANIFEST_MEMBERS)
             )
             self._manifests.was_read(self._manifests.of_graph(key), manifest)
+            if not self.is_nested:
+                self._manifests.begin_sequel(key, following)
             if keys := variants(list(index)[:MAX_MEMBERS]):
-                ahead = [
-                    listed for listed in prefetcher.lacking(manifest, local) if listed not in keys
-                ]
+                listed = prefetcher.lacking(manifest | following, local)
+                ahead = [other for other in listed if other not in keys]
                 self._choose(self._from_store(keys, ahead, may_fit), accept, remote=True)
 
         self._begin(key)

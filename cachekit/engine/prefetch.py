@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
@@ -36,10 +36,11 @@ class _Fetch(threading.Thread):
         local: LocalCopies,
         manifest: Manifest,
         after: list[_Fetch],
+        on_known: Callable[[], object],
     ) -> None:
         super().__init__(name=IO_THREAD, daemon=True)
         self._prefetch, self._store, self._local = prefetch, store, local
-        self._after = after
+        self._after, self._on_known = after, on_known
         self.manifest = manifest
         self.members: list[str] | None = None
         self._progress: Progress = lambda: None
@@ -53,6 +54,8 @@ class _Fetch(threading.Thread):
             self.members = list(
                 self._store.members([self.manifest.name], hints.MAX_MANIFEST_MEMBERS)[0]
             )
+            if self.members:
+                self._on_known()
             keys = self._prefetch.lacking(self.members, self._local)
             for start in range(0, len(keys), _BATCH):
                 self._step()
@@ -75,11 +78,13 @@ class Prefetcher:
         self._expiry: threading.Timer | None = None
         self._running: list[_Fetch] = []
 
-    def start_program(self, identity: str) -> None:
+    def start_program(self, identity: str, on_known: Callable[[], object] = lambda: None) -> None:
         """Fetch, on a thread, what the last program of this identity went on to use."""
         manifest = self._manifests.begin_program(identity)
         if store := self._tiers.remote.for_background():
-            fetch = _Fetch(self, store, self._tiers.local(), manifest, list(self._running))
+            fetch = _Fetch(
+                self, store, self._tiers.local(), manifest, list(self._running), on_known
+            )
             fetch.start()
             self._running.append(fetch)
 

@@ -4,6 +4,7 @@ hint:variants:KIND:DIGEST   set     the suffixes of a graph's guard variants
 hint:use:KIND:DIGEST        set     "used", and one member for each label; their times
 hint:needs:KIND:DIGEST      set     a manifest: the entries used along with a graph
 hint:needs:program:DIGEST   set     a manifest: the entries that a program uses
+hint:needs:after:DIGEST     set     a manifest: the entries that were last used after a graph
 hint:lease:KIND:DIGEST      lease   who is compiling this graph
 hint:family:KIND:DIGEST     set     recent entries of graphs with the same operators
 hint:recent:KIND            set     recent entries of this kind
@@ -43,6 +44,10 @@ def labels_in(members: Iterable[str]) -> list[tuple[str, str]]:
         member[len(_LABEL) :].partition(":") for member in members if member.startswith(_LABEL)
     )
     return sorted((unquote(label), unquote(value)) for label, _, value in pairs)
+
+
+def sequel(key: Key) -> str:
+    return name(key.namespace, "needs", "after", key.digest)
 
 
 def manifest_member(key: Key) -> str:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import pty
+import py_compile
 import random
 import subprocess
 import sys
@@ -290,6 +291,19 @@ def test_doctor_tries_each_write_and_leaves_nothing(url, cli):
     assert result.code == 0 and "can read and write" in findings
     assert any(finding.startswith("speedups: ") for finding in findings)
     assert list(Target.open(url).store.scan("cachekit:")) == []
+
+
+def test_doctor_says_when_torch_has_no_bytecode(cli, tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path / "bytecode"))
+
+    def check():
+        checks = cli("doctor", "--json", "--url", str(tmp_path)).json["checks"]
+        return next(check for check in checks if check["name"] == "bytecode")
+
+    assert (missing := check())["status"] == "warning" and "compileall" in missing["fix"]
+    py_compile.compile(f"{torch.__path__[0]}/_dynamo/test_minifier_common.py")
+    assert check()["status"] == "ok"
 
 
 def test_doctor(server, cli, monkeypatch):

@@ -51,6 +51,27 @@ def test_a_program_of_many_graphs_takes_two_in_all(new_cache, server):
     assert len(trips) == 2
 
 
+@pytest.mark.parametrize(("first", "most"), [(0, 2), (10, 14), (16, 2)])
+def test_an_unknown_program_gets_the_graphs_that_followed_last_time(new_cache, server, first, most):
+    graphs = [f"graph {n}" for n in range(40)]
+    writer = new_cache(server.url)
+    assert not any(use_graph(writer, name) for name in graphs) and writer.flush()
+    reader = new_cache(server.url, mode="read-only")
+    with round_trips.of_readers() as trips:
+        assert all(use_graph(reader, name) for name in graphs[first:])
+    assert 2 <= len(trips) <= most
+
+
+def test_only_a_known_program_is_announced(new_cache, server):
+    announced = []
+    for _ in range(2):
+        prefetcher = (cache := new_cache(server.url)).session.prefetcher
+        prefetcher.start_program("a", lambda: announced.append("known"))
+        use_graph(cache, "graph")
+        cache.flush()
+    assert announced == ["known"]
+
+
 def test_a_list_follows_its_program_under_the_documented_rights(new_cache, server, said):
     page = (PROJECT / "docs" / "deployment.md").read_text().replace("\\\n", "")
     rights = re.findall(r"\+\w+", re.search(r"ACL SETUSER writer .*", page)[0])

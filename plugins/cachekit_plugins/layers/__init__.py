@@ -36,7 +36,6 @@ def cachekit_layers() -> list[Layer]:
     from cachekit_plugins.layers.speedups import (
         cpp_header,
         graph_breaks,
-        hashing,
         idle_workers,
         inductor_import,
         key_listing,
@@ -59,7 +58,7 @@ def cachekit_layers() -> list[Layer]:
     # Where two layers wrap one function, the later one is called first.
     return [
         *_layers_of(torch_redis, privacy, workers, folder_trust, rank_reads, idle_workers),
-        *_layers_of(graph_keys, hashing, bundles, cpp_kernels, cpp_header, isa_probes, aoti),
+        *_layers_of(graph_keys, bundles, cpp_kernels, cpp_header, isa_probes, aoti),
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
@@ -72,6 +71,6 @@ def cachekit_outermost_layers() -> list[Layer]:
     """These attach last, so that they also wrap a frame that is served from a trace."""
     from cachekit_plugins.layers.graphs import tracing_time
     from cachekit_plugins.layers.safety import gate_errors
-    from cachekit_plugins.layers.speedups import gc_tuning, program_prefetch
+    from cachekit_plugins.layers.speedups import gc_tuning, hashing, program_prefetch
 
-    return _layers_of(gc_tuning, program_prefetch, tracing_time, gate_errors)
+    return _layers_of(hashing, gc_tuning, program_prefetch, tracing_time, gate_errors)

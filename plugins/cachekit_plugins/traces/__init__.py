@@ -20,6 +20,13 @@ def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> 
         storing.attach(cache, autograd_cache, seams)
 
 
+def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
+    if cache.settings.traces == "on":
+        from cachekit_plugins.traces import deferred_imports
+
+        deferred_imports.attach(cache, eval_frame, seams)
+
+
 @hookimpl
 def cachekit_fingerprint(kind: str, subject: object) -> dict[str, str]:
     # Only this layer makes a key for a part of a graph that DDP has split, once it is attached.
@@ -34,4 +41,8 @@ def cachekit_layers() -> list[Layer]:
         "torch._dynamo.convert_frame": _attach_dynamo,
         "torch._functorch._aot_autograd.autograd_cache": _attach_autograd,
     }
-    return [Layer("traces", attach, needs=("graphs",), group="traces")]
+    deferral = {"torch._dynamo.eval_frame": _attach_compile}
+    return [
+        Layer("traces", attach, needs=("graphs",), group="traces"),
+        Layer("deferred_imports", deferral, needs=("traces",), group="speedups"),
+    ]

@@ -18,6 +18,7 @@ from cachekit_plugins.fingerprints.graph_facts import (
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
 from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.deferred_imports import Deferral
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
 
@@ -189,6 +190,11 @@ def conditions(
     # Anything of `torch.distributed` among the inputs brings in the rank and the sharding rules.
     placed = [torch.distributed.get_rank] if outline.is_distributed else []
     facts = cache.facts("aot", GraphSubject(module, [*real_inputs, *inputs, *placed]))
-    details = codecache.FxGraphHashDetails(module, inputs, {}, [])
+    with cache.state(Deferral).answering_imports():
+        details = codecache.FxGraphHashDetails(module, inputs, {}, [])
+    details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.
+    # A device without a pass is listed only once the code generators have been imported.
+    passes = zip(codecache.custom_backend_passes, details.custom_backend_passes, strict=True)
+    details.custom_backend_passes = sorted((name, it) for name, it in passes if it is not None)
     inductor = codecache.FxGraphCachePickler(module).get_hash(details)
     return facts, {**configs.of_lowering(), "one of Inductor's settings": inductor}

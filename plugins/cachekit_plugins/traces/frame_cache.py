@@ -15,6 +15,7 @@ from cachekit_plugins.layers.graphs import audit
 from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
 from cachekit_plugins.traces import bypass, comparing, guards, recording, storing
 from cachekit_plugins.traces.bypass import UncacheableTrace
+from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
@@ -35,6 +36,7 @@ class _Outcome(NamedTuple):
     audited: Key | None = None
     # A frame that turns out to have no trace, or one that is refused, has not missed.
     count_miss: Callable[[], None] = lambda: None
+    is_plain_miss: bool = False  # Nothing of it has been counted or reported yet.
 
 
 def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _Outcome:
@@ -72,7 +74,8 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
         finally:
             for _, validator in chosen:
                 validator.installation.undo()
-        return _Outcome(count_miss=provisional.defer_miss(lookup))
+        is_plain = lookup.reason in (Miss.ABSENT, Miss.CHANGED)
+        return _Outcome(count_miss=provisional.defer_miss(lookup), is_plain_miss=is_plain)
 
 
 def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
@@ -84,7 +87,13 @@ def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recordi
         recording.current.reset(reset)
 
 
-def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
+def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
+    deferral = cache.state(Deferral)
+
+    def compile_frame() -> Any:
+        deferral.end()
+        return original()
+
     try:
         frame.require_ordinary()
     except UncacheableTrace as refusal:
@@ -98,6 +107,9 @@ def _serve(cache: Cache, frame: Frame, compile_frame: Callable[[], Any]) -> Any:
     found = _Outcome() if frame.must_be_traced() else _look_up(cache, frame, key, inputs)
     if found.served is not None:
         return found.served
+    # A trace is made with the compiler imported, and that may be all that differs from its writer.
+    if deferral.end() and found.is_plain_miss:
+        return _serve(cache, frame, original)
 
     result, record = _trace(frame, compile_frame)
     if result.guarded_code is None:  # Dynamo skips this frame.

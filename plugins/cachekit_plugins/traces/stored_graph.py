@@ -9,6 +9,7 @@ from cachekit import Cache, Miss
 from cachekit.provisional import describe
 from cachekit_plugins.layers.graphs import graph_loading
 from cachekit_plugins.traces.ddp_split import Compiled
+from cachekit_plugins.traces.deferred_imports import Deferral
 
 
 def load(cache: Cache, torch_key: str, guards: str) -> Compiled | None:
@@ -26,7 +27,11 @@ def load(cache: Cache, torch_key: str, guards: str) -> Compiled | None:
 
     shape_env = torch.fx.experimental.symbolic_shapes.ShapeEnv()
     context = torch._guards.TracingContext(torch._subclasses.FakeTensorMode(shape_env=shape_env))
-    with torch._guards.tracing(context), graph_loading.loading(cache, "aot") as attempt:
+    with (
+        cache.state(Deferral).answering_imports(),
+        torch._guards.tracing(context),
+        graph_loading.loading(cache, "aot") as attempt,
+    ):
         entry, content, _ = find()
         if entry is None:
             return None

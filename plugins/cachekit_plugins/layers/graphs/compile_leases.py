@@ -4,14 +4,22 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Key, Layer, Seams, Stage
+from cachekit import Cache, Key, Layer, Seams, Stage, provisional
+from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.layers.safety import rank_sync
 
 
-def try_acquire(cache: Cache, key: Key) -> None:
-    """A process that is to trace a graph will miss its FX graph too."""
-    if key.kind == "fx" and cache.leases.holds_any() and not rank_sync.waiting_could_hang():
-        cache.leases.try_acquire(key, stage=Stage.COMPILING)
+def look(cache: Cache, key: Key, search: Callable[[], object]) -> None:
+    """Search for a graph. Where a miss is likely, ask for its lease in the same round trip."""
+    # A process that is to trace a graph will miss its FX graph too.
+    is_fx = key.kind == "fx"
+    expect_miss = cache.leases.holds_any() if is_fx else cache.state(GraphActivity).latest_missed
+    if expect_miss and not rank_sync.waiting_could_hang():
+        provisional.look_and_acquire(
+            cache, key, Stage.COMPILING if is_fx else Stage.TRACING, search
+        )
+    else:
+        search()
 
 
 def wait_or_acquire(cache: Cache, key: Key, look_again: Callable[[], object]) -> None:

@@ -116,9 +116,11 @@ def _find(cache: Cache, lookup: Lookup, key: Key, search: Search) -> Found | Non
     # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
     is_shared_out = not lookup.is_nested and not audit.is_under_way(cache)
     if is_shared_out:
-        compile_leases.try_acquire(cache, key)
-    if search.run() is None and is_shared_out and lookup.reason is not Miss.STORE_UNAVAILABLE:
-        compile_leases.wait_or_acquire(cache, key, search.run)
+        compile_leases.look(cache, key, search.run)
+        if lookup.entry is None and lookup.reason is not Miss.STORE_UNAVAILABLE:
+            compile_leases.wait_or_acquire(cache, key, search.run)
+    else:
+        search.run()
     return search.found if lookup.entry else None
 
 

@@ -63,6 +63,7 @@ class GraphLoad:
         if has_a_cause and (lookup.is_nested or not latest.is_recorded):
             lookup.key_inputs = lambda: record.inputs if record else {}
         if self._kind == "aot":
+            cache.state(GraphActivity).latest_missed = not loaded
             latest.is_recorded = bool(lookup.key_inputs and lookup.key)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from cachekit import Cache, Layer, SeamMismatch, Seams
 from cachekit_plugins.common.dynamo_frames import is_inductor
+from cachekit_plugins.common.graph_activity import GraphActivity
 
 # These are in the order in which `import` prefers them.
 _SUFFIXES = (
@@ -71,20 +72,24 @@ def _attach_codecache(cache: Cache, codecache: ModuleType, seams: Seams) -> None
 
 
 def _attach_dynamo(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
-    started = threading.Event()
+    started = threading.Lock()
 
-    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
+    def start() -> None:
         triton_cache = sys.modules.get("triton.runtime.cache")
-        if triton_cache and is_inductor(compiler_fn) and not started.is_set():
+        if triton_cache and started.acquire(blocking=False):
 
             def hash_triton() -> None:
                 with contextlib.suppress(Exception):  # torch will meet the error itself.
                     triton_cache.triton_key()  # It remembers its result.
 
-            started.set()
             threading.Thread(target=hash_triton, name=_THREAD_NAME, daemon=True).start()
+
+    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
+        if is_inductor(compiler_fn):
+            start()
         return original(compiler_fn)
 
+    seams.set(cache.state(GraphActivity), "on_compile_expected", start)
     seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
 
 

@@ -1,10 +1,11 @@
 """Names the running program, so that all that it used last time is fetched before it asks.
 
-It has two names. Its command line is known as soon as `torch.compile` is called, while Inductor
-is still to be imported. Its first frame is known later, and is the same under other arguments.
+It has two names. Its command line is known as soon as Dynamo is imported, which is mostly before
+the weights are loaded. Its first frame is known later, and is the same under other arguments.
 """
 
 import itertools
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 from cachekit import Cache, Layer, Seams, digest, digest_facts, provisional
 from cachekit_plugins.common import switches
 from cachekit_plugins.common.dynamo_frames import backend_of, is_inductor, outline
+from cachekit_plugins.common.graph_activity import GraphActivity
 
 
 class _Started(set[str]):
@@ -37,7 +39,15 @@ def _prefetch(cache: Cache, naming: str, identity: Iterable[str | bytes]) -> Non
         return
     started.add(key)
     with cache.suppress_errors("", "start a prefetch"):
-        provisional.prefetch_program(cache, name)
+        activity = cache.state(GraphActivity)
+        provisional.prefetch_program(cache, name, lambda: activity.on_compile_expected())
+
+
+def _is_a_worker() -> bool:
+    """A data loader's worker has its parent's command line, and mostly compiles nothing."""
+    process = multiprocessing.current_process()
+    is_a_child = getattr(process, "_inheriting", False) or multiprocessing.parent_process()
+    return bool(is_a_child) or any("compile_worker" in path for path in sys.argv[:1])
 
 
 def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
@@ -47,6 +57,8 @@ def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
         return original(compiler_fn)
 
     seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
+    if not _is_a_worker():
+        _prefetch(cache, "command line", _command_line())
 
 
 def _attach_frames(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:

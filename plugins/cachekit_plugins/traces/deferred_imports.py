@@ -1,0 +1,171 @@
+"""Leaves the compiler unimported for as long as every frame is served from a trace.
+
+Generated code needs Inductor's runtime, but not its lowerings or AOTAutograd's tracer. torch
+imports those in a few places on the way to a hit, each time for one small name.
+"""
+
+import builtins
+import contextlib
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from cachekit import Cache, Seams
+
+_DEBUG_BACKEND, _COMPILER = "torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx"
+_PACKAGES = (
+    *("torch._dynamo", "torch._functorch", "torch._functorch._aot_autograd"),
+    *("torch._inductor", "torch._inductor.codegen", "torch._inductor.runtime"),
+)
+_CODECACHE, _DEBUG = "torch._inductor.codecache", "torch._inductor.debug"
+_KERNEL_SOURCE = "user_defined_triton_kernel_transitive_closure_source_code"
+_GENERATED = "torch._inductor.runtime.compile_tasks."
+# Inductor registers torch's function of the same name for each of these.
+PLAIN_EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_int_mm", "_scaled_mm")
+_NOT_CODE = re.compile(r"^\s*(#|from |import ).*", re.MULTILINE)
+
+
+class Deferral:
+    """Whether a stock `torch.compile` would have imported the compiler by now, and we have not."""
+
+    def __init__(self) -> None:
+        self.is_pending = False
+
+    def end(self) -> bool:
+        """Import what was left out, and return whether there was anything."""
+        was_pending, self.is_pending = self.is_pending, False
+        if type(vars(torch._inductor).get("debug")) is _DebugModule:
+            del torch._inductor.debug
+        for name in (_DEBUG_BACKEND, _COMPILER) if was_pending else ():
+            importlib.import_module(name)
+        return was_pending
+
+    @contextlib.contextmanager
+    def answering_imports(self) -> Iterator[None]:
+        """Let torch make a stand-in graph's key, or load a graph. No other code sees a change."""
+        if not self.is_pending or _COMPILER in sys.modules:
+            yield
+            return
+        usual = builtins.__import__
+
+        def answer(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            found = self._stand_in(globals, name, *fromlist) if globals and fromlist else None
+            return found or usual(name, globals, locals, fromlist, level)
+
+        patch = Seams()
+        patch.set(builtins, "__import__", answer)
+        # This imports every code generator, and torch's own have no passes to add to a key.
+        patch.set(importlib.import_module(_CODECACHE), "init_backend_registration", lambda: None)
+        try:
+            yield
+        finally:
+            patch.undo()
+
+    def _stand_in(self, importer: dict[str, Any], *wanted: str) -> SimpleNamespace | None:
+        name = str(importer.get("__name__"))
+        if name == _CODECACHE and wanted == ("torch._inductor.codegen.wrapper", _KERNEL_SOURCE):
+            return SimpleNamespace(**{_KERNEL_SOURCE: _source_of_a_kernel})
+        if name == _CODECACHE and wanted == ("graph", "GraphLowering"):
+            # Nobody can have set this hook without importing its class.
+            is_unset = "torch._inductor.graph" not in sys.modules
+            lowering = SimpleNamespace(save_output_code=None)
+            return SimpleNamespace(GraphLowering=lowering) if is_unset else None
+        if not name.startswith(_GENERATED) or wanted[0] in sys.modules:
+            return None
+        if wanted == ("torch._inductor.codegen.memory_planning", "_align"):
+            return SimpleNamespace(_align=torch._inductor.utils._align)
+        if wanted == ("torch._inductor.select_algorithm", "extern_kernels"):
+            if needs_no_compiler(Path(importer["__file__"]).read_text()):
+                kernels = {kernel: getattr(torch, kernel) for kernel in PLAIN_EXTERN_KERNELS}
+                return SimpleNamespace(extern_kernels=SimpleNamespace(**kernels))
+            self.end()
+        return None
+
+
+def _source_of_a_kernel(*args: Any, **kwargs: Any) -> Any:
+    wrapper = importlib.import_module("torch._inductor.codegen.wrapper")
+    return getattr(wrapper, _KERNEL_SOURCE)(*args, **kwargs)
+
+
+def needs_no_compiler(source: str) -> bool:
+    """Whether all that generated code names is there. The compiler's import defines operators."""
+    code = _NOT_CODE.sub("", source)
+    try:
+        for name in set(re.findall(r"\btorch\.([\w.]*\w)", code)):
+            functools.reduce(getattr, name.split("."), torch)
+    except AttributeError:
+        return False
+    return set(re.findall(r"\bextern_kernels\.(\w+)", code)) <= set(PLAIN_EXTERN_KERNELS)
+
+
+class _DebugBackend:
+    """Stands for Dynamo's `WrapBackendDebug`, whose module imports AOTAutograd and networkx."""
+
+    def __init__(self, backend: Any) -> None:
+        functools.update_wrapper(self, backend)
+        self._torchdynamo_orig_backend = backend
+        self.__name__ = self._compiler_name = backend.compiler_name
+        self.get_compiler_config = backend.get_compiler_config
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrap = importlib.import_module(_DEBUG_BACKEND).wrap_backend_debug
+        return wrap(self._torchdynamo_orig_backend, self._compiler_name)(*args, **kwargs)
+
+
+class _DebugModule:
+    """Stands for `torch._inductor.debug`, of which each call of a graph reads one switch.
+
+    The import of the real module takes its place.
+    """
+
+    RECORD_GRAPH_EXECUTION = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(_DEBUG), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(importlib.import_module(_DEBUG), name, value)
+
+
+def _submodule(package: str, name: str) -> ModuleType:
+    """A program may rely on `torch.compile` to have imported, say, `torch._inductor.metrics`."""
+    if name.startswith("__") or importlib.util.find_spec(f"{package}.{name}") is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+def attach(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
+    deferral = cache.state(Deferral)
+
+    def defers(backend: Any) -> bool:
+        if type(backend) is not torch._TorchCompileInductorWrapper or _COMPILER in sys.modules:
+            return False
+        for package in () if deferral.is_pending else _PACKAGES:
+            if "__getattr__" not in vars(module := importlib.import_module(package)):
+                seams.set(module, "__getattr__", functools.partial(_submodule, package))
+        vars(torch._inductor).setdefault("debug", _DebugModule())
+        deferral.is_pending = True
+        return True
+
+    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
+        return _DebugBackend(compiler_fn) if defers(compiler_fn) else original(compiler_fn)
+
+    def get_compiler_config(original: Any, self: Any) -> Any:
+        if not defers(self):
+            return original(self)
+        with torch._inductor.config.patch(self.config):
+            return torch._inductor.config.get_config_copy()
+
+    seams.on_undo(deferral.end)
+    seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
+    seams.wrap(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
