@@ -8,7 +8,7 @@ BENCH_ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks lint bench bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks lint bench bench-speedups bench-stores bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -28,9 +28,10 @@ test-gpu: $(VENV)/.test
 test-vllm: $(VENV)-vllm/.vllm
 	$(VENV)-vllm/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
 
-stacks: $(VENV)-vllm/.vllm $(VENV)/.stacks
+# These packages stay out of $(VENV), where transformers would import them in every benchmark.
+stacks: $(VENV)-vllm/.vllm
+	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[stacks]"
 	@$(VENV)-vllm/bin/python -m scripts.stacks --publish
-	@$(VENV)-vllm/bin/python -m scripts.stacks.vllm_start
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -38,8 +39,17 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	@$(BIN)/python -m scripts.bench --publish $(BENCH_ARGS)
+# After an interruption, each of these two goes on from its file of results.
+bench-speedups: $(VENV)/.bench
+	@$(BIN)/python -m scripts.bench.speedups --publish --results $(VENV)/speedups.json
+	@rm $(VENV)/speedups.json
+
+bench: $(VENV)/.bench $(VENV)-vllm/.vllm
+	@$(BIN)/python -m scripts.bench --publish --results $(VENV)/bench.json \
+		--vllm-python $(VENV)-vllm/bin/python $(BENCH_ARGS)
+	@rm $(VENV)/bench.json
+
+bench-stores: $(VENV)/.bench
 	@$(BIN)/python -m scripts.store_benchmark folder
 	@if command -v minio >/dev/null; then $(BIN)/python -m scripts.store_benchmark bucket; fi
 
@@ -57,6 +67,6 @@ $(VENV)-vllm/.vllm: scripts/stacks/vllm_environment.py $(VENV)/.test
 	$(BIN)/python -m scripts.stacks.vllm_environment $(@D)
 	@touch $@
 
-$(VENV)/.demo $(VENV)/.stacks $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

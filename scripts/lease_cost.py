@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scripts.bench.rows import ROUND_TRIP_SECONDS
+from scripts.bench.starts import ROUND_TRIP_SECONDS
 from scripts.delayed_link import DelayedLink
 from scripts.machines import Machine, Run
 from scripts.nullgpu import build

@@ -13,7 +13,7 @@ ARCHITECTURES = {
     **dict.fromkeys(("mistral", "qwen2", "gemma2", "gpt_neox", "opt"), "AutoModelForCausalLM"),
     "vit": "AutoModelForImageClassification",
 }
-NAMES = ("gpt2", "gpt2-deep", "llama", "resnet", "breaks", "distilgpt2", *ARCHITECTURES)
+NAMES = ("gpt2", "llama", "llama-32", "flux", "resnet", "breaks", "distilgpt2", *ARCHITECTURES)
 _TOKENS = {"vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
 
 
@@ -26,9 +26,15 @@ def build(name: str, small: bool) -> tuple[Any, dict[str, Any]]:
         return model, {"x": torch.randn(4, 3, 64, 64)}
     if name == "breaks":
         return _with_graph_breaks(), {"x": torch.randn(16, 64)}
+    if name == "flux":
+        return _flux(small)
     if name in ARCHITECTURES:
         return _architecture(name)
     return _language_model(name, small), {"input_ids": torch.randint(1000, (1, 64))}
+
+
+def blocks_of(model: Any) -> Any:
+    return max((it for it in model.modules() if isinstance(it, torch.nn.ModuleList)), key=len)
 
 
 def edit(model: Any) -> None:
@@ -48,14 +54,32 @@ def _language_model(name: str, small: bool) -> Any:
     if name == "distilgpt2":
         return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
     layers, width = (1, 64) if small else (6, 256)
-    if name == "llama":
+    if name.startswith("llama"):
+        layers = 32 if name == "llama-32" else layers
         sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 4}
         config = transformers.LlamaConfig(num_hidden_layers=layers, **sizes, **_TOKENS)
         return transformers.LlamaForCausalLM(config)
-    layers *= 10 if name == "gpt2-deep" else 1
     dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=4, **dropout, **_TOKENS)
     return transformers.GPT2LMHeadModel(config)
+
+
+def _flux(small: bool) -> tuple[Any, dict[str, Any]]:
+    from diffusers import FluxTransformer2DModel
+
+    layers = 2 if small else 4
+    depth = {"num_layers": layers, "num_single_layers": layers, "num_attention_heads": 2}
+    widths = {"attention_head_dim": 8, "joint_attention_dim": 16, "pooled_projection_dim": 16}
+    model = FluxTransformer2DModel(in_channels=4, axes_dims_rope=(2, 2, 4), **depth, **widths)
+    shapes = {
+        "hidden_states": (1, 9, 4),
+        "encoder_hidden_states": (1, 5, 16),
+        "pooled_projections": (1, 16),
+        "timestep": (1,),
+        "img_ids": (9, 3),
+        "txt_ids": (5, 3),
+    }
+    return model, {name: torch.rand(shape) for name, shape in shapes.items()}
 
 
 def _architecture(name: str) -> tuple[Any, dict[str, Any]]:

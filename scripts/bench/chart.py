@@ -11,10 +11,10 @@ from scripts.bench.tables import cases_of
 
 _BARS = {
     "cold": ("cold", "#c8c8c8"),
-    "PyTorch's Redis": ("empty machine, PyTorch's Redis", "#969696"),
     "stock warm disk": ("PyTorch's own warm disk", "#525252"),
     "cachekit, empty": ("empty machine, cachekit", "#4c9be0"),
     "traces, empty": ("empty machine, cachekit with traces", "#0b4f9c"),
+    "eager": ("eager", "#e0a34c"),
 }
 
 

@@ -6,22 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scripts.bench.rows import ROWS
+from scripts.bench.cases import JOBS
 
 FIRST, WHOLE = "first_step_seconds", "process_seconds"
 _STOCK, _EMPTY, _TRACES = "stock warm disk", "cachekit, empty", "traces, empty"
-_PUBLISHED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
-_TITLES = {"gpt2": "GPT-2", "gpt2-deep": "GPT-2, 60 layers", "llama": "Llama", "resnet": "ResNet"}
+_EDITED = "cachekit, edited"
 
 
 class Case:
     """The results for one model."""
 
     def __init__(self, name: str, results: Mapping[str, Any]) -> None:
-        model, step, *more = name.split()
-        words = ["training"] if step == "training" else []
-        words += [flag.partition("=")[2] for flag in more]
-        self.title = " ".join([_TITLES.get(model, model), *words])
+        self.title = JOBS[name].title
         self.samples, self.bytes = results["samples"], results["bytes"]
 
     def values(self, row: str, figure: str) -> list[float]:
@@ -47,39 +43,32 @@ class Figure(NamedTuple):
     digits: int = 2
 
 
-# The manual's table: each title, with its row and its figure.
-_PUBLISHED_ROWS = {
+# Each title has its row and its figure.
+_SECONDS = {
+    "eager": ("eager", FIRST),
     "stock torch, cold": ("cold", FIRST),
     "cachekit, cold": ("cachekit, cold", FIRST),
     "PyTorch's Redis": ("PyTorch's Redis", FIRST),
     "Mega-Cache": ("Mega-Cache", FIRST),
-    "cachekit, one block edited": ("cachekit, edited", FIRST),
     "stock torch, warm disk": (_STOCK, FIRST),
     "cachekit": (_EMPTY, FIRST),
     "cachekit with traces": (_TRACES, FIRST),
+    "whole process: eager": ("eager", WHOLE),
     "whole process: stock torch, warm disk": (_STOCK, WHOLE),
     "whole process: cachekit": (_EMPTY, WHOLE),
     "whole process: cachekit with traces": (_TRACES, WHOLE),
 }
 _FIGURES = {
     "empty / stock warm disk": Figure(lambda c: c.ratio(_EMPTY, _STOCK)),
-    "empty / stock warm disk, whole process": Figure(lambda c: c.ratio(_EMPTY, _STOCK, WHOLE)),
-    "empty / PyTorch's Redis": Figure(lambda c: c.ratio(_EMPTY, "PyTorch's Redis")),
-    "cold, with / without": Figure(lambda c: c.ratio("cachekit, cold", "cold")),
     "traces / stock warm disk": Figure(lambda c: c.ratio(_TRACES, _STOCK)),
-    "traces / stock warm disk, whole process": Figure(lambda c: c.ratio(_TRACES, _STOCK, WHOLE)),
-    "traces / PyTorch's Redis": Figure(lambda c: c.ratio(_TRACES, "PyTorch's Redis")),
-    "cold, with traces / without": Figure(lambda c: c.ratio("traces, cold", "cachekit, cold")),
+    "empty / eager, whole process": Figure(lambda c: c.ratio(_EMPTY, "eager", WHOLE)),
+    "traces / eager, whole process": Figure(lambda c: c.ratio(_TRACES, "eager", WHOLE)),
+    "cold, with / without": Figure(lambda c: c.ratio("cachekit, cold", "cold")),
     "time saved, claimed / measured": Figure(lambda c: c.claim(_EMPTY)),
     "time saved with traces, claimed / measured": Figure(lambda c: c.claim(_TRACES)),
-    "graphs": Figure(lambda c: c.median(_EMPTY, "graphs"), 0),
     "round trips, connecting included": Figure(lambda c: c.median(_EMPTY, "reads"), 0),
     "round trips of an unknown program": Figure(lambda c: c.median("unknown program", "reads"), 0),
-    "bytes of graph entries / PyTorch's": Figure(
-        lambda c: c.bytes["graphs"] / c.bytes["torch graphs"]
-    ),
-    "all entries, MB": Figure(lambda c: c.bytes["entries"] / 1e6),
-    "all entries with traces, MB": Figure(lambda c: c.bytes["entries with traces"] / 1e6),
+    "all entries, MB": Figure(lambda c: c.bytes / 1e6),
     "peak memory over stock, MB": Figure(lambda c: c.extra_megabytes(_EMPTY), 0),
     "peak memory over stock with traces, MB": Figure(lambda c: c.extra_megabytes(_TRACES), 0),
     "seconds in our code": Figure(lambda c: c.median("sampled", "own_seconds")),
@@ -93,15 +82,19 @@ _FIGURES = {
 }
 
 
-def cases_of(results: Mapping[str, Any]) -> list[Case]:
-    return [Case(name, case) for name, case in results["cases"].items()]
+def cases_of(results: Mapping[str, Any], having: str = _EMPTY) -> list[Case]:
+    cases = (Case(name, results["cases"][name]) for name in JOBS if name in results["cases"])
+    return [case for case in cases if having in case.samples]
+
+
+def table(head: list[str], body: list[list[str]]) -> str:
+    first, *rest = (f"| {' | '.join(line)} |" for line in (head, *body))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
 
 
 def _table(corner: str, cases: list[Case], rows: Iterable[tuple[str, list[str]]]) -> str:
-    lines = [[corner, *(case.title for case in cases)]]
-    lines += [[name, *cells] for name, cells in rows if any(cells)]
-    head, *body = (f"| {' | '.join(line)} |" for line in lines)
-    return "\n".join([head, "|---" * (1 + len(cases)) + "|", *body])
+    body = [[name, *cells] for name, cells in rows if any(cells)]
+    return table([corner, *(case.title for case in cases)], body)
 
 
 def _seconds(case: Case, row: str, figure: str) -> str:
@@ -135,33 +128,34 @@ def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
 
 
 def summary(results: Mapping[str, Any]) -> str:
-    """The one table that the manual shows."""
+    """The manual's main table."""
     cases = cases_of(results)
-    rows = [
-        (title, [_seconds(case, *source) for case in cases])
-        for title, source in _PUBLISHED_ROWS.items()
-    ]
-    table = _table("seconds to the first step", cases, rows)
-    return f"Measured on {results['machine']}.\n\n{table}\n"
+    rows = [(title, [_seconds(case, *of) for case in cases]) for title, of in _SECONDS.items()]
+    seconds = _table("seconds to the first step", cases, rows)
+    return f"Measured on {results['machine']}.\n\n{seconds}\n"
+
+
+def edits(results: Mapping[str, Any]) -> str:
+    cases = cases_of(results, _EDITED)
+    titles = {"cold": "stock torch, cold", _EDITED: "cachekit, one block edited"}
+    rows = [(titles[row], [_seconds(case, row, FIRST) for case in cases]) for row in titles]
+    return _table("seconds, by what is compiled", cases, rows) + "\n" if cases else ""
 
 
 def render(results: Mapping[str, Any]) -> str:
     """Every row and figure, for the terminal."""
     cases = cases_of(results)
-    timed = [name for name, row in ROWS.items() if not row.once]
     figures = [(name, [_cell(case, figure) for case in cases]) for name, figure in _FIGURES.items()]
-    parts = [f"Measured on {results['machine']}."]
-    for corner, figure in (("seconds to the first step", FIRST), ("seconds of the process", WHOLE)):
-        rows = [(row, [_seconds(case, row, figure) for case in cases]) for row in timed]
-        parts.append(_table(corner, cases, rows))
-    parts.append(_table("figure", cases, figures))
+    parts = [summary(results), _table("figure", cases, figures) + "\n", edits(results)]
     if imports := results.get("import"):
         parts.append(_import_cost(imports))
-    return "\n\n".join(parts) + "\n"
+    return "\n".join(filter(None, parts))
 
 
-def publish(text: str, page: Path) -> None:
-    written, places = _PUBLISHED.subn(lambda _: text, page.read_text())
+def publish(target: str, text: str, page: Path) -> None:
+    """Replace the section of the page that this target of `make` writes."""
+    section = rf"(?s)(?<=<!-- make {target} -->\n).*?(?=<!-- end -->)"
+    written, places = re.subn(section, lambda _: text, page.read_text())
     if not places:
-        raise RuntimeError(f"{page} has no <!-- make bench --> section")
+        raise RuntimeError(f"{page} has no <!-- make {target} --> section")
     page.write_text(written)

@@ -2,19 +2,18 @@
 
 import argparse
 import importlib.util
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from scripts.bench.tables import publish
 from scripts.machines import PROJECT, Machine, Run
 from scripts.nullgpu import build
 from scripts.redis_server import free_port
 
 _PAGE = PROJECT / "docs" / "support.md"
-_PUBLISHED = re.compile(r"(?<=<!-- make stacks -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _LAYERS = ("vllm", "trace", "aot", "fx", "aoti", "cpp", "triton")  # The highest comes first.
 _COLUMNS = ("job", "on", "served from", "calls traced", "graphs compiled", "builds", "why not")
 
@@ -71,7 +70,7 @@ def _row(job: Job) -> list[object]:
         job.title,
         "null GPU" if job.on == "GPU" else job.on,
         next((f"`{kind}`" for kind in _LAYERS if reader.count(kind, "hits")), "nothing"),
-        reader.report["traced"],
+        reader.report["calls_traced"],
         sum(reader.report["torch"].get(f"fxgraph_cache_{what}", 0) for what in ("miss", "bypass")),
         sum(" -o " in command for command in reader.compiler_runs),
         ", ".join(f"`{reason}`" for reason in sorted(set().union(*reasons))),
@@ -100,7 +99,7 @@ def main() -> None:
         table += (line := _line(_row(job)))
         print(line, end="", flush=True)
     if options.publish:
-        _PAGE.write_text(_PUBLISHED.sub(lambda _: table, _PAGE.read_text()))
+        publish("stacks", table, _PAGE)
 
 
 main()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import device_log  # type: ignore[import-not-found]
+import models  # type: ignore[import-not-found]
 import torch
 from probe import report  # type: ignore[import-not-found]
 from torch import nn
@@ -29,17 +30,10 @@ def _llama() -> Any:
 
 
 def flux(wrap: Wrap) -> Any:
-    from diffusers import FluxTransformer2DModel
-
-    depth = {"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 2}
-    widths = {"attention_head_dim": 8, "joint_attention_dim": 16, "pooled_projection_dim": 16}
-    model = FluxTransformer2DModel(
-        in_channels=4, axes_dims_rope=(2, 2, 4), **depth, **widths
-    ).eval()
+    model, inputs = models.build("flux", small=True)
     for block in (*model.transformer_blocks, *model.single_transformer_blocks):
         block.forward = wrap(block.forward, fullgraph=True)
-    image, text, pooled = torch.randn(1, 9, 4), torch.randn(1, 5, 16), torch.randn(1, 16)
-    return model(image, text, pooled, torch.ones(1), torch.rand(9, 3), torch.rand(5, 3)).sample
+    return model.eval()(**inputs).sample
 
 
 def generate(wrap: Wrap) -> Any:
@@ -167,7 +161,7 @@ def main() -> None:
     torch.manual_seed(0)
     got = job(torch.compile)
     traced = counters["stats"]["calls_captured"]
-    report(traced=traced, launches=got if device_log.path() else [])
+    report(calls_traced=traced, launches=got if device_log.path() else [])
     if not device_log.path():
         torch.manual_seed(0)
         torch.testing.assert_close(got, job(lambda code, **_: code), atol=1e-3, rtol=1e-3)

@@ -76,7 +76,8 @@ def main() -> None:
         ranks[kind] = [own] * dist.get_world_size()
         dist.all_gather_object(ranks[kind], own)
     if dist.get_rank() == 0:
-        report(ranks=ranks, traced=sum(r["traced"] for each in ranks.values() for r in each))
+        traced = sum(rank["traced"] for each in ranks.values() for rank in each)
+        report(ranks=ranks, calls_traced=traced)
     dist.destroy_process_group()
 
 

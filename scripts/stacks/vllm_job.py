@@ -31,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", type=int)
     parser.add_argument("--child", action="store_true", help="run the engine in a child process")
+    parser.add_argument("--eager", action="store_true", help="without compiling")
     options = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(options.child))
     from torch._dynamo.utils import counters
@@ -50,14 +51,15 @@ def main() -> None:
         kv_cache_memory_bytes=1 << 24,
         attention_backend="TRITON_ATTN",
         async_scheduling=False,
+        enforce_eager=options.eager,
         compilation_config={"cudagraph_capture_sizes": [1, 2]},
     )
     seconds, log = time.perf_counter() - started, device_log.path()
     before = len(device_log.read(log)) if log else 0
     engine.collective_rpc("execute_dummy_batch")
     report(
-        seconds=seconds,
-        traced=counters["stats"]["calls_captured"],
+        first_step_seconds=seconds,
+        calls_traced=counters["stats"]["calls_captured"],
         launches=device_log.work_in(device_log.read(log)[before:], {}) if log else [],
     )
 

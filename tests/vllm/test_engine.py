@@ -67,13 +67,13 @@ def first_start(replica, tmp_path_factory):
     machines = [replica(store) for _ in range(2)]
     started = [machine.start(JOB) for machine in machines]
     runs = [machine.finish(it) for machine, it in zip(machines, started, strict=True)]
-    return store, sorted(runs, key=lambda run: -run.report["traced"])
+    return store, sorted(runs, key=lambda run: -run.report["calls_traced"])
 
 
 def test_replicas_that_start_together_compile_once(first_start):
     _, (writer, waiter) = first_start
-    assert writer.report["traced"] > 100 and writer.count("vllm", "uploads") == 1
-    assert waiter.report["traced"] == 0 and waiter.count("vllm", "hits") == 1
+    assert writer.report["calls_traced"] > 100 and writer.count("vllm", "uploads") == 1
+    assert waiter.report["calls_traced"] == 0 and waiter.count("vllm", "hits") == 1
 
 
 @pytest.mark.parametrize("flags", [[], ["--child"]], ids=["in-process", "child process"])
@@ -81,7 +81,7 @@ def test_an_empty_machine_traces_and_builds_nothing(replica, first_start, flags)
     store, (writer, _) = first_start
     reader = replica(store, CACHEKIT_REQUIRE_WARM="1").run([*JOB, *flags])
     assert reader.compiler_runs == reader.warnings == [] and builds(writer)
-    assert reader.report["traced"] == reader.report["cachekit"]["misses"] == 0
+    assert reader.report["calls_traced"] == reader.report["cachekit"]["misses"] == 0
     assert reader.count("vllm_info", "hits") == 1
     assert reader.report["launches"] == writer.report["launches"] != []
 

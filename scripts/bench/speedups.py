@@ -1,0 +1,102 @@
+"""Measures what each speed-up gains alone, in the row where it has the most to gain."""
+
+import argparse
+import contextlib
+import statistics
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from scripts.bench import results, tables
+from scripts.bench.cases import JOBS
+from scripts.bench.rows import ROWS, measure
+from scripts.bench.starts import Starts
+from scripts.machines import PROJECT
+
+
+class Patch(NamedTuple):
+    """What one layer does to one module."""
+
+    layer: str
+    module: str
+    title: str
+    case: str
+    row: str
+
+
+_EMPTY, _TRACES, _EDITED = "cachekit, empty", "traces, empty", "cachekit, edited"
+_COMPILE, _FRAMES = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
+_CODECACHE, _WORKERS = "torch._inductor.codecache", "torch._inductor.async_compile"
+PATCHES = (
+    Patch("deferred_imports", _COMPILE, "", "gpt2", _TRACES),
+    Patch("programs", _COMPILE, "by command line", "gpt2", _TRACES),
+    Patch("programs", _FRAMES, "by first frame", "gpt2", "other arguments"),
+    Patch("hashing", _COMPILE, "Triton on a thread", "gpt2", _TRACES),
+    Patch("hashing", _CODECACHE, "torch's source", "gpt2", _TRACES),
+    Patch("gc_tuning", "gc", "imports", "gpt2", _EMPTY),
+    Patch("gc_tuning", _FRAMES, "frames", "gpt2", _EMPTY),
+    Patch("gc_tuning", "torch._dynamo.guards", "guards after a miss", "gpt2", _EDITED),
+    Patch("inductor_import", "torch._inductor.codegen.common", "templates", "gpt2", _EMPTY),
+    Patch("inductor_import", "torch._export.utils", "operators", "gpt2", _EMPTY),
+    Patch("cpp_header", _CODECACHE, "", "gpt2", _EDITED),
+    Patch("key_listing", _CODECACHE, "", "breaks", _EMPTY),
+    Patch("graph_breaks", "torch._dynamo.resume_execution", "", "breaks", _TRACES),
+    Patch("idle_workers", _WORKERS, "", "gpt2-gpu", _EMPTY),
+)
+# Each row has its flags, whether it uses traces, and the row of the benchmark that checks it.
+_STARTS = {
+    _EMPTY: ((), False, _EMPTY),
+    _TRACES: ((), True, _TRACES),
+    _EDITED: (("--edited",), False, _EDITED),
+    "other arguments": (("--mode=default",), True, _TRACES),
+}
+
+
+def _seconds(starts: Starts, row: str, patch: Patch | None) -> float:
+    flags, traces, like = _STARTS[row]
+    env = {"PATCH": f"{patch.layer} {patch.module}" if patch else ""}
+    env |= {"CACHEKIT_MODE": "read-only"} if flags else {}  # It must stay unknown to the store.
+    checked = ROWS[like]._replace(
+        start=lambda s: s.empty(*flags, traces=traces, program="without_patch.py", **env)
+    )
+    return measure(starts, checked)["first_step_seconds"]
+
+
+def _measure_case(case: str, repeats: int) -> dict[str, float]:
+    """How many times as long the first step takes without each patch."""
+    ratios = {}
+    with contextlib.ExitStack() as stack:
+        starts = Starts(stack, JOBS[case])
+        starts.cold()
+        for row in dict.fromkeys(patch.row for patch in PATCHES if patch.case == case):
+            patches = [patch for patch in PATCHES if (patch.case, patch.row) == (case, row)]
+            _seconds(starts, row, None)  # This makes the program known.
+            turns = [[_seconds(starts, row, p) for p in (None, *patches)] for _ in range(repeats)]
+            usual, *without = map(statistics.median, zip(*turns, strict=True))
+            for patch, seconds in zip(patches, without, strict=True):
+                ratios[f"{patch.layer} {patch.module}"] = seconds / usual
+                print(f"{patch.layer} {patch.title}: {seconds / usual:.3f}", file=sys.stderr)
+    return ratios
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--results", type=Path, help="a JSON file; cases in it are not run again")
+    parser.add_argument("--publish", action="store_true", help="write docs/performance.md")
+    options = parser.parse_args()
+    found, lines = results.load(options.results), []
+    for patch in PATCHES:
+        if patch.case not in found["cases"]:
+            found["cases"][patch.case] = _measure_case(patch.case, options.repeats)
+            results.keep(found, options.results)
+        gain = 1 - 1 / found["cases"][patch.case][f"{patch.layer} {patch.module}"]
+        name = ": ".join(filter(None, (f"`{patch.layer}`", patch.title)))
+        lines.append([name, JOBS[patch.case].title, patch.row, f"{gain:.0%}"])
+    print(table := tables.table(["speed-up", "job", "row", "gain"], lines))
+    if options.publish:
+        tables.publish("bench-speedups", table + "\n", PROJECT / "docs" / "performance.md")
+
+
+if __name__ == "__main__":
+    main()
