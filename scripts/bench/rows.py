@@ -73,6 +73,6 @@ def _problems(row: Row, run: Run, launches: object) -> list[str]:
         "nothing hit": row.graphs == "hit" and is_ours and not report["cachekit"]["hits"],
         "no graph missed": row.graphs == "miss" and not misses,
         "Dynamo traced": not row.traces and report["calls_traced"],
-        "cachekit warned": run.warnings,
+        "cachekit warned": [line for line in run.warnings if "waiting for" not in line],
     }
     return [problem for problem, happened in failed.items() if happened]

@@ -57,7 +57,7 @@ def replica(need, tmp_path_factory):
     return make
 
 
-JOB = ["vllm_job.py", "2"]
+JOB = ["vllm_job.py", "3"]
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,7 @@ def first_start(replica, tmp_path_factory):
 def test_replicas_that_start_together_compile_once(first_start):
     _, (writer, waiter) = first_start
     assert writer.report["calls_traced"] > 100 and writer.count("vllm", "uploads") == 1
+    assert writer.count("aot", "bypasses") == 3  # Of its four pieces, the two inner ones are alike.
     assert waiter.report["calls_traced"] == 0 and waiter.count("vllm", "hits") == 1
 
 

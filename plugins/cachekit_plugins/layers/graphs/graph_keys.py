@@ -1,8 +1,10 @@
 """Puts our facts into torch's own graph keys, so that torch's local files obey them too."""
 
+import contextlib
 import pickle
 import sys
 import uuid
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import ModuleType
@@ -47,8 +49,21 @@ _details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
 )
 
 
+_compile_token: ContextVar[str] = ContextVar("cachekit_compile_token", default="")
+
+
 class _Records(dict[str, GraphRecord]):
     """The records by torch's key. A training graph is saved only at its first backward."""
+
+
+@contextlib.contextmanager
+def as_one_compile() -> Iterator[None]:
+    """Let like graphs without facts have one key in this block, where no user's code changes."""
+    reset = _compile_token.set(uuid.uuid4().hex)
+    try:
+        yield
+    finally:
+        _compile_token.reset(reset)
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -120,9 +135,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
         record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
         # Without facts, the key is made unique, so that torch can still save and load the graph.
-        self.cachekit_facts = (
-            uuid.uuid4().hex if record.facts is None else digest_facts(record.facts)
-        )
+        unique = _compile_token.get() or uuid.uuid4().hex
+        self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
         _drop_what_only_locates(self)
         _details.set((record, self))
         _pending_record.set(record)

@@ -25,6 +25,7 @@ from cachekit import (
 )
 from cachekit.provisional import INPUTS_FILE, inputs_file
 from cachekit_plugins.common import folders, switches
+from cachekit_plugins.layers.graphs import graph_keys
 from cachekit_plugins.layers.safety import rank_sync
 from cachekit_plugins.layers.vllm import model_facts, model_info, release
 
@@ -158,13 +159,17 @@ def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
 
     def aot_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         slot = missed.pop(id(self), None)
+
+        def compile_model() -> Any:
+            # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
+            with graph_keys.as_one_compile():
+                return original(self, *args, **kwargs)
+
         if slot is None:
-            return original(self, *args, **kwargs)
+            return compile_model()
         with cache.leases.scope():
             compiled = None if rank_sync.waiting_could_hang() else wait_for_a_replica(self, slot)
-            compiled = compiled or compile_and_store(
-                lambda: original(self, *args, **kwargs), self, slot
-            )
+            compiled = compiled or compile_and_store(compile_model, self, slot)
         self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
         return compiled
 
