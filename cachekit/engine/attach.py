@@ -15,6 +15,7 @@ from cachekit.util.messages import describe, warn_once
 from cachekit.util.reasons import Skip
 
 _DISABLED = "CACHEKIT_DISABLE_LAYERS names it"
+_RETIRED = "key_listing"  # Users of earlier releases may still turn this layer off.
 
 
 class AttachedLayers:
@@ -57,7 +58,7 @@ class AttachedLayers:
             found = found or [
                 layer.name for layer in self._layers if _same_name(layer.group, typed)
             ]
-            if not found:
+            if not found and not _same_name(_RETIRED, typed):
                 hint = did_you_mean(typed, [*self._seams, *(layer.group for layer in self._layers)])
                 text = f"CACHEKIT_DISABLE_LAYERS: there is no layer {typed!r}{hint}. It is ignored."
                 warn_once(f"disable {typed}", text)

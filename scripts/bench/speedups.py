@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from scripts.bench import results, tables
 from scripts.bench.cases import JOBS
-from scripts.bench.rows import ROWS, measure
+from scripts.bench.rows import ROWS, Sample, measure
 from scripts.bench.starts import Starts
 from scripts.machines import PROJECT
 
@@ -22,6 +22,7 @@ class Patch(NamedTuple):
     title: str
     case: str
     row: str
+    figure: str = tables.FIRST
 
 
 _EMPTY, _TRACES, _EDITED = "cachekit, empty", "traces, empty", "cachekit, edited"
@@ -29,53 +30,44 @@ _COMPILE, _FRAMES = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
 _CODECACHE, _WORKERS = "torch._inductor.codecache", "torch._inductor.async_compile"
 PATCHES = (
     Patch("deferred_imports", _COMPILE, "", "gpt2", _TRACES),
-    Patch("programs", _COMPILE, "by command line", "gpt2", _TRACES),
-    Patch("programs", _FRAMES, "by first frame", "gpt2", "other arguments"),
+    Patch("programs", _COMPILE, "", "gpt2", _TRACES),
     Patch("hashing", _COMPILE, "Triton on a thread", "gpt2", _TRACES),
     Patch("hashing", _CODECACHE, "torch's source", "gpt2", _TRACES),
     Patch("gc_tuning", "gc", "imports", "gpt2", _EMPTY),
     Patch("gc_tuning", _FRAMES, "frames", "gpt2", _EMPTY),
-    Patch("gc_tuning", "torch._dynamo.guards", "guards after a miss", "gpt2", _EDITED),
-    Patch("inductor_import", "torch._inductor.codegen.common", "templates", "gpt2", _EMPTY),
-    Patch("inductor_import", "torch._export.utils", "operators", "gpt2", _EMPTY),
+    Patch("inductor_import", "torch._inductor.codegen.common", "", "gpt2", _EMPTY),
     Patch("cpp_header", _CODECACHE, "", "gpt2", _EDITED),
-    Patch("key_listing", _CODECACHE, "", "breaks", _EMPTY),
     Patch("graph_breaks", "torch._dynamo.resume_execution", "", "breaks", _TRACES),
-    Patch("idle_workers", _WORKERS, "", "gpt2-gpu", _EMPTY),
+    Patch("idle_workers", _WORKERS, "", "gpt2-gpu", _EMPTY, tables.WHOLE),
 )
-# Each row has its flags, whether it uses traces, and the row of the benchmark that checks it.
-_STARTS = {
-    _EMPTY: ((), False, _EMPTY),
-    _TRACES: ((), True, _TRACES),
-    _EDITED: (("--edited",), False, _EDITED),
-    "other arguments": (("--mode=default",), True, _TRACES),
-}
 
 
-def _seconds(starts: Starts, row: str, patch: Patch | None) -> float:
-    flags, traces, like = _STARTS[row]
+def _sample(starts: Starts, row: str, patch: Patch | None) -> Sample:
+    flags = ["--edited"] if row == _EDITED else []
     env = {"PATCH": f"{patch.layer} {patch.module}" if patch else ""}
     env |= {"CACHEKIT_MODE": "read-only"} if flags else {}  # It must stay unknown to the store.
-    checked = ROWS[like]._replace(
-        start=lambda s: s.empty(*flags, traces=traces, program="without_patch.py", **env)
+    checked = ROWS[row]._replace(
+        start=lambda s: s.empty(*flags, traces=row == _TRACES, program="without_patch.py", **env)
     )
-    return measure(starts, checked)["first_step_seconds"]
+    return measure(starts, checked)
 
 
 def _measure_case(case: str, repeats: int) -> dict[str, float]:
-    """How many times as long the first step takes without each patch."""
+    """How many times as long a start takes without each patch."""
     ratios = {}
     with contextlib.ExitStack() as stack:
         starts = Starts(stack, JOBS[case])
         starts.cold()
         for row in dict.fromkeys(patch.row for patch in PATCHES if patch.case == case):
             patches = [patch for patch in PATCHES if (patch.case, patch.row) == (case, row)]
-            _seconds(starts, row, None)  # This makes the program known.
-            turns = [[_seconds(starts, row, p) for p in (None, *patches)] for _ in range(repeats)]
-            usual, *without = map(statistics.median, zip(*turns, strict=True))
-            for patch, seconds in zip(patches, without, strict=True):
-                ratios[f"{patch.layer} {patch.module}"] = seconds / usual
-                print(f"{patch.layer} {patch.title}: {seconds / usual:.3f}", file=sys.stderr)
+            _sample(starts, row, None)  # This makes the program known.
+            turns = [[_sample(starts, row, p) for p in (None, *patches)] for _ in range(repeats)]
+            for place, patch in enumerate(patches, 1):
+                usual, without = (
+                    statistics.median(turn[i][patch.figure] for turn in turns) for i in (0, place)
+                )
+                ratios[f"{patch.layer} {patch.module}"] = without / usual
+                print(f"{patch.layer} {patch.title}: {without / usual:.3f}", file=sys.stderr)
     return ratios
 
 
@@ -92,8 +84,9 @@ def main() -> None:
             results.keep(found, options.results)
         gain = 1 - 1 / found["cases"][patch.case][f"{patch.layer} {patch.module}"]
         name = ": ".join(filter(None, (f"`{patch.layer}`", patch.title)))
-        lines.append([name, JOBS[patch.case].title, patch.row, f"{gain:.0%}"])
-    print(table := tables.table(["speed-up", "job", "row", "gain"], lines))
+        timed = "whole process" if patch.figure == tables.WHOLE else "first step"
+        lines.append([name, JOBS[patch.case].title, patch.row, timed, f"{gain:.0%}"])
+    print(table := tables.table(["speed-up", "job", "row", "timed", "gain"], lines))
     if options.publish:
         tables.publish("bench-speedups", table + "\n", PROJECT / "docs" / "performance.md")
 

@@ -1,7 +1,6 @@
 """What a start does besides loading, and what the shortcuts of a warm start must leave the same."""
 
 import gc
-import logging
 import sys
 
 import round_trips
@@ -43,9 +42,8 @@ def resume_functions():
     return [[code.co_code.hex(), list(code.co_lines())] for code in made.values()]
 
 
-def lines_of_a_key(level):
+def lines_of_a_key():
     codecache = inductor.codecache
-    codecache.log.setLevel(level)
     graph = torch.fx.symbolic_trace(function)
     return len(codecache.compiled_fx_graph_hash(graph, [x], {}, [])[1])
 
@@ -77,10 +75,7 @@ report(
     threshold_is_raised=thresholds > [5000],
     collector_is_as_it_was=collector == (gc.isenabled(), gc.get_threshold()),
     torch_key=inductor.codecache.torch_key().hex(),
-    decompositions=sorted(
-        str(op) for op in inductor.decomposition.decompositions if hasattr(op, "overloadpacket")
-    ),
     template=template.debug_info,
     resume_functions=resume_functions(),
-    lines_of_a_key=[lines_of_a_key(logging.WARNING), lines_of_a_key(logging.DEBUG)],
+    lines_of_a_key=lines_of_a_key(),
 )

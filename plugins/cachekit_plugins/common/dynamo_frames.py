@@ -26,7 +26,7 @@ def backend_of(compiler_fn: Any) -> Any:
     return getattr(compiler_fn, "_torchdynamo_orig_backend", compiler_fn)
 
 
-def outline(arguments: Mapping[str, Any], *, sizes: bool) -> Iterator[str]:
+def outline(arguments: Mapping[str, Any]) -> Iterator[str]:
     """What tells apart the models and inputs that pass through one decorator's wrapper."""
     import torch
 
@@ -47,4 +47,4 @@ def outline(arguments: Mapping[str, Any], *, sizes: bool) -> Iterator[str]:
                         yield f"{name} {type(module).__qualname__}"
                         yield from (of_tensor(weight, True) for weight in weights)
                 elif type(value) is torch.Tensor:
-                    yield f"{name} {of_tensor(value, sizes)}"
+                    yield f"{name} {of_tensor(value, False)}"

@@ -38,7 +38,6 @@ def cachekit_layers() -> list[Layer]:
         graph_breaks,
         idle_workers,
         inductor_import,
-        key_listing,
     )
     from cachekit_plugins.layers.triton import (
         inductor_kernels,
@@ -62,7 +61,7 @@ def cachekit_layers() -> list[Layer]:
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
-        *_layers_of(compiled_models, inductor_import, key_listing, graph_breaks),
+        *_layers_of(compiled_models, inductor_import, graph_breaks),
     ]
 
 

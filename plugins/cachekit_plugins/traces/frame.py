@@ -116,7 +116,7 @@ class Frame:
         raises_at_breaks = self.arguments["one_graph"], dynamo.utils._get_error_on_graph_break()
         inputs = {
             "its code": code[:12],
-            "model and inputs": digest(*dynamo_frames.outline(self.locals, sizes=False))[:12],
+            "model and inputs": digest(*dynamo_frames.outline(self.locals))[:12],
             "sizes seen before": digest(*seen)[:12] if seen else "none",
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),

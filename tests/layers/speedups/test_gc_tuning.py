@@ -39,9 +39,6 @@ def test_frames_nest_and_a_real_compile_collects_as_usual():
         assert gc.get_threshold()[0] > 700
         threshold.restore()
         assert gc.get_threshold()[0] == 700
-        threshold.resume()
-        assert gc.get_threshold()[0] > 700
-    threshold.resume()
     assert gc.get_threshold()[0] == 700
 
 

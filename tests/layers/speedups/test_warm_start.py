@@ -16,10 +16,9 @@ def test_a_hit_starts_no_process_waits_for_little_and_changes_nothing_in_torch(m
     if importlib.util.find_spec("triton"):
         assert any("compile_worker" in command for command in first.report["started"])
     assert second.report["started"] == []
-    # The lists of the program's two names, and one or two rounds of entries.
-    assert 3 <= second.report["round_trips"] <= 4
-    unlogged, logged = second.report["lines_of_a_key"]
-    assert unlogged == 0 and logged >= stock.report["lines_of_a_key"][1] > 100
+    # The program's manifest, and one or two rounds of entries.
+    assert 2 <= second.report["round_trips"] <= 3
+    assert second.report["lines_of_a_key"] >= stock.report["lines_of_a_key"] > 100
     assert second.report["our_calls_in_the_next_step"] == []
     # A miss goes back to the usual threshold, since a compile's garbage may hold large tensors.
     assert [run.report["threshold_is_raised"] for run in (stock, first, second)] == [
@@ -28,5 +27,5 @@ def test_a_hit_starts_no_process_waits_for_little_and_changes_nothing_in_torch(m
         True,
     ]
     assert first.report["collector_is_as_it_was"] and second.report["collector_is_as_it_was"]
-    for part in ("torch_key", "decompositions", "template", "resume_functions"):
+    for part in ("torch_key", "template", "resume_functions"):
         assert second.report[part] == stock.report[part] and stock.report[part], part

@@ -46,19 +46,16 @@ class Threshold:
     @contextlib.contextmanager
     def raised(self) -> Iterator[None]:
         self._frames.append(None)
-        self.resume()
+        usual = gc.get_threshold()[0]
+        if 0 < usual < _RAISED_THRESHOLD:
+            self._usual = [usual]
+            gc.set_threshold(_RAISED_THRESHOLD)
         try:
             yield
         finally:
             self._frames.pop()
             if not self._frames:
                 self.restore()
-
-    def resume(self) -> None:
-        usual = gc.get_threshold()[0]
-        if self._frames and 0 < usual < _RAISED_THRESHOLD:
-            self._usual = [usual]
-            gc.set_threshold(_RAISED_THRESHOLD)
 
     def restore(self) -> None:
         """Collect as usual again. A real compile needs that: its garbage may hold large tensors."""
@@ -93,22 +90,8 @@ def _attach_frames(cache: Cache, convert_frame: ModuleType, seams: Seams) -> Non
     seams.wrap(convert_frame, "_compile", compile_frame)
 
 
-def _attach_guards(cache: Cache, guards: ModuleType, seams: Seams) -> None:
-    threshold = cache.state(Threshold)
-
-    def build_guards(original: Any, *args: Any, **kwargs: Any) -> None:
-        threshold.resume()  # Dynamo builds its guards once the graph has been compiled.
-        original(*args, **kwargs)
-
-    seams.wrap(guards.CheckFunctionManager, "__init__", build_guards)
-
-
 LAYER = Layer(
     "gc_tuning",
-    {
-        "gc": _attach_imports,
-        "torch._dynamo.convert_frame": _attach_frames,
-        "torch._dynamo.guards": _attach_guards,
-    },
+    {"gc": _attach_imports, "torch._dynamo.convert_frame": _attach_frames},
     needs=("graphs",),
 )

@@ -1,16 +1,14 @@
-"""Leaves out two pieces of work in Inductor's import that a warm start has no use for."""
+"""Leaves the kernel templates unparsed in Inductor's import, since a warm start uses none."""
 
 import functools
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Layer, Seams
 
 _HOMES_OF_TEMPLATES = ("torch._inductor.kernel", "torch._inductor.lowering")
-_operators_are_loaded: ContextVar[bool] = ContextVar("cachekit_operators_loaded", default=False)
 
 
 class _TemplateOnFirstUse:
@@ -41,25 +39,4 @@ def _attach_templates(cache: Cache, common: ModuleType, seams: Seams) -> None:
     seams.wrap(common.KernelTemplate, "_template_from_string", template_from_string)
 
 
-def _attach_operators(cache: Cache, utils: ModuleType, seams: Seams) -> None:
-    # torch loads every composite operator once for each namespace. Once for all is the same.
-    def collect_all(original: Any) -> Any:
-        utils._materialize_cpp_cia_ops()
-        reset = _operators_are_loaded.set(True)
-        try:
-            return original()
-        finally:
-            _operators_are_loaded.reset(reset)
-
-    def materialize(original: Any) -> None:
-        if not _operators_are_loaded.get():
-            original()
-
-    seams.wrap(utils, "_materialize_cpp_cia_ops", materialize)
-    seams.wrap(utils, "_collect_all_valid_cia_ops", collect_all)
-
-
-LAYER = Layer(
-    "inductor_import",
-    {"torch._inductor.codegen.common": _attach_templates, "torch._export.utils": _attach_operators},
-)
+LAYER = Layer("inductor_import", {"torch._inductor.codegen.common": _attach_templates})

@@ -1,43 +1,38 @@
 """Names the running program, so that all that it used last time is fetched before it asks.
 
-It has two names. Its command line is known as soon as Dynamo is imported, which is mostly before
-the weights are loaded. Its first frame is known later, and is the same under other arguments.
+The name is its command line, which is known as soon as Dynamo is imported. That is mostly before
+the weights are loaded.
 """
 
-import itertools
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Layer, Seams, digest, digest_facts, provisional
 from cachekit_plugins.common import switches
-from cachekit_plugins.common.dynamo_frames import backend_of, is_inductor, outline
+from cachekit_plugins.common.dynamo_frames import is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
 
 
-class _Started(set[str]):
-    """The names under which a prefetch has been started."""
+class _Started(set[int]):
+    """The processes in which the prefetch has been started."""
 
 
-def _command_line() -> Iterator[str]:
-    yield from (os.path.basename(sys.argv[0]), *sys.argv[1:]) if sys.argv else ()
-
-
-def _prefetch(cache: Cache, naming: str, identity: Iterable[str | bytes]) -> None:
+def _prefetch(cache: Cache) -> None:
     started = cache.state(_Started)
-    if (key := f"{naming} {os.getpid()}") in started or switches.caches_disabled():
+    if os.getpid() in started or switches.caches_disabled():
         return
     try:
+        command = [*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
         machine = digest_facts(cache.facts("host"))
         # Ranks on different GPUs use different entries.
         variant = (cache.settings.traces, os.environ.get("LOCAL_RANK", ""))
-        name = digest(cache.signer, machine, sys.modules["torch"].__version__, *variant, *identity)
+        name = digest(cache.signer, machine, sys.modules["torch"].__version__, *variant, *command)
     except Exception:  # noqa: BLE001 - an argument is odd, and each graph has its own manifest
         return
-    started.add(key)
+    started.add(os.getpid())
     with cache.suppress_errors("", "start a prefetch"):
         activity = cache.state(GraphActivity)
         provisional.prefetch_program(cache, name, lambda: activity.on_compile_expected())
@@ -53,35 +48,12 @@ def _is_a_worker() -> bool:
 def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
     def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
         if is_inductor(compiler_fn):
-            _prefetch(cache, "command line", _command_line())
+            _prefetch(cache)
         return original(compiler_fn)
 
     seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
     if not _is_a_worker():
-        _prefetch(cache, "command line", _command_line())
+        _prefetch(cache)
 
 
-def _attach_frames(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
-    def compile_frame(
-        original: Any,
-        code: CodeType,
-        globals: Any,
-        locals: Any,
-        builtins: Any,
-        closure: Any,
-        compiler_fn: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if is_inductor(backend_of(compiler_fn)):
-            identity = itertools.chain([code.co_name, code.co_code], outline(locals, sizes=True))
-            _prefetch(cache, "first frame", identity)  # type: ignore[arg-type]
-        return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
-
-    seams.wrap(convert_frame, "_compile", compile_frame)
-
-
-LAYER = Layer(
-    "programs",
-    {"torch._dynamo.eval_frame": _attach_compile, "torch._dynamo.convert_frame": _attach_frames},
-)
+LAYER = Layer("programs", {"torch._dynamo.eval_frame": _attach_compile})
