@@ -33,7 +33,7 @@ class Saver:
         self._settings, self._should_store = settings, should_store
 
     def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
-        self._reporter.run.note_cost(str(key), seconds)
+        self._reporter.run.note_cost(key, seconds)
         try:
             blob = self._encode(key, snapshot(), seconds)
         except Exception as error:  # noqa: BLE001 - it costs this entry, never the job

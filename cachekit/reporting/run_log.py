@@ -5,6 +5,7 @@ import threading
 import time
 
 from cachekit.api.events import Event
+from cachekit.format.key import Key
 from cachekit.reporting.counters import Counters
 from cachekit.reporting.explanation import Explanation, MissRecord
 from cachekit.reporting.phases import Phases
@@ -62,8 +63,10 @@ class RunLog:
         miss = self._misses.get(_slot(key))
         return miss.record if miss else None
 
-    def note_cost(self, key: str, seconds: float) -> None:
-        if miss := self._misses.get(_slot(key)):
+    def note_cost(self, key: Key, seconds: float) -> None:
+        if miss := self._misses.get(_slot(str(key))):
+            if key.kind in ("aot", "fx"):  # A graph's time includes its kernels that were hits.
+                seconds = min(seconds, time.monotonic() - miss.started)
             miss.seconds = seconds
 
     def end_work(self) -> None:

@@ -36,6 +36,17 @@ def test_a_piece_of_work_is_saved_once(new_cache):
     assert counters(reader)["seconds_saved"] == pytest.approx(130, abs=10)
 
 
+@pytest.mark.parametrize("kind", ["aot", "cpp"])
+def test_a_graphs_miss_costs_no_more_than_the_time_since(new_cache, kind):
+    cache = new_cache()
+    key = cache.make_key(kind, "f", ["content"], {})
+    with cache.lookup(kind) as lookup:
+        assert lookup.find(key) is None
+    cache.save(key, lambda: {"file": b"code"}, 10_000)
+    (miss,) = cache.session.reporter.run.costliest(5)
+    assert (miss.seconds < 10_000) == (kind == "aot")
+
+
 def test_a_bypass_is_no_miss_and_a_deferred_miss_counts_only_when_called(new_cache):
     cache = new_cache()
     cache.emit(Event("miss", "aot", reason=Miss.UNCACHEABLE.value))
