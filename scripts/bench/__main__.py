@@ -8,7 +8,7 @@ from typing import Any
 
 from scripts import redis_server
 from scripts.bench import import_cost, results, tables
-from scripts.bench.cases import JOBS, QUICK_ROWS
+from scripts.bench.bench_jobs import JOBS, QUICK_ROWS
 from scripts.bench.rows import ROWS, Sample, measure
 from scripts.bench.starts import Starts, has_a_card
 from scripts.machines import PROJECT

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scripts.bench import results, tables
-from scripts.bench.cases import JOBS
+from scripts.bench.bench_jobs import JOBS
 from scripts.bench.rows import ROWS, Sample, measure
 from scripts.bench.starts import Starts
 from scripts.machines import PROJECT

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.bench.cases import Job
+from scripts.bench.bench_jobs import Job
 from scripts.delayed_link import DelayedLink
 from scripts.machines import PROJECT, Machine, Run
 from scripts.nullgpu import build

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scripts.bench.cases import JOBS
+from scripts.bench.bench_jobs import JOBS
 
 FIRST, WHOLE = "first_step_seconds", "process_seconds"
 _STOCK, _EMPTY, _TRACES = "stock warm disk", "cachekit, empty", "traces, empty"

@@ -95,7 +95,7 @@ def test_an_unknown_layer_gets_the_nearest_name(attach, said):
 
 def test_a_layer_of_an_earlier_release_may_still_be_named(attach, said):
     _, _, run = attach(disable_layers="key_listing")
-    assert run() == ["graph_keys", "graphs", "traces", "hashing"]
+    assert run() == ["graph_keys", "graphs", "traces", "hashing", "gc"]
     assert not said()
 
 
