@@ -62,7 +62,7 @@ def measure(starts: Starts, row: Row) -> Sample:
 def _problems(row: Row, run: Run, launches: object) -> list[str]:
     report, counts = run.report, run.report.get("torch", {})
     misses = counts.get("autograd_cache_miss", 0) + counts.get("fxgraph_cache_miss", 0)
-    is_ours = "cachekit" in report
+    is_ours = report.get("cachekit", {}).get("enabled")
     failed: dict[str, Any] = {
         "the result differs from eager": "launches" not in report
         and not report["agrees_with_eager"],
