@@ -1,6 +1,7 @@
 """An operator's three questions: is it ready, why was it slow, and what does it save."""
 
 import json
+import shutil
 
 import pytest
 
@@ -86,3 +87,14 @@ def test_a_kernel_that_another_rank_built_on_this_disk_keeps_its_time(machine, t
         (row,) = listing.rows(Target.open(str(store)), listing.Selection(kinds=["cpp"]))
         seconds.append(row.compile_seconds)
     assert seconds[0] == seconds[1] > 0
+
+
+def test_an_entry_has_the_time_of_a_graph_that_another_rank_left_on_this_disk(machine, tmp_path):
+    disk, seconds = machine(), {}
+    for kind in ("fx", "aot"):
+        disk.play("served", 3, CACHEKIT_URL=str(tmp_path / kind))
+        for folder in ("cachekit", "aotautograd"):
+            shutil.rmtree(disk.root / "inductor" / folder)
+        (row,) = listing.rows(Target.open(str(tmp_path / kind)), listing.Selection(kinds=[kind]))
+        seconds[kind] = row.compile_seconds
+    assert seconds["aot"] >= 0.99 * seconds["fx"] > 0

@@ -3,7 +3,8 @@
 The precompiled header is left out. Its cost is shared by all the graphs of a process.
 """
 
-from collections.abc import Iterable
+import time
+from typing import Any
 
 from cachekit import Cache, provisional
 from cachekit_plugins.layers.cpp.build_times import HeaderTime
@@ -22,6 +23,11 @@ def stop(cache: Cache, record: GraphRecord) -> None:
     record.seconds_to_add = _running_total(cache) - record.spared_before
 
 
-def corrected(nanoseconds: int, records: Iterable[GraphRecord | None]) -> int:
-    seconds = sum(record.seconds_to_add for record in records if record)
+def note_hit(record: GraphRecord, graph: Any, started: float) -> None:
+    """A graph brings its own time, also from the folder of another rank on this disk."""
+    record.seconds_to_add = (graph._time_taken_ns or 0) / 1e9 - (time.monotonic() - started)
+
+
+def corrected(nanoseconds: int, record: GraphRecord | None) -> int:
+    seconds = record.seconds_to_add if record else 0
     return max(0, nanoseconds + int(seconds * 1e9))

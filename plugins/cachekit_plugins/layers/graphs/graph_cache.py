@@ -8,6 +8,7 @@ import base64
 import functools
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -188,7 +189,7 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     def lookup_graph(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
         record = graph_keys.record_of(cache, key) or graph_keys.GraphRecord(None)
-        compile_times.start(cache, record)
+        started = time.monotonic()
         with graph_loading.loading(cache, "fx") as load:
             lookup = load.lookup
             try:
@@ -202,7 +203,7 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
                 lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
             load.finish(loaded=graph is not None)
         if graph is not None:
-            compile_times.stop(cache, record)
+            compile_times.note_hit(record, graph, started)
         elif not lookup.is_nested:
             load.require_warm()
             compile_times.start(cache, record)
@@ -221,7 +222,7 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         if record := graph_keys.record_of(cache, key):
             compile_times.stop(cache, record)
             measured = compiled_graph._time_taken_ns
-            compiled_graph._time_taken_ns = compile_times.corrected(measured, [record])
+            compiled_graph._time_taken_ns = compile_times.corrected(measured, record)
         original(key, compiled_graph, example_inputs, local, sink)
         _save(cache, "fx", key, compiled_graph, sink)
 
@@ -245,13 +246,12 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def save(original: Any, key: str, entry: Any, remote: bool) -> None:
         sink = _Sink()
         _stamp(cache, key, entry)
-        parts = [graph_keys.record_of(cache, name) for name in _named_graphs(entry)]
-        entry.forward_time_taken_ns = compile_times.corrected(
-            entry.forward_time_taken_ns, parts[:1]
-        )
-        entry.backward_time_taken_ns = compile_times.corrected(
-            entry.backward_time_taken_ns, parts[1:]
-        )
+        # For the backward, torch takes its graph's time, which is corrected already.
+        for name in _named_graphs(entry)[:1]:
+            forward = graph_keys.record_of(cache, name)
+            entry.forward_time_taken_ns = compile_times.corrected(
+                entry.forward_time_taken_ns, forward
+            )
         reset = _saving.set(sink)
         try:
             original(key, entry, True)
