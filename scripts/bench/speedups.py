@@ -38,6 +38,7 @@ PATCHES = (
     Patch("inductor_import", "torch._inductor.codegen.common", "", "gpt2", _EMPTY),
     Patch("cpp_header", _CODECACHE, "", "gpt2", _EDITED),
     Patch("graph_breaks", "torch._dynamo.resume_execution", "", "breaks", _TRACES),
+    Patch("frame_stack", _FRAMES, "", "gpt2-gpu", _EMPTY),
     Patch("idle_workers", _WORKERS, "", "gpt2-gpu", _EMPTY, tables.WHOLE),
 )
 

@@ -70,6 +70,6 @@ def cachekit_outermost_layers() -> list[Layer]:
     """These attach last, so that they also wrap a frame that is served from a trace."""
     from cachekit_plugins.layers.graphs import tracing_time
     from cachekit_plugins.layers.safety import gate_errors
-    from cachekit_plugins.layers.speedups import gc_tuning, hashing, program_prefetch
+    from cachekit_plugins.layers.speedups import frame_stack, gc_tuning, hashing, program_prefetch
 
-    return _layers_of(hashing, gc_tuning, program_prefetch, tracing_time, gate_errors)
+    return _layers_of(hashing, frame_stack, gc_tuning, program_prefetch, tracing_time, gate_errors)
