@@ -7,12 +7,20 @@ from cachekit_plugins.layers.speedups.frame_stack import call_with_room
 CALLS = 200
 
 
+def leaf():
+    pass
+
+
+# Its frame is larger than its caller's, so at some depth it is the first that does not fit.
+leaf.__code__ = leaf.__code__.replace(co_stacksize=64)
+
+
 def page_faults_at(depth):
     if depth:
         return page_faults_at(depth - 1)
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
     for _ in range(CALLS):
-        (lambda: None)()
+        leaf()
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
 
