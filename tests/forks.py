@@ -93,7 +93,8 @@ class ForkServers:
             self._servers[key] = subprocess.Popen(
                 [host.python, host.copy_in(SERVER)],
                 cwd=root / "work",
-                env=host.env,
+                # torch 2.11 would start CUDA in Inductor's import, and no fork could use it.
+                env={**host.env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

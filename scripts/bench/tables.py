@@ -155,7 +155,7 @@ def render(results: Mapping[str, Any]) -> str:
 def publish(target: str, text: str, page: Path) -> None:
     """Replace the section of the page that this target of `make` writes."""
     section = rf"(?s)(?<=<!-- make {target} -->\n).*?(?=<!-- end -->)"
-    written, places = re.subn(section, lambda _: text, page.read_text())
+    written, places = re.subn(section, lambda _: text, page.read_text(), count=1)
     if not places:
         raise RuntimeError(f"{page} has no <!-- make {target} --> section")
     page.write_text(written)

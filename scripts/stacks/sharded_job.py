@@ -62,6 +62,7 @@ def losses(kind: str, *, compiled: bool) -> list[float]:
 def main() -> None:
     dist.init_process_group("gloo")
     if url := os.environ.get(f"URL_OF_RANK_{dist.get_rank()}"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += "-own"  # It must not see another rank's copies.
         cachekit.enable(url)
     ranks = {}
     for kind in sys.argv[1:]:

@@ -4,6 +4,7 @@ import types
 import pytest
 import torch
 
+from cachekit_plugins.fingerprints import libraries
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
@@ -131,3 +132,7 @@ def test_a_triton_kernels_options_count(triton):
     digests = [fingerprint(variant) for variant in variants()]
     assert len(set(digests)) == len(digests)
     assert digests == [fingerprint(variant) for variant in variants()]
+
+
+def test_a_pybind11_function_of_torchs_is_no_user_code():
+    assert not libraries.has_user_code(torch._C._log_api_usage_once)

@@ -17,7 +17,8 @@ def test_a_hit_leaves_the_compiler_unimported_until_something_needs_it(machine):
 
     reader, found = after("plain", "disable")
     assert_warm(reader)
-    assert found == {"plain": [[], 0], "disable": [everything, 0]}
+    needed = ["torch._inductor.ir", "torch._functorch.partitioners"] * (torch.__version__ >= "2.16")
+    assert found == {"plain": [needed, 0], "disable": [everything, 0]}
     assert not reader.report["has_our_getattr"]
 
     _, found = after("special", "new")

@@ -1,9 +1,13 @@
 """DDP, FSDP2 and tensor parallelism on two ranks. The job compares each loss with eager's."""
 
+import importlib.metadata
+
 from scripts.machines import PROJECT
 from scripts.redis_server import free_port
 
 KINDS = ["tp", "fsdp", "ddp", "ddp-split"]
+if importlib.metadata.version("torch").startswith("2.11."):
+    KINDS.remove("tp")  # It makes no AOTAutograd key for a graph with `DTensor.from_local`.
 
 
 def test_ranks_are_served_and_none_hangs_when_none_all_or_some_of_them_hit(machine, tmp_path):

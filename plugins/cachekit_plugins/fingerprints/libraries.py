@@ -106,7 +106,9 @@ def has_user_code(root: object) -> bool:
         elif kind is types.BuiltinFunctionType:
             if not is_library(obj.__module__ or "builtins"):
                 return True
-            queue.append(obj.__self__)  # `MyFunction.apply` is bound to the user's class.
+            # `MyFunction.apply` is bound to the user's class, and a pybind11 function to a record.
+            if not type(obj.__self__).__name__.startswith("pybind11_detail_function_record"):
+                queue.append(obj.__self__)
         elif kind is functools._lru_cache_wrapper:
             queue.append(obj.__wrapped__)
         elif not is_library(str((obj if issubclass(kind, type) else kind).__module__)):

@@ -34,15 +34,20 @@ class Preparation:
 
     def repeat(self, optimizer: Any) -> list[Any]:
         """Prepare this optimizer, unless it is so already. Return all that the trace was told."""
-        if self.reads_groups:
-            for group in optimizer.param_groups:
-                _mark(group["params"])
-                is_new = all(
-                    (p.is_cuda or p.is_xpu) and p not in optimizer.state for p in group["params"]
-                )
-                if is_new and "capturable" in group:
-                    group["capturable"] = True
-        return [self._call(optimizer, arguments) for arguments in self.calls]
+        changed = []
+        for group in optimizer.param_groups if self.reads_groups else ():
+            _mark(group["params"])
+            is_new = all(
+                (p.is_cuda or p.is_xpu) and p not in optimizer.state for p in group["params"]
+            )
+            if is_new and "capturable" in group:
+                changed.append((group, group["capturable"]))
+                group["capturable"] = True
+        try:
+            return [self._call(optimizer, arguments) for arguments in self.calls]
+        finally:
+            for group, usual in changed if _restores_capturable() else ():
+                group["capturable"] = usual
 
     def _call(self, optimizer: Any, stored: list[Any]) -> Any:
         _require_torchs(optimizer)
@@ -55,6 +60,11 @@ class Preparation:
         result = optimizer._init_group(*arguments)
         _mark(optimizer.state)
         return result, *(tuple(value) for value in arguments if type(value) is list)
+
+
+def _restores_capturable() -> bool:
+    """Later releases of torch change this setting only while they make the state."""
+    return hasattr(torch._dynamo.variables.optimizer, "OptimizerCapturableVariable")
 
 
 def _fresh(value: Any) -> Any:

@@ -42,6 +42,15 @@ def test_frames_nest_and_a_real_compile_collects_as_usual():
     assert gc.get_threshold()[0] == 700
 
 
+def test_a_raised_threshold_that_torch_puts_back_does_not_stay():
+    threshold = gc_tuning.Threshold()
+    with threshold.raised():
+        found_by_torch = gc.get_threshold()
+        threshold.restore()
+        gc.set_threshold(*found_by_torch)
+    assert gc.get_threshold()[0] == 700
+
+
 def test_a_threshold_that_the_user_sets_meanwhile_stays():
     with gc_tuning.Threshold().raised():
         gc.set_threshold(5)

@@ -55,13 +55,14 @@ class Threshold:
         finally:
             self._frames.pop()
             if not self._frames:
+                # This may be the second time: torch 2.16 puts back the threshold that it found.
                 self.restore()
+                self._usual = []
 
     def restore(self) -> None:
         """Collect as usual again. A real compile needs that: its garbage may hold large tensors."""
-        usual, self._usual = self._usual, []
-        if usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:  # A value set by the user stays.
-            gc.set_threshold(*usual)
+        if self._usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:  # A user's value stays.
+            gc.set_threshold(*self._usual)
 
 
 def _attach_imports(cache: Cache, _: ModuleType, seams: Seams) -> None:
