@@ -21,8 +21,9 @@ from cachekit.format.entry import Files
 from cachekit.format.hints import purpose_of as hint_purpose
 from cachekit.format.key import STORABLE, Key
 from cachekit.handles import current_signer
-from cachekit.patching import op_registrations
+from cachekit.patching import op_registrations, origins, pristine
 from cachekit.patching.import_watch import around_compiler_imports
+from cachekit.patching.seams import without_patches
 from cachekit.patching.torch_switches import block_torch_redis
 from cachekit.reporting.explanation import INPUTS_FILE, KEY_PART, MissRecord, inputs_file
 from cachekit.reporting.reporter import NotWarm
@@ -63,9 +64,11 @@ __all__ = [
     "look_and_acquire",
     "nearest",
     "op_registrations",
+    "origins",
     "parse_boolean",
     "phase",
     "prefetch_program",
+    "pristine",
     "record_miss",
     "redact_url",
     "repair_kernel",
@@ -73,6 +76,7 @@ __all__ = [
     "require_warm",
     "seconds_spared",
     "warn_once",
+    "without_patches",
 ]
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from cachekit.config import settings
 from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.patching import op_registrations, torch_switches
+from cachekit.patching import op_registrations, pristine, torch_switches
 from cachekit.patching.import_watch import COMPILER_PACKAGES, before_compiler_import, when_imported
 from cachekit.reporting.counters import Counters
 from cachekit.util import messages
@@ -36,7 +36,7 @@ class _Process:
         self.decided = False
         self.forked = False
         self.cancel_waiting: list[Callable[[], None]] = []
-        self.stop_recording: Callable[[], None] | None = None
+        self.stop_recording: list[Callable[[], None]] = []
         self.replaced_variables: dict[str, str | None] = {}
 
 
@@ -63,6 +63,7 @@ def enable(
     max_entry_size: int | str | None = None,
     max_directory_size: int | str | None = None,
     disable_layers: Collection[str] | str | None = None,
+    vouch_for: Collection[str] | str | None = None,
     log: str | os.PathLike[str] | bool | None = None,
     require_warm: bool | None = None,
     report: str | os.PathLike[str] | None = None,
@@ -108,9 +109,8 @@ def disable() -> None:
     _process.decided = True
     _stop()
     _restore_variables()
-    if _process.stop_recording:
-        _process.stop_recording()
-        _process.stop_recording = None
+    while _process.stop_recording:
+        _process.stop_recording.pop()()
 
 
 def flush(timeout: float | None = None) -> bool:
@@ -159,7 +159,7 @@ def start_from_environment() -> None:
         if _process.cache is None:
             _start(chosen)
 
-    _prepare_before_torch_compiles()
+    _prepare_before_torch_compiles(is_late=False)
     if not asked:
         _process.cancel_waiting.append(torch_switches.on_torch_switch(start))
     elif any(name in sys.modules for name in COMPILER_PACKAGES):
@@ -201,7 +201,7 @@ def _start(chosen: Settings) -> None:
         return
     cache.session.tiers.synchronous |= _process.forked
     _process.cache, _process.layers = cache, layers
-    _prepare_before_torch_compiles()
+    _prepare_before_torch_compiles(is_late=True)
     layers.attach()
 
 
@@ -223,14 +223,18 @@ def _stay_off(cause: str, *, is_gated: bool = False) -> None:
         torch_switches.block_torch_redis_for_good()
 
 
-def _prepare_before_torch_compiles() -> None:
+def _prepare_before_torch_compiles(*, is_late: bool) -> None:
     """What cannot wait for the layers, which attach only after the compiler has been imported."""
     try:
         getpass.getuser()
     except (KeyError, OSError):
         # torch 2.11 cannot import its compiler without a name. Later versions pick this one.
         os.environ["LOGNAME"] = f"uid_{os.getuid()}"
-    _process.stop_recording = _process.stop_recording or op_registrations.start_recording()
+    if not _process.stop_recording:
+        _process.stop_recording += [
+            pristine.start_watching(is_late=is_late),
+            op_registrations.start_recording(),
+        ]
 
 
 def _export(variables: Mapping[str, str]) -> None:

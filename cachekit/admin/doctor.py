@@ -235,7 +235,7 @@ def _layers(chosen: Settings) -> Iterator[Check]:
         yield Check("layers", "ok", f"off by CACHEKIT_DISABLE_LAYERS: {', '.join(disabled)}")
     if idle:
         yield Check("layers", "ok", f"idle without Triton: {', '.join(dict.fromkeys(idle))}")
-    fix = "Upgrade cachekit, or use torch 2.11 to 2.16"
+    fix = "Upgrade cachekit, or use a release that it knows"
     for name, cause in off.items():
         if name not in attached.disabled:
             yield Check(f"layer {name}", "problem", cause, fix)

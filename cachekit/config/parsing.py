@@ -75,6 +75,15 @@ def names(value: object) -> tuple[str, ...]:
     )
 
 
+def packages(value: object) -> tuple[str, ...]:
+    """The names by which packages are imported. pip's spelling with hyphens is taken too."""
+    found = sorted({name.replace("-", "_") for name in names(value)})
+    for name in found:
+        if not name.isidentifier():
+            raise ValueError(f"{name!r} is not the name of a top-level package")
+    return tuple(found)
+
+
 def log_destination(value: object) -> str:
     """A standard stream or a file. A switch stands for stderr, or for no log."""
     word = str(value) if isinstance(value, int) else text(value)

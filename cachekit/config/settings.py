@@ -44,6 +44,7 @@ class Settings:
     max_directory_size: int = 10 * 10**9
     audit: float = 0.0  # This is the share of processes that audit.
     disable_layers: tuple[str, ...] = ()
+    vouch_for: tuple[str, ...] = ()
     log: str = ""  # This is "stderr", "stdout", an absolute path, or empty for no log.
     require_warm: bool = False
     report: str = ""  # This is an absolute path, or empty for no file.
@@ -90,6 +91,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "max_entry_size": parsing.size,
     "max_directory_size": parsing.size,
     "disable_layers": parsing.names,
+    "vouch_for": parsing.packages,
     "log": parsing.log_destination,
     "require_warm": parsing.boolean,
     "report": parsing.file_path,
@@ -246,6 +248,7 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
         "secret": "" if file else os.fsdecode(settings.secret or b""),
         "secret_file": parsing.absolute_path(file) if file else "",
         "disable_layers": ",".join(settings.disable_layers),
+        "vouch_for": ",".join(settings.vouch_for),
         "labels": ",".join(f"{name}={text}" for name, text in labels.items()),
         "ttl": settings.ttl or "never",
         "max_entry_size": f"{settings.max_entry_size}B",

@@ -5,6 +5,7 @@ watched import has finished, when no module is half made.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -18,6 +19,43 @@ ImportScope = Callable[[], contextlib.AbstractContextManager[object]]
 COMPILER_PACKAGES = ("torch._dynamo", "torch._inductor", "triton")
 # This package's modules are part of the circular imports, but `import torch` loads the package.
 _AUTOGRAD_PACKAGE = "torch._functorch._aot_autograd"
+
+
+def _find_with(
+    wrap: Callable[[Any], Any],
+    thread: threading.local,
+    name: str,
+    path: Sequence[str] | None,
+    target: ModuleType | None,
+) -> ModuleSpec | None:
+    """Return what the other finders find, with its loader wrapped."""
+    thread.busy = True
+    try:
+        for finder in list(sys.meta_path):
+            find = getattr(finder, "find_spec", None)
+            spec: ModuleSpec | None = find(name, path, target) if find else None
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = wrap(spec.loader)
+                return spec
+    finally:
+        thread.busy = False
+    return None
+
+
+class _WrappedLoader:
+    """Stands for a real loader until its module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def _step_aside(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
 
 
 class _Watcher:
@@ -37,18 +75,7 @@ class _Watcher:
             return None
         if getattr(self.thread, "busy", False):
             return None
-        self.thread.busy = True
-        try:
-            for finder in list(sys.meta_path):
-                find = getattr(finder, "find_spec", None)
-                spec: ModuleSpec | None = find(name, path, target) if find else None
-                if spec is not None:
-                    if hasattr(spec.loader, "exec_module"):
-                        spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
-                    return spec
-        finally:
-            self.thread.busy = False
-        return None
+        return _find_with(_NotifyingLoader, self.thread, name, path, target)
 
     def run_ready(self, just_finished: ModuleType | None = None) -> None:
         outer = getattr(self.thread, "finished", None)
@@ -67,15 +94,10 @@ class _Watcher:
             self.thread.finished = outer
 
 
-class _NotifyingLoader:
+class _NotifyingLoader(_WrappedLoader):
     """Runs the watcher's callbacks around the work of a real loader."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-        self._is_loaded = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    _is_loaded = False
 
     def create_module(self, spec: ModuleSpec) -> Any:
         # This is the last moment at which a callback can import the module and find it whole.
@@ -86,9 +108,7 @@ class _NotifyingLoader:
         return sys.modules[spec.name] if self._is_loaded else self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._loader
-        if module.__spec__ is not None:
-            module.__spec__.loader = self._loader
+        self._step_aside(module)
         if self._is_loaded:
             return
         _watcher.thread.busy = True
@@ -100,6 +120,38 @@ class _NotifyingLoader:
         finally:
             _watcher.thread.busy = False
         _watcher.run_ready(module)
+
+
+class _ScopedImports:
+    """A finder that runs each outermost import of the wanted modules inside a scope."""
+
+    def __init__(self, is_wanted: Callable[[str], bool], scope: ImportScope) -> None:
+        self._is_wanted, self.scope = is_wanted, scope
+        self.thread = threading.local()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if getattr(self.thread, "busy", False) or not self._is_wanted(name):
+            return None
+        return _find_with(functools.partial(_ScopedLoader, self), self.thread, name, path, target)
+
+
+class _ScopedLoader(_WrappedLoader):
+    """Runs a real loader inside its finder's scope."""
+
+    def __init__(self, finder: _ScopedImports, loader: Any) -> None:
+        super().__init__(loader)
+        self._finder = finder
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._step_aside(module)
+        self._finder.thread.busy = True
+        try:
+            with self._finder.scope():
+                self._loader.exec_module(module)
+        finally:
+            self._finder.thread.busy = False
 
 
 _watcher = _Watcher()
@@ -125,6 +177,18 @@ def before_compiler_import(callback: Callable[[], None]) -> Callable[[], None]:
 def around_compiler_imports(scope: ImportScope) -> Callable[[], None]:
     """Run each outermost watched import inside `scope()`. Returns a function that cancels."""
     return _register(_watcher.scopes, scope)
+
+
+def around_imports(is_wanted: Callable[[str], bool], scope: ImportScope) -> Callable[[], None]:
+    """Run each outermost import of a wanted module in `scope()`. Returns a function that stops."""
+    finder = _ScopedImports(is_wanted, scope)
+    sys.meta_path.insert(0, finder)
+
+    def cancel() -> None:
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(finder)
+
+    return cancel
 
 
 def _register(table: dict[object, Any], value: object) -> Callable[[], None]:

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from cachekit.errors import CachekitError
 
-_ABSENT = object()
+ABSENT = object()
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 Call = Callable[..., Any]
@@ -37,7 +38,7 @@ class Seams:
     def require(self, owner: object, *names: str) -> None:
         """Raise `SeamMismatch` unless `owner` has each of these attributes."""
         for name in names:
-            if inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
+            if inspect.getattr_static(owner, name, ABSENT) is ABSENT:
                 raise SeamMismatch(f"{_name_of(owner)} has no {name}")
 
     def wrap(self, owner: object, name: str, wrapper: Call) -> None:
@@ -83,8 +84,8 @@ class Seams:
                 raise
             failure, result, upstream_error = error, upstream.result, upstream.error
         finally:
-            upstream.result, upstream.error = _ABSENT, None  # The wrapper may have kept `upstream`.
-        if result is _ABSENT and upstream_error is None:
+            upstream.result, upstream.error = ABSENT, None  # The wrapper may have kept `upstream`.
+        if result is ABSENT and upstream_error is None:
             result = original(*args, **kwargs)  # If this fails too, the wrapper was not to blame.
         self._on_failure(failure)
         if upstream_error:
@@ -97,7 +98,7 @@ class _Upstream:
 
     def __init__(self, function: Call) -> None:
         self.__wrapped__ = function
-        self.result: Any = _ABSENT
+        self.result: Any = ABSENT
         self.error: Exception | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +129,7 @@ class _Patch:
             return self._outermost(*args, **kwargs)
 
         self._function = patched
+        _functions_replace[patched] = original
 
     @classmethod
     def of(cls, owner: object, name: str) -> "_Patch":
@@ -176,15 +178,35 @@ class _Patch:
 _patches: weakref.WeakValueDictionary[tuple[int, str], _Patch] = weakref.WeakValueDictionary()
 
 
+# These say what each of our patches has taken the place of.
+_functions_replace: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+_others_replace: dict[int, tuple[object, object]] = {}
+
+
+def without_patches(value: object) -> Any:
+    """What would stand in the place of `value` without cachekit. It may be `ABSENT`."""
+    while True:
+        if type(value) is types.FunctionType and value in _functions_replace:
+            value = _functions_replace[value]
+        elif id(value) in _others_replace:
+            value = _others_replace[id(value)][1]
+        else:
+            return value
+
+
 def _replace(owner: object, name: str, value: object) -> Callable[[], None]:
     """Set an attribute, and return a function that restores it unless it has changed again."""
-    previous = vars(owner).get(name, _ABSENT)
+    previous = vars(owner).get(name, ABSENT)
+    if type(value) is types.FunctionType:
+        _functions_replace[value] = previous
+    elif isinstance(owner, type | types.ModuleType) and not isinstance(value, int | str | None):
+        _others_replace[id(value)] = (value, previous)
     setattr(owner, name, value)
 
     def restore() -> None:
         if vars(owner).get(name) is not value:
             return
-        if previous is _ABSENT:
+        if previous is ABSENT:
             delattr(owner, name)
         else:
             setattr(owner, name, previous)

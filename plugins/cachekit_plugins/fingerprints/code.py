@@ -8,17 +8,17 @@ shares nothing that depends on the object.
 """
 
 import builtins
-import functools
+import collections
 import hashlib
 import importlib.util
 import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from cachekit.provisional import describe
+from cachekit.provisional import describe, pristine, without_patches
 from cachekit_plugins.fingerprints import (
     distributed,
     gpu,
@@ -27,23 +27,22 @@ from cachekit_plugins.fingerprints import (
     libraries,
     on_request,
     references,
+    tripwires,
+)
+from cachekit_plugins.fingerprints.code_objects import code_digest
+from cachekit_plugins.fingerprints.instances import Fields
+from cachekit_plugins.fingerprints.live_objects import (
+    ATOMS,
+    BOOKKEEPING,
+    NATIVE_CALLABLES,
+    closure_of,
 )
 from cachekit_plugins.fingerprints.references import Import, Reference
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 
 _MAX_OBJECTS = 200_000
-_CLASS_BOOKKEEPING = (
-    *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"),
-    *("__annotations__", "__annotate_func__", "__annotations_cache__"),
-    *("_abc_impl", "_autograd_function_id"),
-    "__hash__",  # It decides only the order of a set, which counts where the set is met.
-)
+_ORDERS_SETS = "__hash__"  # It decides only the order of a set, which counts where the set is met.
 _REFLECTION = frozenset(("__globals__", "__builtins__", "__subclasses__", "f_globals", "f_back"))
-_NATIVE_FUNCTIONS = (
-    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.MethodWrapperType, types.ClassMethodDescriptorType),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType),
-)
 _GPU_QUESTIONS = tuple(
     f"torch.cuda.{name}"
     for name in ("get_device_capability", "get_device_name", "is_available", "is_bf16_supported")
@@ -53,31 +52,176 @@ _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has the
 _MISSING = "(not defined)"
 
 
+class Origin(NamedTuple):
+    """The foreign code through which a walk has reached an object."""
+
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def __str__(self) -> str:
+        where = f", line {self.line} of {os.path.basename(self.file)}," if self.line else ""
+        return f"{self.module}{where}"
+
+
+class Walker:
+    """Hashes objects, and then all that they lead to, each one once.
+
+    A subclass changes what counts of an object in `parts_of`, and what follows from one that cannot
+    be read in `give_up`.
+    """
+
+    def __init__(self, filed: Mapping[int, Any] | None = None) -> None:
+        """`filed` has what torch's tables hold under a class or an operator, by its id."""
+        self._filed = filed or {}
+        self._hasher = hashlib.sha256()
+        # The list also keeps each object alive, so that its id stays unique.
+        self._objects: list[Any] = []
+        self._origins: list[Origin] = []
+        self._numbers: dict[int, int] = {}
+        self._done = 0
+        self.origin = Origin()
+        self.names: set[str] = set()  # These are all that the code so far mentions.
+        self._asked: list[tuple[int, on_request.Offer]] = []
+        self._offers: dict[str, list[tuple[int, on_request.Offer]]] = collections.defaultdict(list)
+        self._has_tensor_class = False
+
+    def walk(self, parts: Iterable[Any]) -> None:
+        self._hash(parts)
+        while self._done < len(self._objects) or self._asked:
+            if self._done == len(self._objects):
+                asked, self._asked = self._asked, []
+                self._hash(self._answers(asked))
+                continue
+            obj, self.origin = self._objects[self._done], self._origins[self._done]
+            self._done += 1
+            self._hash(self._with_extras(self._done - 1, obj))
+
+    def digest(self) -> str:
+        return self._hasher.hexdigest()[:40]
+
+    def number_of(self, obj: object) -> int:
+        return self._numbers[id(obj)]
+
+    def give_up(self, cause: str) -> None:
+        raise Unaccounted(
+            f"{self.origin} reaches {cause}" if self.origin.module else f"it holds {cause}"
+        )
+
+    def parts_of(self, obj: Any) -> Iterator[Any]:
+        kind = type(obj)
+        yield kind.__qualname__
+        if kind is types.CodeType:
+            yield code_digest(obj)
+        elif kind is types.FunctionType:
+            is_library = libraries.is_library_function(obj)
+            yield from _library_function_parts(obj) if is_library else self.function_parts(obj)
+        elif kind is Fields:
+            yield from self._field_parts(obj)
+        elif issubclass(kind, type):
+            yield from _class_parts(obj)
+        elif issubclass(kind, NATIVE_CALLABLES):
+            yield from _native_function_parts(obj)
+        elif issubclass(kind, types.ModuleType) and obj.__name__ in _OPERATORS_OF_TORCH:
+            yield obj.__name__
+        elif issubclass(kind, types.ModuleType):
+            # Any of its attributes might be read, and none of them is named.
+            raise Unaccounted(f"the module {obj.__name__} as a value")
+        else:
+            yield from instances.parts(obj)
+
+    def function_parts(self, function: types.FunctionType) -> Iterator[Any]:
+        code = tripwires.real_code(function)
+        self.origin = Origin(libraries.module_of(function), code.co_filename, code.co_firstlineno)
+        for nested in references.nested_code(code):
+            self.mention(on_request.names_in(nested))
+            if names := _REFLECTION.intersection(nested.co_names):
+                raise Unaccounted(min(names))
+        self.mention(_order_of(name) for name in references.shows_order_of(code))
+        yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
+        yield vars(function)
+        if references.builds_sets(code):
+            yield hash("cachekit")  # The order of a set follows from the seed of the process.
+        if not self._has_tensor_class and "torch" in sys.modules:
+            # Tensors come to a rule as its arguments, so nothing in it need lead to their class.
+            self._has_tensor_class = True
+            yield sys.modules["torch"].Tensor
+        closure = closure_of(function)
+        for reference in references.references(code):
+            self.origin = self.origin._replace(line=reference.line)
+            yield _resolve(function, closure, reference)
+
+    def mention(self, names: Iterable[str]) -> None:
+        for name in sorted(set(names) - self.names):
+            self.names.add(name)
+            self._asked += self._offers.pop(name, ())
+
+    def offer(self, number: int, offer: on_request.Offer) -> None:
+        """Let an attribute of the object with this number count once some code asks for it."""
+        if not offer.ways or not self.names.isdisjoint(offer.ways):
+            self._asked.append((number, offer))
+        else:
+            for way in offer.ways:
+                self._offers[way].append((number, offer))
+
+    def _field_parts(self, fields: Fields) -> Iterator[Any]:
+        for name, value in fields.items():
+            yield from (name, unordered := instances.without_order(value))
+            if unordered is not value:
+                order = on_request.Offer(name, lambda value=value: value, [_order_of(name)])
+                self.offer(self.number_of(fields), order)
+
+    def _with_extras(self, number: int, obj: Any) -> Iterator[Any]:
+        yield from self.parts_of(obj)
+        yield from self._filed.get(id(obj), ())
+        for offer in on_request.offers(obj):
+            self.offer(number, offer)
+
+    def _answers(self, asked: list[tuple[int, on_request.Offer]]) -> Iterator[Any]:
+        for number, offer in asked:
+            self.origin = self._origins[number]
+            if (value := offer.read()) is not on_request.NOTHING:
+                yield from (number, offer.name, value)
+
+    def _hash(self, parts: Iterable[Any]) -> None:
+        update = self._hasher.update
+        try:
+            for part in parts:
+                if type(part) not in ATOMS:
+                    part = without_patches(part)
+                if type(part) in ATOMS:
+                    update(f"{part!r},".encode("utf-8", "backslashreplace"))
+                    continue
+                if id(part) not in self._numbers:
+                    if len(self._objects) > _MAX_OBJECTS:
+                        raise Unaccounted(f"more than {_MAX_OBJECTS} objects")
+                    self._numbers[id(part)] = len(self._objects)
+                    self._objects.append(part)
+                    self._origins.append(self.origin)
+                update(b"#%d," % self._numbers[id(part)])
+        except RegisteredUnseen:
+            raise
+        except Exception as error:  # noqa: BLE001 - whatever could not be read is not accounted for
+            update(b"unread")
+            is_known = isinstance(error, Unaccounted)
+            self.give_up(str(error) if is_known else f"an error ({describe(error)})")
+        update(b";")
+
+
 def fingerprint(root: object, what: str = "") -> str:
     """`what` names the root in the message of an `Unaccounted`."""
-    hasher = hashlib.sha256()
-    # The queue also keeps each object alive, so that its id stays unique.
-    queue: list[Any] = [root]
-    numbers = {id(root): 0}
+    walker = Walker()
     try:
-        for parts in _walk(queue):
-            for part in parts:
-                if type(part) in instances.ATOMS:
-                    hasher.update(f"{part!r},".encode("utf-8", "backslashreplace"))
-                    continue
-                if id(part) not in numbers:
-                    numbers[id(part)] = len(queue)
-                    queue.append(part)
-                hasher.update(b"#%d," % numbers[id(part)])
-            hasher.update(b";")
-            if len(queue) > _MAX_OBJECTS:
-                raise Unaccounted(f"more than {_MAX_OBJECTS} objects")
+        walker.walk([root])
     except RegisteredUnseen:
         raise
-    except Exception as error:  # noqa: BLE001 - whatever could not be read is not accounted for
-        cause = error if isinstance(error, Unaccounted) else f"an error ({describe(error)})"
-        raise Unaccounted(f"{what or 'its code'} reaches {cause}") from None
-    return hasher.hexdigest()[:40]
+    except Unaccounted as error:
+        raise Unaccounted(f"{what or 'its code'}: {error}") from None
+    return walker.digest()
 
 
 def fingerprint_if_known(root: object) -> str:
@@ -88,68 +232,8 @@ def fingerprint_if_known(root: object) -> str:
         return "as the graph records it"
 
 
-def _walk(queue: list[Any]) -> Iterator[Iterable[Any]]:
-    """The parts of each object in `queue`, to which the caller adds the objects among them."""
-    # Tensors come to a rule as its arguments, so nothing in the rule need lead to their class.
-    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
-    names: set[str] = set()
-    given = set()
-    done = 0
-    while done < len(queue):
-        while done < len(queue):
-            obj, done = queue[done], done + 1
-            if type(obj) is types.CodeType:
-                names |= on_request.names_in(obj)
-            yield _parts(obj)
-        for number, obj in enumerate([tensor_class, *queue]):
-            for name, value in on_request.attributes(obj, names):
-                if (number, name) not in given:
-                    given.add((number, name))
-                    yield number, name, value
-
-
-def _parts(obj: Any) -> Iterator[Any]:
-    kind = type(obj)
-    yield kind.__qualname__
-    if kind in instances.ATOMS:
-        yield obj
-    elif kind is types.CodeType:
-        yield from _code_parts(obj)
-    elif kind is types.FunctionType:
-        is_library = libraries.is_library_function(obj)
-        yield from _library_function_parts(obj) if is_library else _function_parts(obj)
-    elif issubclass(kind, type):
-        yield from _class_parts(obj)
-    elif issubclass(kind, _NATIVE_FUNCTIONS):
-        yield from _native_function_parts(obj)
-    elif issubclass(kind, types.ModuleType) and obj.__name__ in _OPERATORS_OF_TORCH:
-        yield obj.__name__
-    elif issubclass(kind, types.ModuleType):
-        # Any of its attributes might be read, and none of them is named.
-        raise Unaccounted(f"the module {obj.__name__} as a value")
-    else:
-        yield from instances.parts(obj)
-
-
-def _code_parts(code: types.CodeType) -> Iterator[Any]:
-    yield from (code.co_code, code.co_names, code.co_varnames, code.co_freevars)
-    yield from (code.co_argcount, code.co_kwonlyargcount, code.co_flags)
-    yield getattr(code, "co_exceptiontable", None)
-    yield from map(instances.without_order, code.co_consts)
-
-
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
-    code = function.__code__
-    for nested in references.nested_code(code):
-        if names := _REFLECTION.intersection(nested.co_names):
-            raise Unaccounted(min(names))
-    yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
-    yield vars(function)
-    if references.builds_sets(code):
-        yield hash("cachekit")  # The order of a set follows from the seed of the process.
-    closure = libraries.closure_of(function)
-    for reference in references.references(code):
-        yield _resolve(function, closure, reference)
+def _order_of(name: str) -> str:
+    return f"the order of {name}"
 
 
 def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: Reference) -> Any:
@@ -166,11 +250,13 @@ def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: R
         value = function.__globals__.get(root, vars(builtins).get(root, _MISSING))
     else:
         value = closure.get(root, _MISSING)
-    while attributes and isinstance(value, types.ModuleType):
+    while attributes and _is_a_namespace(value):
         value = _attribute(value, attributes.pop(0))
-    if isinstance(value, types.ModuleType) and reference.only_presence:
+    if reference.is_called_bare and not attributes and libraries.is_getter(value):
+        return ["the answer", value.__name__, _answer(value)]
+    if issubclass(type(value), types.ModuleType) and reference.only_presence:
         return "a module"
-    if isinstance(value, types.ModuleType) and reference.probed:
+    if issubclass(type(value), types.ModuleType) and reference.probed:
         return _attribute(value, reference.probed) is not _MISSING
     if value is importlib.util.find_spec and reference.literal and "." not in reference.literal:
         return ["installed", importlib.util.find_spec(reference.literal) is not None]
@@ -180,8 +266,21 @@ def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: R
     return instances.without_order(value) if reference.only_membership and not attributes else value
 
 
-def _attribute(module: types.ModuleType, name: str) -> Any:
-    if libraries.is_library(module.__name__):
+def _is_a_namespace(value: object) -> bool:
+    """The switches in `torch.backends` are attributes of objects that stand for modules."""
+    kind = type(value)
+    return issubclass(kind, types.ModuleType) or str(kind.__module__).startswith("torch.backends")
+
+
+def _answer(getter: Any) -> Any:
+    try:
+        return getter()
+    except Exception as error:  # noqa: BLE001 - that is its answer, as for a GPU that is not there
+        return type(error).__name__
+
+
+def _attribute(module: Any, name: str) -> Any:
+    if not issubclass(type(module), types.ModuleType) or libraries.is_library(module.__name__):
         return getattr(module, name, _MISSING)
     members = vars(module)
     if type(module) is not types.ModuleType or (name not in members and "__getattr__" in members):
@@ -213,11 +312,9 @@ def _library_function_parts(function: types.FunctionType) -> Iterator[Any]:
     # A wrapper's closure holds its arguments, and may hold a user's code. The variables that the
     # wrapper assigns are its own bookkeeping.
     bookkeeping = references.assigned_free_variables(code)
-    for name, value in libraries.closure_of(function).items():
+    for name, value in closure_of(function).items():
         if name not in bookkeeping:
-            is_library = isinstance(value, types.ModuleType) and libraries.is_library(
-                value.__name__
-            )
+            is_library = type(value) is types.ModuleType and libraries.is_library(value.__name__)
             yield value.__name__ if is_library else value
     yield from (function.__defaults__, function.__kwdefaults__)
 
@@ -248,21 +345,18 @@ def _native_function_parts(function: Any) -> Iterator[Any]:
 
 def _class_parts(cls: type) -> Iterator[Any]:
     name = f"{cls.__module__}.{cls.__qualname__}"
-    members = {
-        member: value for member, value in vars(cls).items() if member not in _CLASS_BOOKKEEPING
-    }
-    if "__entries" in members and libraries.is_library(str(cls.__module__)):
+    if "__entries" in vars(cls) and libraries.is_library(str(cls.__module__)):
         yield name  # It is one of torch's enums in C++.
     elif libraries.is_library_class(cls):
         yield from _library_parts(name)
-        yield from _patched_members(cls)
     else:
-        yield from (cls.__qualname__, type(cls), cls.__bases__, members)
+        yield from (cls.__qualname__, type(cls), cls.__bases__, members_of(cls))
 
 
-def _patched_members(cls: type) -> Iterator[Any]:
-    for base in cls.__mro__:
-        for name, member in vars(base).items():
-            is_function = type(member) in (types.FunctionType, functools.partialmethod)
-            if is_function and libraries.has_user_code(getattr(member, "func", member)):
-                yield from (name, member)
+def members_of(cls: type) -> Fields:
+    members = ((name, without_patches(value)) for name, value in vars(cls).items())
+    return Fields(
+        (name, value)
+        for name, value in members
+        if name not in BOOKKEEPING and name != _ORDERS_SETS and value is not pristine.ABSENT
+    )

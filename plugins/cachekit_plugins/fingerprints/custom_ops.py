@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cachekit import Refused
 from cachekit.provisional import op_registrations
+from cachekit_plugins.common import torch_names
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library_function
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen
@@ -37,12 +38,12 @@ class Rules(NamedTuple):
     traced: list[Any]  # AOTAutograd runs these, and the FX graph shows what they did.
     fake: list[Any]  # Both AOTAutograd and Inductor run these.
     lowering: list[Any]
-    run_time: list[Any]
+    run_time: list[Any]  # The compiler runs these only to fold constants.
 
 
 def is_operator(obj: object) -> bool:
-    ops = sys.modules["torch._ops"]
-    return isinstance(obj, ops.OpOverload | ops.OpOverloadPacket)
+    ops = sys.modules.get("torch._ops")
+    return ops is not None and issubclass(type(obj), ops.OpOverload | ops.OpOverloadPacket)
 
 
 def overloads(op: Any) -> list[Any]:
@@ -74,14 +75,27 @@ def used_by(nodes: Iterable[Any]) -> dict[str, list[Any]]:
     return {str(op): overloads(op) for op in candidates.values() if is_custom(op)}
 
 
-def overrides_a_traced_kernel(registration: str) -> bool:
-    """Whether it belongs to one of torch's own operators, and runs while a graph is traced."""
-    namespace, name, key = registration.split("/", 2)
-    is_torchs = namespace in _CORE_NAMESPACES or (
+def is_about_a_custom_operator(path: tuple[Any, ...]) -> bool:
+    """Whether it leads into torch's registries of a custom operator, which `describe` reads."""
+    if path[0].startswith("torch.ops."):
+        return path[0].split(".")[2] not in TORCH_NAMESPACES
+    names = (step for step in path[2:] if type(step) is str and "::" in step)
+    return any(name.partition("::")[0] not in _CORE_NAMESPACES for name in names)
+
+
+def _is_torchs(registration: str) -> bool:
+    namespace, name, _ = registration.split("/", 2)
+    return namespace in _CORE_NAMESPACES or (
         namespace in TORCH_NAMESPACES
         and f"{namespace}::{name}" not in sys.modules["torch.library"]._defs
     )
-    return is_torchs and (_is_traced(key) or key.startswith(op_registrations.PY_IMPL))
+
+
+@functools.lru_cache(maxsize=1)
+def overrides(version: tuple[int, int]) -> list[str]:
+    """The registrations by which foreign code has become a kernel of one of torch's operators."""
+    kernels = op_registrations.kernels().items()
+    return [name for name, kernel in kernels if _is_torchs(name) and has_user_code(kernel)]
 
 
 def require_overrides_were_seen() -> None:
@@ -95,10 +109,10 @@ def _require_seen(version: tuple[int, int]) -> None:
 
     seen = op_registrations.kernels()
     for registration in [name for name in list(torch.library._impls) if not name.endswith("/Meta")]:
-        if registration not in seen and overrides_a_traced_kernel(registration):
-            namespace, name, key = registration.split("/", 2)
-            if not _was_registered_by_torch(f"{namespace}::{name}", key):
-                raise _registered_unseen(f"{namespace}::{name}", key)
+        namespace, name, key = registration.split("/", 2)
+        is_unseen = registration not in seen and _is_traced(key) and _is_torchs(registration)
+        if is_unseen and not _was_registered_by_torch(f"{namespace}::{name}", key):
+            raise _registered_unseen(f"{namespace}::{name}", key)
 
 
 def describe(op: Any) -> Rules:
@@ -107,20 +121,20 @@ def describe(op: Any) -> Rules:
     name = op.name()
     registered = simple_registry.singleton.find(name)
     fake = registered.fake_impl.kernel
-    effect = getattr(getattr(registered, "effect", None), "effect", None)
+    effect = registered.effect.effect
     rules = Rules([str(op._schema), sorted(map(str, op.tags)), str(effect)], [], [], [], [])
     rules.lowering.extend(_inductors_rules(op))
     rules.fake.append(fake and fake.func)
     rules.traced.extend((str(k), rule) for k, rule in sorted(op.py_kernels.items(), key=_key_text))
     rules.traced.extend([*op.python_key_table.values(), registered.torch_dispatch_rules._data])
 
-    run_time: list[Any] = []
+    run_time = rules.run_time
     definition = custom_ops.OPDEFS.get(name)
     if definition is not None:
         rules.fake[:] = [definition._abstract_fn]
         rules.traced.extend(getattr(definition, rule) for rule in _DEFINITION_RULES)
         rules.traced.extend(rule for field, rule in vars(definition).items() if "autocast" in field)
-        run_time.append(definition._init_fn)
+        run_time += (definition._init_fn, *definition._backend_fns.values())
 
     python_keys = _python_dispatch_keys(name)
     for key in python_keys:
@@ -137,10 +151,7 @@ def describe(op: Any) -> Rules:
         elif definition is None:
             raise _registered_unseen(name, key)
     if definition is None:
-        rules.fake.extend(_native_parts(name, python_keys))
-    # A device's kernel runs in the compiler only on constants. Its globals are often caches and
-    # workspaces that differ between runs, so only its own code counts.
-    rules.run_time.extend(getattr(kernel, "__code__", None) for kernel in run_time)
+        rules.fake.extend(_native_parts(name, python_keys, is_folded=_may_be_folded(op)))
     return rules
 
 
@@ -184,13 +195,15 @@ def _python_code(op: Any) -> list[Any]:
 
 
 def _inductors_rules(op: Any) -> list[Any]:
-    lowerings = getattr(sys.modules.get("torch._inductor.lowering"), "lowerings", {})
-    decomposition = sys.modules.get("torch._inductor.decomposition")
-    lowering = lowerings.get(op)
+    lowering = _rule_in(torch_names.LOWERINGS, op)
     # Inductor adds a plain call of the operator to its table when it first meets it.
     if getattr(lowering, "_is_fallback_handler", False) and not has_user_code(lowering):
         lowering = None
-    return [lowering, getattr(decomposition, "decompositions", {}).get(op)]
+    return [lowering, _rule_in(torch_names.DECOMPOSITIONS, op)]
+
+
+def _rule_in(table: torch_names.Name, op: Any) -> Any:
+    return (table.read() or {}).get(op)
 
 
 def _key_text(item: tuple[object, object]) -> str:
@@ -207,14 +220,20 @@ def _python_dispatch_keys(name: str) -> list[str]:
     return sorted(item[len(prefix) :] for item in registrations if item.startswith(prefix))
 
 
-def _native_parts(name: str, python_keys: list[str]) -> list[str]:
+def _may_be_folded(op: Any) -> bool:
+    config = sys.modules.get("torch._inductor.config")
+    return sys.modules["torch"].Tag.pointwise in op.tags or bool(config and config.freezing)
+
+
+def _native_parts(name: str, python_keys: list[str], *, is_folded: bool = False) -> list[str]:
     """Identify C++ kernels by their package and their library's bytes, as their code is hidden."""
     import torch
 
     lines = torch._C._dispatch_dump(name).splitlines()
     keys = {line.partition(":")[0].removesuffix("[alias]") for line in lines if ":" in line}
     known = {key or "CompositeImplicitAutograd" for key in python_keys}
-    native = sorted(key for key in keys - known if key.startswith(_TRACED_KEYS) and " " not in key)
+    runs = (*_TRACED_KEYS, *(("CPU", "CUDA", "XPU") if is_folded else ()))
+    native = sorted(key for key in keys - known if key.startswith(runs) and " " not in key)
     if not native:
         return []
     namespace, _, short_name = name.partition("::")

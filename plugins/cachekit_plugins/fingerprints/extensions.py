@@ -1,32 +1,61 @@
-"""Users' code that a graph or a setting names, and that torch's keys know only by that name."""
+"""Users' code that a graph names, and that torch's keys know only by that name."""
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from cachekit import digest
-from cachekit_plugins.common.switches import live_settings
-from cachekit_plugins.fingerprints import custom_ops, distributed, instances, libraries
+from cachekit_plugins.fingerprints import custom_ops, instances, libraries
 from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
+from cachekit_plugins.fingerprints.live_objects import ATOMS
 
-_PLAIN = (bool, int, float, str)
-_NAME_OR_CALLABLE = ("_solver", "_estimator", "estimate_op_runtime")
-_RUN_BEFORE_THE_FX_KEY = ("pre_grad_custom_pass", "custom_partitioner_fn")
+SUBCLASS = "tensor subclass "
+
+
+def roots(nodes: list[Any], tensors: list[Any]) -> dict[str, Any]:
+    """The code that AOTAutograd may run for this graph, other than its operators' rules."""
+    classes: dict[str, list[Any]] = {}
+    for cls in dict.fromkeys(map(type, _of_subclasses(tensors))):
+        classes.setdefault(SUBCLASS + cls.__qualname__, []).append([cls, _dispatch_rules(cls)])
+    return classes | _untraced_calls(nodes)
 
 
 def facts(nodes: list[Any], tensors: list[Any], *, before_autograd: bool) -> dict[str, str]:
-    """After autograd, the graph shows what most rules did, and only those still to run count."""
-    found = {}
-    for name, ops in custom_ops.used_by(nodes).items():
-        label = f"op {name}"
-        found[label] = fingerprint(ops, label) if before_autograd else _lowered(label, ops, nodes)
-    named = dict(_callable_settings(before_autograd))
+    """What is read without being run, or has left its result in the graph."""
+    named: dict[str, Any] = {}
     if kernels := triton_kernels(nodes):
         named["triton kernels"] = list(map(instances.launched_kernel, kernels))
-    if before_autograd:
-        named |= _subclasses(tensors) | _untraced_calls(nodes)
-    return found | {name: fingerprint(value, name) for name, value in named.items()}
+    for tensor in _of_subclasses(tensors) if before_autograd else ():
+        # torch pickles the metadata, which gives only the name of a function or class in it.
+        if hasattr(cls := type(tensor), "__tensor_flatten__"):
+            name = f"{SUBCLASS}{cls.__qualname__}, its metadata"
+            named.setdefault(name, []).append(tensor.__tensor_flatten__()[1])
+    found = {name: fingerprint(value, name) for name, value in named.items()}
+    for name, ops in () if before_autograd else custom_ops.used_by(nodes).items():
+        found[f"op {name}"] = _results(ops, nodes)
+    return found
+
+
+def of_decompositions(used: Mapping[Any, Any] | None) -> dict[str, Any]:
+    """Where the table that AOTAutograd was given departs from Inductor's."""
+    module = sys.modules.get("torch._inductor.decomposition")
+    if module is None or used is module.decompositions:
+        return {}
+    usual, used = {**module.decompositions, **module.extra_random_decomps}, used or {}
+    differing = {str(op): used.get(op) for op in {*used, *usual} if _departs(op, used, usual)}
+    # Of torch's own rules the name is enough, and a table may differ in hundreds of them.
+    rules = [
+        (op, rule if libraries.has_user_code(rule) else getattr(rule, "__qualname__", None))
+        for op, rule in sorted(differing.items())
+    ]
+    return {"decompositions given": rules} if rules else {}
+
+
+def _departs(op: Any, used: Mapping[Any, Any], usual: Mapping[Any, Any]) -> bool:
+    # torch memoises its table, which then lacks the custom operators that were defined later.
+    is_missed_out = op not in used and custom_ops.is_custom_operator(op)
+    return used.get(op) is not usual.get(op) and not is_missed_out
 
 
 def triton_kernels(nodes: list[Any]) -> list[Any]:
@@ -46,7 +75,7 @@ def with_inner_values(values: list[Any]) -> list[Any]:
     return values
 
 
-def _lowered(label: str, ops: list[Any], nodes: list[Any]) -> str:
+def _results(ops: list[Any], nodes: list[Any]) -> str:
     import torch
 
     descriptions = [custom_ops.describe(op) for op in ops]
@@ -57,22 +86,18 @@ def _lowered(label: str, ops: list[Any], nodes: list[Any]) -> str:
         for tensor in torch.utils._pytree.tree_leaves(results)
         if isinstance(tensor, torch.Tensor)
     ]
-    return digest(
-        fingerprint([(rules.signature, rules.lowering) for rules in descriptions], label),
-        fingerprint_if_known([rules.fake for rules in descriptions]),
-        *layouts,
-    )
+    return digest(fingerprint_if_known([rules.fake for rules in descriptions]), *layouts)
 
 
-def _subclasses(tensors: list[Any]) -> dict[str, Any]:
-    found: dict[str, list[Any]] = {}
-    for tensor in tensors:
-        cls = type(tensor)
-        if not libraries.is_library(cls.__module__):
-            # torch pickles the metadata, which gives only the name of a function or class in it.
-            metadata = tensor.__tensor_flatten__()[1] if hasattr(cls, "__tensor_flatten__") else ()
-            found.setdefault(f"tensor subclass {cls.__qualname__}", []).append((cls, metadata))
-    return found
+def _of_subclasses(tensors: list[Any]) -> list[Any]:
+    return [tensor for tensor in tensors if not libraries.is_library(type(tensor).__module__)]
+
+
+def _dispatch_rules(cls: type) -> list[Any]:
+    """Those that `torch.library.register_torch_dispatch` has filed under the class."""
+    registry = sys.modules["torch._library.simple_registry"].singleton._data
+    rules = ((name, entry.torch_dispatch_rules.find(cls)) for name, entry in list(registry.items()))
+    return sorted((name, rule) for name, rule in rules if rule is not None)
 
 
 def _untraced_calls(nodes: list[Any]) -> dict[str, Any]:
@@ -92,7 +117,7 @@ def _untraced_calls(nodes: list[Any]) -> dict[str, Any]:
 
 
 def _is_unknown_to_torch(part: Any) -> bool:
-    if type(part) in instances.ATOMS or custom_ops.is_operator(part):
+    if type(part) in ATOMS or custom_ops.is_operator(part):
         return False
     if type(part) is types.FunctionType and "<locals>" in part.__qualname__:
         # The key has its name. Those of `torch.nn.functional` are reachable under that name.
@@ -107,22 +132,3 @@ def _version(function: Any) -> str | None:
     einops = sys.modules.get("einops")
     is_vouched = einops and (function is einops.rearrange or function is einops.repeat)
     return f"{function.__name__} {einops.__version__}" if einops and is_vouched else None
-
-
-def _callable_settings(before_autograd: bool) -> Iterator[tuple[str, object]]:
-    """Passes, solvers and the like. One with a `uuid` has told torch its identity itself."""
-    modules = ["torch._inductor.config", *(["torch._functorch.config"] if before_autograd else [])]
-    for config in map(sys.modules.__getitem__, modules):
-        for name, setting in live_settings(config).items():
-            # Most of the thousand settings can hold no code, and need not be read.
-            if isinstance(setting.default, _PLAIN) and not name.endswith(_NAME_OR_CALLABLE):
-                continue
-            if name in _RUN_BEFORE_THE_FX_KEY and not before_autograd:
-                continue
-            value = getattr(config, name)
-            items = list(filter(callable, value if isinstance(value, list | tuple) else [value]))
-            if code := [item for item in items if not hasattr(item, "uuid")]:
-                yield f"config {name}", code
-            elif items and distributed.is_initialized():
-                # An entry of the first release does not say whether this pass read the rank.
-                yield f"config {name}", "in a distributed job"

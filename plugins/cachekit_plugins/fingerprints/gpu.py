@@ -1,10 +1,41 @@
 """Which GPUs this machine has. Their number and order do not count while they are all alike."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
+from cachekit_plugins.fingerprints.toolchain import set_variables
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+
 CURRENT_DEVICE = "current GPU"
+
+
+# What sets two cards of another kind apart, or their libraries, is not known.
+_KNOWN_DEVICES = frozenset(("cpu", "meta", "cuda", "xpu"))
+_MODEL_FIELDS = (
+    # The number of processors tells the slices of a MIG-partitioned card apart.
+    *("name", "gcnArchName", "major", "minor", "multi_processor_count"),
+    *("architecture", "gpu_eu_count", "driver_version"),  # These are an XPU's.
+)
+_ROCM_VARIABLES = (
+    *("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM"),
+    *("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "TORCH_ROCM_FA_PREFER_CK"),
+)
+
+
+def require_known(device_types: Set[str]) -> None:
+    if unknown := device_types - _KNOWN_DEVICES:
+        raise Unaccounted(f"it runs on {min(unknown)}, an accelerator that cachekit does not know")
+
+
+def library_facts() -> dict[str, str]:
+    """What decides, beside the card, which operator an attention or a convolution becomes."""
+    try:
+        # This is the library that is loaded, which need not be the one that torch was built with.
+        version = str(sys.modules["torch"].backends.cudnn.version())
+    except RuntimeError:
+        version = "does not fit torch"
+    return {"cudnn": version, **set_variables(_ROCM_VARIABLES)}
 
 
 def _properties() -> list[Any]:
@@ -19,13 +50,14 @@ def _properties() -> list[Any]:
         backend = getattr(torch, device_type)
         if backend.is_available():
             return [backend.get_device_properties(i) for i in range(backend.device_count())]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        require_known({accelerator.type})
     return []
 
 
 def describe(properties: Any) -> str:
-    # The number of processors tells the slices of a MIG-partitioned card apart.
-    fields = ("name", "gcnArchName", "major", "minor", "multi_processor_count")
-    return " ".join(str(getattr(properties, name)) for name in fields if hasattr(properties, name))
+    fields = (name for name in _MODEL_FIELDS if hasattr(properties, name))
+    return " ".join(str(getattr(properties, name)) for name in fields)
 
 
 def _models() -> list[str]:

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 from cachekit_plugins.fingerprints import (
     aliasing,
     ambient,
+    builds,
+    custom_ops,
     distributed,
     extensions,
     gpu,
     host,
     inputs,
-    overrides,
-    patches,
+    inventory,
+    node_metadata,
     toolchain,
+    torch_settings,
 )
 
 
@@ -25,24 +28,48 @@ class GraphSubject(NamedTuple):
     example_inputs: Sequence[Any]
 
 
+def _contents(subject: GraphSubject) -> tuple[list[Any], list[Any], list[Any]]:
+    """Its nodes, their values, and the tensors among those."""
+    import torch
+
+    nodes = list(nodes_of(subject.graph_module))
+    values = extensions.with_inner_values(values_of(subject.example_inputs, nodes))
+    return nodes, values, [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def inventory_of(kind: str, subject: GraphSubject) -> inventory.Inventory:
+    nodes, _, tensors = _contents(subject)
+    return _inventory(kind, nodes, tensors)
+
+
+def _inventory(kind: str, nodes: list[Any], tensors: list[Any]) -> inventory.Inventory:
+    more = extensions.roots(nodes, tensors) if kind == "aot" else {}
+    return inventory.of_compile(kind, custom_ops.used_by(nodes), more)
+
+
 def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     import torch
     from torch._inductor import config
 
-    nodes = list(nodes_of(subject.graph_module))
-    values = extensions.with_inner_values(values_of(subject.example_inputs, nodes))
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    nodes, values, tensors = _contents(subject)
     devices = {device.type for device in working_devices(tensors)}
+    gpu.require_known(devices)
     is_aot = kind == "aot"
-    placed = distributed.facts(nodes, values)
+    if is_aot:
+        custom_ops.require_overrides_were_seen()
+    foreign = _inventory(kind, nodes, tensors)
+    # A rule that autograd runs is given tensors. All other foreign code may be given nodes.
+    of_tensors = (inventory.OP, extensions.SUBCLASS, "untraced calls")
+    is_inspected = any(not name.startswith(of_tensors) for name in foreign.roots)
     facts = {
         **toolchain.torch_facts(),
         **ambient.facts(before_autograd=is_aot),
+        **torch_settings.facts(kind),
+        **foreign.facts(),
         **extensions.facts(nodes, tensors, before_autograd=is_aot),
-        **overrides.facts(before_autograd=is_aot, sharded=distributed.PLACEMENT in placed),
-        **patches.facts(before_autograd=is_aot),
-        **inputs.facts(subject.example_inputs, nodes, values),
-        **placed,
+        **inputs.facts(subject.example_inputs, nodes),
+        **node_metadata.facts(nodes, is_inspected=is_inspected),
+        **distributed.facts(nodes, values),
         **(aliasing.facts(subject.example_inputs) if is_aot else {}),
     }
     # A graph with no C++ in it is shared between hosts with different CPUs.
@@ -72,10 +99,12 @@ def _gpu_facts() -> dict[str, str]:
     """The entry carries built Triton kernels, so it depends on all that they do."""
     from torch.utils._triton import has_triton, triton_hash_with_backend
 
-    facts = gpu.model_facts()
+    facts = gpu.model_facts() | gpu.library_facts()
     if "triton" in sys.modules and has_triton():
         facts.update(toolchain.triton_facts())
         facts.update(toolchain.libdevice_facts())
+        # A compile worker, or Triton's own folder, may keep its patches from being seen to run.
+        facts.update({f"{name}, in full": it for name, it in builds.of_triton().facts.items()})
         # This covers the version of ptxas.
         facts["triton_backend"] = triton_hash_with_backend()[:40]
     return facts

@@ -4,6 +4,7 @@ import _thread
 import collections
 import contextvars
 import decimal
+import enum
 import functools
 import gc
 import hashlib
@@ -16,11 +17,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cachekit_plugins.fingerprints import custom_ops, gpu, libraries
+from cachekit_plugins.fingerprints import custom_ops, gpu, libraries, live_objects
+from cachekit_plugins.fingerprints.live_objects import ATOMS, HOLDERS
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.handles.tensors import storage_bytes
 
-ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _TRITON_FIELDS = (
     *("fn", "do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug"),
     *("configs", "keys", "reset_to_zero", "restore_value", "kwargs", "value", "name"),
@@ -37,9 +38,15 @@ _KNOWN_BY_NAME = (
     ("torch._inductor.lowering", "lowerings"),
     ("torch._inductor.decomposition", "decompositions"),
     ("torch._dynamo.utils", "counters"),
+    ("torch._inductor.virtualized", "V"),
+    ("torch._inductor.virtualized", "ops"),
     ("sys", "stdout"),
     ("sys", "stderr"),
 )
+
+
+class Fields(dict[str, Any]):
+    """The attributes of an object or a class, which code reads by their names."""
 
 
 def _fields(*names: str) -> Callable[[Any], Iterable[Any]]:
@@ -79,38 +86,49 @@ _NATIVE_STATE: dict[type, Callable[[Any], Iterable[Any]]] = {
         (operator.attrgetter, operator.itemgetter, collections._tuplegetter),  # type: ignore[attr-defined]
         lambda obj: obj.__reduce__()[1],
     ),
-    **dict.fromkeys((staticmethod, classmethod), _fields("__func__")),
+    **{holder: _fields(*names) for holder, names in HOLDERS.items()},
     collections.defaultdict: _fields("default_factory"),
-    contextvars.ContextVar: lambda variable: [variable.get(None)],
+    contextvars.ContextVar: live_objects.value_of,
     functools._lru_cache_wrapper: _memoised,
-    functools.partial: _fields("func", "args", "keywords"),
-    property: _fields("fget", "fset", "fdel"),
-    re.Pattern: _fields("pattern", "flags"),
-    slice: _fields("start", "stop", "step"),
-    types.MethodType: _fields("__func__", "__self__"),
     weakref.ref: lambda reference: [reference()],
 }
 
 
 def without_order(value: Any) -> Any:
-    """A set of plain values in a form that is the same in every process. Else `value` itself."""
+    """A set of plain or named values in a form that is the same in every process. Else `value` itself."""
     if type(value) not in (set, frozenset):
         return value
     is_plain = all(type(item) in ATOMS or _is_whole_in_its_repr(item) for item in value)
-    if is_plain or all(map(custom_ops.is_operator, value)):
+    if is_plain:
         return sorted(value, key=repr)
-    return value
+    by_name = {_name_in_a_set(item): item for item in value}
+    is_distinct = len(by_name) == len(value) and "" not in by_name
+    return [by_name[name] for name in sorted(by_name)] if is_distinct else value
+
+
+def _name_in_a_set(item: Any) -> str:
+    if type(item) in ATOMS or custom_ops.is_operator(item):
+        return repr(item)
+    if type(item) is tuple:
+        names = list(map(_name_in_a_set, item))
+        return str(names) if all(names) else ""
+    if issubclass(type(item), enum.Enum):
+        return f"{type(item).__qualname__}.{item._name_}"
+    is_named = issubclass(type(item), (type, types.FunctionType, *live_objects.NATIVE_CALLABLES))
+    return f"{getattr(item, '__module__', '')}.{item.__qualname__}" if is_named else ""
 
 
 def parts(obj: Any) -> Iterator[Any]:
-    import torch
-
-    kind = type(obj)
+    kind, torch = type(obj), sys.modules.get("torch")
     package = str(kind.__module__).partition(".")[0]
     if name := _name_if_known(obj):
         yield name
     elif _is_whole_in_its_repr(obj):
         yield repr(obj)
+    elif package == "triton" and hasattr(obj, "__dict__"):
+        yield from _triton_parts(obj)
+    elif torch is None:  # The program uses Triton alone.
+        yield from _state(obj)
     elif issubclass(kind, torch._library.custom_ops.CustomOpDef):
         yield obj._opoverload
     elif custom_ops.is_operator(obj):
@@ -121,8 +139,6 @@ def parts(obj: Any) -> Iterator[Any]:
         yield from (kind, obj.name())
     elif issubclass(kind, torch.Tensor):
         yield from _tensor_parts(obj)
-    elif package == "triton" and hasattr(obj, "__dict__"):
-        yield from (vars(obj).get(name) for name in (*_TRITON_FIELDS, *_TRITON_CALLBACKS))
     elif package == "numpy" and hasattr(obj, "tobytes") and not obj.dtype.hasobject:
         yield from (str(obj.dtype), obj.shape, hashlib.sha256(obj.tobytes()).digest())
     elif package == "numpy" and callable(obj):
@@ -136,6 +152,18 @@ def parts(obj: Any) -> Iterator[Any]:
         yield obj.getEffectiveLevel()
     else:
         yield from _state(obj)
+
+
+def is_kernel(obj: object) -> bool:
+    """Triton reads such a function's source, and never calls it."""
+    return any(base.__name__ in ("JITCallable", "KernelInterface") for base in type(obj).__mro__)
+
+
+def _triton_parts(obj: Any) -> Iterator[Any]:
+    if is_kernel(obj) or type(obj).__name__ == "Config":
+        yield from (vars(obj).get(name) for name in (*_TRITON_FIELDS, *_TRITON_CALLBACKS))
+    else:
+        yield from (type(obj).__module__, vars(obj))
 
 
 def is_device_properties(obj: object) -> bool:
@@ -186,16 +214,10 @@ def _state(obj: Any) -> Iterator[Any]:
             yield from (len(contents), *contents)
         elif libraries.is_native(cls) and not issubclass(cls, tuple) and cls.__module__ != "typing":
             raise Unaccounted(f"the native state of a {kind.__module__}.{kind.__qualname__}")
-        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-            if type(slot) is types.MemberDescriptorType:
-                try:
-                    yield from (slot.__name__, slot.__get__(obj))
-                except AttributeError:
-                    continue
     if issubclass(kind, _thread._local):
-        yield _thread._local.__getattribute__(obj, "__dict__")
-    elif kind.__dictoffset__:
-        yield object.__getattribute__(obj, "__dict__")
+        yield Fields(_thread._local.__getattribute__(obj, "__dict__"))
+    elif kind not in _NATIVE_STATE or kind.__dictoffset__:
+        yield Fields(live_objects.fields_of(obj))
 
 
 def _tensor_parts(tensor: Any) -> Iterator[Any]:

@@ -1,17 +1,18 @@
 """Which code belongs to Python and torch, and which of that depends only on its arguments."""
 
-import contextlib
 import functools
 import re
-import sys
-import sysconfig
 import types
-from typing import Any
 
-_LIBRARIES = ("torch", "triton", "functorch", "numpy", "sympy", "typing_extensions", "cachekit")
+from cachekit.provisional import origins
 
-_HOLD_NO_CODE = frozenset((type(None), bool, int, float, str))
+is_library, has_user_code = origins.is_library, origins.has_user_code
+is_mutable, is_native = origins.is_mutable, origins.is_native
 
+# What the process groups answer is recorded as they are asked.
+_GETTER = re.compile(
+    r"torch(?!\.distributed)(\.\w+)*\._?((get|is|are|has|current)_\w+|\w+_(enabled|count)|version)"
+)
 # These read only their arguments, and state that is in every graph's key. A name that is missing
 # here costs a hit, and never a result.
 _SELF_CONTAINED = re.compile(
@@ -23,7 +24,7 @@ _SELF_CONTAINED = re.compile(
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
     | logging\.(debug|info|warning|error|exception)
     | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|get[a-z_]+$)).*
-    | triton\.(language\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
+    | triton\.(language\..*|experimental\.gluon\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
     | torch\._VariableFunctionsClass\.(?!from_file).*
     | torch\.(Tensor|Size|Sym[A-Z]\w+|sym_\w+|dtype|device|layout|memory_format|[fi]info|Tag)(\..*)?
     | torch\.(DispatchKey\w*|_utils\._(get|set)_obj_state)
@@ -43,16 +44,6 @@ _SELF_CONTAINED = re.compile(
 )
 
 
-@functools.cache
-def is_library(module_name: str) -> bool:
-    """Whether a module's code is settled by the versions of Python and torch."""
-    package = module_name.partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    path = getattr(sys.modules.get(package), "__file__", None)  # A user's file may shadow the name.
-    return path is None or path.startswith(sysconfig.get_path("stdlib"))
-
-
 def module_of(function: types.FunctionType) -> str:
     """Find a function's module by its globals, since `functools.wraps` copies `__module__`."""
     return str(function.__globals__.get("__name__"))
@@ -66,77 +57,17 @@ def is_self_contained(qualified_name: str) -> bool:
     return is_library(qualified_name) and _SELF_CONTAINED.fullmatch(qualified_name) is not None
 
 
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is not assigned yet.
-            values[name] = cell.cell_contents
-    return values
-
-
-def has_user_code(root: object) -> bool:
-    """Whether `root` is a user's callable, or a library's wrapper around one.
-
-    It goes through thousands of torch's rules at each start, so the common cases come first.
-    """
-    queue: list[Any] = [root]
-    seen = set()
-    for obj in queue:
-        kind = type(obj)
-        if kind in _HOLD_NO_CODE or id(obj) in seen:
-            continue
-        seen.add(id(obj))
-        if kind is types.FunctionType:
-            if not is_library(obj.__globals__.get("__name__") or ""):
-                return True
-            for cell in obj.__closure__ or ():
-                try:  # noqa: SIM105
-                    queue.append(cell.cell_contents)
-                except ValueError:  # The cell is not assigned yet.
-                    pass
-        elif kind in (list, tuple):
-            queue += obj
-        elif kind is functools.partial:
-            queue += (obj.func, *obj.args, *obj.keywords.values())
-        elif kind in (types.MethodType, staticmethod, classmethod):
-            # A method that `exec` made, with no module, belongs to whoever owns its class.
-            has_module = "__name__" in getattr(obj.__func__, "__globals__", ("__name__",))
-            queue.append(getattr(obj, "__self__", None))
-            queue += [obj.__func__] if has_module or kind is not types.MethodType else []
-        elif kind is types.BuiltinFunctionType:
-            if not is_library(obj.__module__ or "builtins"):
-                return True
-            # `MyFunction.apply` is bound to the user's class, and a pybind11 function to a record.
-            if not type(obj.__self__).__name__.startswith("pybind11_detail_function_record"):
-                queue.append(obj.__self__)
-        elif kind is functools._lru_cache_wrapper:
-            queue.append(obj.__wrapped__)
-        elif not is_library(str((obj if issubclass(kind, type) else kind).__module__)):
-            return True
-        elif issubclass(kind, type):
-            is_a_record = issubclass(obj, tuple)  # `namedtuple` generates its methods.
-            queue += () if is_exported(obj) or is_a_record else vars(obj).values()
-        elif hasattr(kind, "__dataclass_fields__"):
-            queue += getattr(obj, "__dict__", {}).values()
-    return False
-
-
-def is_exported(cls: type) -> bool:
-    """Whether its module exports it. A class that was made at run time may hold anybody's code."""
-    module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-    return is_native(cls) or module.get(cls.__name__) is cls
-
-
 def is_library_class(cls: type) -> bool:
     """Whether the class counts by its name, since its code cannot or need not be read."""
-    return is_native(cls) or (is_library(str(cls.__module__)) and is_exported(cls))
+    return is_native(cls) or (is_library(str(cls.__module__)) and origins.is_exported(cls))
 
 
-def is_mutable(cls: type) -> bool:
-    immutable, on_the_heap = 1 << 8, 1 << 9
-    return cls.__flags__ & (immutable | on_the_heap) == on_the_heap
-
-
-def is_native(cls: type) -> bool:
-    """Whether the class is written in C, where its instances may keep state of their own."""
-    return not is_mutable(cls) or type(vars(cls).get("__new__")) is types.BuiltinFunctionType
+def is_getter(function: object) -> bool:
+    """Whether it is one of torch's questions about its state, which is safe to ask again."""
+    is_a_function = type(function) in (types.FunctionType, types.BuiltinFunctionType)
+    if not is_a_function and type(function) is not functools._lru_cache_wrapper:
+        return False
+    name = f"{function.__module__}.{function.__name__}"  # type: ignore[attr-defined]
+    return bool(_GETTER.fullmatch(name)) and not (
+        is_self_contained(name) or has_user_code(function)
+    )

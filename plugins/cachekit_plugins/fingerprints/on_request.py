@@ -4,12 +4,16 @@ A library's object counts by its name, but anybody can hang a value on it. The d
 annotations of a user's function or class decide nothing, unless code reads them.
 """
 
+import functools
 import logging
 import types
-from collections.abc import Iterator, Set
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from cachekit_plugins.fingerprints import custom_ops, instances, libraries
+from cachekit_plugins.fingerprints.live_objects import ATOMS
+
+NOTHING = object()  # It is the value of an attribute that is the library's own code.
 
 # This maps each attribute to the names by which code comes to read it.
 ABOUT_THE_SOURCE = {
@@ -24,8 +28,16 @@ def names_in(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
 
 
-def attributes(obj: Any, names: Set[str]) -> Iterator[tuple[str, Any]]:
-    """`names` are all that the code mentions. It may compute the name of a plain public value."""
+class Offer(NamedTuple):
+    """An attribute, and the names by which code would ask for it. With none, it always counts."""
+
+    name: str
+    read: Callable[[], Any]
+    ways: Collection[str]
+
+
+def offers(obj: Any) -> Iterator[Offer]:
+    """Code may compute the name of a plain public value, so such a value always counts."""
     kind = type(obj)
     is_class = issubclass(kind, type)
     if is_class and libraries.is_library_class(obj):
@@ -33,22 +45,22 @@ def attributes(obj: Any, names: Set[str]) -> Iterator[tuple[str, Any]]:
     elif kind is types.FunctionType and libraries.is_library_function(obj):
         owners = [obj]
     elif is_class or kind is types.FunctionType:
-        asked = (name for name, ways in ABOUT_THE_SOURCE.items() if not names.isdisjoint(ways))
-        yield from ((name, getattr(obj, name, None)) for name in asked)
+        for name, ways in ABOUT_THE_SOURCE.items():
+            yield Offer(name, functools.partial(getattr, obj, name, None), ways)
         return
     elif instances.is_device_properties(obj):
-        yield from ((name, str(getattr(obj, name))) for name in sorted(names & vars(kind).keys()))
+        for name in sorted(vars(kind)):
+            yield Offer(name, lambda name=name: str(getattr(obj, name)), [name])
         return
     else:
         owners = [obj] if kind is logging.Logger or custom_ops.is_operator(obj) else []
     for owner in owners:
         for name, value in list(vars(owner).items()):
-            is_plain = type(value) in instances.ATOMS and not name.startswith("_")
-            if is_plain or (name in names and not _is_the_librarys_own(name, value)):
-                yield name, value
+            if not (name.startswith("__") and name.endswith("__")):
+                is_plain = type(value) in ATOMS and not name.startswith("_")
+                yield Offer(name, functools.partial(_if_foreign, value), () if is_plain else [name])
 
 
-def _is_the_librarys_own(name: str, value: object) -> bool:
+def _if_foreign(value: object) -> object:
     is_code = callable(value) or hasattr(type(value), "__get__")
-    is_its_code = is_code and not libraries.has_user_code(value)
-    return is_its_code or (name.startswith("__") and name.endswith("__"))
+    return value if not is_code or libraries.has_user_code(value) else NOTHING

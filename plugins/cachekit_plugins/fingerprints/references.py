@@ -9,6 +9,7 @@ from typing import NamedTuple
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
+_UNORDERED = ("add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -26,7 +27,9 @@ class Reference(NamedTuple):
     root: str | Import
     is_global: bool
     attributes: tuple[str, ...]
-    only_membership: bool  # It is the right side of `in`, so its order does not count.
+    line: int
+    is_called_bare: bool  # It is at once called, with no arguments.
+    only_membership: bool  # Nothing is done with it that would show the order of a set.
     literal: str | None  # It is at once called or indexed with this string.
     only_presence: bool  # It is only compared with None.
     probed: str | None  # It is only asked, by `hasattr`, whether it has this attribute.
@@ -52,6 +55,7 @@ def references(code: types.CodeType) -> list[Reference]:
     """Return the references of the code and of its nested code, in the order of the bytecode."""
     steps = _steps(code)
     imported = _imported_names(steps)
+    lines = _lines(code)
     found = []
     for index, step in enumerate(steps):
         names = _loaded_names(step)
@@ -64,9 +68,10 @@ def references(code: types.CodeType) -> list[Reference]:
             after = steps[index + 1 :] if roots and name == names[-1] else []
             count = next((n for n, later in enumerate(after) if later.opname not in _ATTRIBUTES), 0)
             taken, use = tuple(later.argval for later in after[:count]), after[count : count + 4]
-            is_membership = bool(use) and use[0].opname == "CONTAINS_OP"
             uses = (
-                is_membership,
+                lines[index],
+                bool(use) and use[0].opname.startswith("CALL") and use[0].arg == 0,
+                _hides_order(steps, index, index + count),
                 _literal(use),
                 _tests_for_none(use),
                 _probed(steps[index - 1], use),
@@ -77,15 +82,80 @@ def references(code: types.CodeType) -> list[Reference]:
 
 @functools.lru_cache(maxsize=4096)
 def builds_sets(code: types.CodeType) -> bool:
-    """Whether it makes a set for more than a test of membership, and so may depend on its order."""
+    """Whether it makes a set and may depend on its order."""
     steps = _steps(code)
-    return any(
-        following.opname != "CONTAINS_OP"
-        for step, following in zip(steps, steps[1:], strict=False)  # noqa: RUF007
-        if step.opname == "BUILD_SET"
-        or (step.opname in _CONSTANTS and type(step.argval) is frozenset)
-        or (step.opname in _GLOBALS and step.argval in ("set", "frozenset"))
+    shown = {
+        name
+        for index, step in enumerate(steps)
+        for name in _loaded_names(step)
+        if name != _loaded_names(step)[-1] or not _hides_order(steps, index, index)
+    }
+    for index, step in enumerate(steps):
+        is_a_call = step.opname in _GLOBALS and step.argval in ("set", "frozenset")
+        is_a_constant = step.opname in _CONSTANTS and type(step.argval) is frozenset
+        if is_a_call or is_a_constant or step.opname == "BUILD_SET":
+            end = _end_of_set(steps, index, is_a_call)
+            is_kept_in_a_local = steps[end + 1].opname in ("STORE_FAST", "STORE_DEREF")
+            if is_kept_in_a_local and steps[end + 1].argval not in (*shown, *code.co_freevars):
+                continue
+            if steps[end + 1].opname != "CONTAINS_OP":
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=4096)
+def shows_order_of(code: types.CodeType) -> frozenset[str]:
+    """The attributes that it uses in a way that would show their order, if they are sets."""
+    steps = _steps(code)
+    shown = {
+        step.argval
+        for index, step in enumerate(steps)
+        if step.opname in _ATTRIBUTES and not _hides_order(steps, _start_of(steps, index), index)
+    }
+    return frozenset(
+        shown
+        | {step.argval for step in steps if type(step.argval) is str and step.opname in _CONSTANTS}
     )
+
+
+def _end_of_set(steps: Sequence[dis.Instruction], index: int, is_a_call: bool) -> int:
+    """The last instruction of a literal, or of a call with no argument or one that is a name."""
+    if not is_a_call:
+        following = [step.opname for step in steps[index + 1 : index + 3]]
+        is_from_a_constant = following == ["LOAD_CONST", "SET_UPDATE"]
+        return index + (2 if is_from_a_constant else following[0] == "SET_UPDATE")
+    for count in (0, 1):
+        if steps[index + count + 1].opname.startswith("CALL"):
+            return index + count + 1 if steps[index + count + 1].arg == count else index
+    return index
+
+
+def _start_of(steps: Sequence[dis.Instruction], index: int) -> int:
+    while steps[index].opname in _ATTRIBUTES:
+        index -= 1
+    return index
+
+
+def _hides_order(steps: Sequence[dis.Instruction], first: int, last: int) -> bool:
+    """Whether the value that these instructions load is only searched, added to or sorted."""
+    before, after = steps[first - 1], steps[last + 1]
+    if after.opname == "CONTAINS_OP" or (
+        after.opname in _ATTRIBUTES and after.argval in _UNORDERED
+    ):
+        return True
+    is_sole_argument = after.opname in ("CALL", "CALL_FUNCTION") and after.arg == 1
+    return is_sole_argument and before.opname in _GLOBALS and before.argval in ("len", "sorted")
+
+
+def _lines(code: types.CodeType) -> list[int]:
+    """The line of each of `_steps`."""
+    lines = []
+    for nested in nested_code(code):
+        starts, line = dict(dis.findlinestarts(nested)), nested.co_firstlineno
+        for step in dis.get_instructions(nested):
+            line = starts.get(step.offset) or line
+            lines += [] if step.opname in _NO_EFFECT else [line]
+    return lines
 
 
 @functools.lru_cache(maxsize=4096)

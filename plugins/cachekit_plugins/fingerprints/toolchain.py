@@ -100,7 +100,3 @@ def _file_digest(path: str, size: int, modified: int) -> str:
         while chunk := file.read(1 << 20):
             hasher.update(chunk)
     return hasher.hexdigest()[:40]
-
-
-def torch_release() -> tuple[int, ...]:
-    return tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2])

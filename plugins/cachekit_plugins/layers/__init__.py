@@ -33,12 +33,7 @@ def cachekit_layers() -> list[Layer]:
         torch_redis,
         workers,
     )
-    from cachekit_plugins.layers.speedups import (
-        cpp_header,
-        graph_breaks,
-        idle_workers,
-        inductor_import,
-    )
+    from cachekit_plugins.layers.speedups import cpp_header, graph_breaks, idle_workers
     from cachekit_plugins.layers.triton import (
         inductor_kernels,
         kernel_order,
@@ -61,7 +56,7 @@ def cachekit_layers() -> list[Layer]:
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
-        *_layers_of(compiled_models, inductor_import, graph_breaks),
+        *_layers_of(compiled_models, graph_breaks),
     ]
 
 
@@ -69,7 +64,8 @@ def cachekit_layers() -> list[Layer]:
 def cachekit_outermost_layers() -> list[Layer]:
     """These attach last, so that they also wrap a frame that is served from a trace."""
     from cachekit_plugins.layers.graphs import tracing_time
-    from cachekit_plugins.layers.safety import gate_errors
+    from cachekit_plugins.layers.safety import foreign_code, gate_errors
     from cachekit_plugins.layers.speedups import frame_stack, gc_tuning, hashing, program_prefetch
 
-    return _layers_of(hashing, frame_stack, gc_tuning, program_prefetch, tracing_time, gate_errors)
+    speedups = _layers_of(hashing, frame_stack, gc_tuning, program_prefetch)
+    return [*_layers_of(foreign_code), *speedups, *_layers_of(tracing_time, gate_errors)]

@@ -169,10 +169,10 @@ def _choose_attention_as_a_trace_would(device: str) -> None:
 
 def conditions(
     cache: Cache, outline: Outline, real_inputs: list[Any]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The plugins' facts and torch's own, as they would go into the key of such a graph.
+) -> tuple[GraphSubject, dict[str, str], dict[str, str]]:
+    """A stand-in, and the plugins' facts and torch's own, as they would go into its key.
 
-    They are asked about a stand-in with the same devices and custom operators. So whatever a
+    The stand-in is a graph with the same devices and custom operators. So whatever a
     version of torch or a plugin adds to a graph's key is in here too. `real_inputs` are given
     where a fact depends on them, as on the class of one, or on which of them overlap.
     """
@@ -189,7 +189,8 @@ def conditions(
     inputs = [torch.empty(0, device=device) for device in outline.devices]
     # Anything of `torch.distributed` among the inputs brings in the rank and the sharding rules.
     placed = [torch.distributed.get_rank] if outline.is_distributed else []
-    facts = cache.facts("aot", GraphSubject(module, [*real_inputs, *inputs, *placed]))
+    subject = GraphSubject(module, [*real_inputs, *inputs, *placed])
+    facts = cache.facts("aot", subject)
     with cache.state(Deferral).answering_imports():
         details = codecache.FxGraphHashDetails(module, inputs, {}, [])
     details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.
@@ -197,4 +198,4 @@ def conditions(
     passes = zip(codecache.custom_backend_passes, details.custom_backend_passes, strict=True)
     details.custom_backend_passes = sorted((name, it) for name, it in passes if it is not None)
     inductor = codecache.FxGraphCachePickler(module).get_hash(details)
-    return facts, {**configs.of_lowering(), "one of Inductor's settings": inductor}
+    return subject, facts, {**configs.of_lowering(), "one of Inductor's settings": inductor}

@@ -5,9 +5,9 @@ from typing import Any
 
 from cachekit_plugins.common.switches import live_settings
 from cachekit_plugins.fingerprints.code import fingerprint_if_known
-from cachekit_plugins.traces.objects import stable_name
+from cachekit_plugins.fingerprints.libraries import has_user_code
+from cachekit_plugins.traces.objects import ATOMS, stable_name
 
-_PLAIN = (type(None), bool, int, float, str)
 _LEFT_OUT = (
     *("base_dir", "debug_dir_root", "log_file_name", "job_id", "pgo_extra_write_key"),
     *("enable_remote_autograd_cache", "_save_config_ignore", "_config_ignore"),
@@ -15,7 +15,7 @@ _LEFT_OUT = (
 
 
 def as_text(value: Any) -> str:
-    if type(value) in _PLAIN:
+    if type(value) in ATOMS:
         return repr(value)
     if type(value) is dict:
         return str(sorted(f"{as_text(name)}: {as_text(item)}" for name, item in value.items()))
@@ -24,8 +24,8 @@ def as_text(value: Any) -> str:
         return str(texts if type(value) in (list, tuple) else sorted(texts))
     if callable(getattr(value, "uuid", None)) and (uuid := value.uuid()) is not None:
         return repr(uuid)
-    # Dynamo only tells these apart. What runs in a later stage is among the facts of the graph.
-    return f"{stable_name(value)} {fingerprint_if_known(value)}"
+    # Dynamo only tells these apart. Foreign code that runs in the compiler is in its inventory.
+    return f"{stable_name(value)} {has_user_code(value) or fingerprint_if_known(value)}"
 
 
 def of_tracing() -> dict[str, str]:
@@ -35,12 +35,8 @@ def of_tracing() -> dict[str, str]:
 
 
 def of_lowering() -> dict[str, str]:
-    """Return AOTAutograd's settings and Inductor's passes. An FX key has Inductor's others."""
-    inductor = sys.modules["torch._inductor.config"]
-    passes = [name for name in live_settings(inductor) if name.endswith(("_pass", "_passes"))]
-    return _settings("autograd config", "torch._functorch.config") | {
-        f"config {name}": as_text(getattr(inductor, name)) for name in passes
-    }
+    """Return AOTAutograd's settings. An FX key has Inductor's."""
+    return _settings("autograd config", "torch._functorch.config")
 
 
 def _settings(section: str, module_name: str) -> dict[str, str]:

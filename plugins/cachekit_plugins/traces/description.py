@@ -13,7 +13,6 @@ import enum
 import functools
 import logging
 import os
-import re
 import sys
 import types
 import weakref
@@ -26,14 +25,19 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from cachekit_plugins.fingerprints import custom_ops, distributed
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.code_objects import code_digest
+from cachekit_plugins.fingerprints.inputs import is_misaligned
 from cachekit_plugins.fingerprints.libraries import is_library, is_library_function, is_mutable
+from cachekit_plugins.fingerprints.live_objects import (
+    BOOKKEEPING,
+    HOLDERS,
+    NATIVE_CALLABLES,
+    value_of,
+)
 from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import (
     ATOMS,
-    BOOKKEEPING,
-    NATIVE_CALLABLES,
     cell_contents,
     fields_of,
     is_a_namespace,
@@ -52,17 +56,6 @@ class Depth(enum.Enum):
     WHOLE = "all: Dynamo takes the object for a constant"
 
 
-_HOLDERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    functools.cached_property: ("func",),
-    functools.partial: ("func", "args", "keywords"),
-    functools.partialmethod: ("func", "args", "keywords"),
-    slice: ("start", "stop", "step"),
-    re.Pattern: ("pattern", "flags"),
-}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
 _DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
@@ -229,8 +222,8 @@ class Description:
         held = Depth.NAMED if depth is Depth.GUARDED else depth
         if kind is types.CodeType:
             return self.code_text(obj, {})
-        if kind in _HOLDERS:
-            return self._each((getattr(obj, name) for name in _HOLDERS[kind]), held)
+        if kind in HOLDERS:
+            return self._each((getattr(obj, name) for name in HOLDERS[kind]), held)
         if issubclass(kind, NATIVE_CALLABLES):
             owner = self._refer(getattr(obj, "__self__", None), Depth.GUARDED)
             return f"{getattr(obj, '__module__', '')} {obj.__qualname__} {owner}"
@@ -246,7 +239,9 @@ class Description:
             or issubclass(kind, types.GenericAlias)
         ):
             return str(obj)
-        if package == "triton" or issubclass(kind, torch._library.custom_ops.CustomOpDef):
+        if issubclass(kind, torch._library.custom_ops.CustomOpDef):
+            return str(obj._opoverload)  # Its graph has conditions on the rules that ran.
+        if package == "triton":
             return fingerprint(obj, label)
         if issubclass(kind, torch._ops.OperatorBase) or (package == "numpy" and callable(obj)):
             return str(getattr(obj, "__name__", ""))
@@ -268,7 +263,7 @@ class Description:
         if issubclass(kind, logging.Logger):
             return f"{obj.name} {obj.getEffectiveLevel() if 'isEnabledFor' in self._names else ''}"
         if kind is contextvars.ContextVar:
-            return f"{obj.name} {self._refer(obj.get(None), held)}"
+            return f"{obj.name} {self._each(value_of(obj), held)}"
         if kind is weakref.ref:
             return self._refer(obj(), depth)
         if kind is types.CellType:
@@ -343,6 +338,7 @@ class Description:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         address = tensor.untyped_storage()._cdata if is_dense else 0
         marks += unguarded_properties(tensor, self._names) if is_dense else []
+        marks += ["misaligned"] if is_misaligned(tensor) else []
         storage = self._storages.setdefault(address, len(self._storages))
         return (
             f"{tensor.dtype} {tensor.device} {tensor.layout} {tensor.dim()} {tensor.requires_grad} "

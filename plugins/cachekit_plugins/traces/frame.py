@@ -15,13 +15,14 @@ from cachekit.provisional import KEY_PART
 from cachekit_plugins.common import dynamo_frames
 from cachekit_plugins.fingerprints import distributed, toolchain
 from cachekit_plugins.fingerprints.code_objects import code_digest
+from cachekit_plugins.fingerprints.inventory import Inventory, of_compile
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
 from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
 # Raise it when a trace that was stored before would now be refused.
-_REVISION = "2"
+_REVISION = "3"
 
 
 class Frame:
@@ -60,6 +61,10 @@ class Frame:
         outside_inference_mode = torch._dynamo.utils.maybe_disable_inference_mode()
         with torch._inductor.config.patch(self.backend.config), outside_inference_mode:
             yield
+
+    def inventory(self) -> Inventory:
+        with self.as_in_backend():
+            return of_compile("trace")
 
     def uses_cuda_graphs(self) -> bool:
         return bool(
@@ -128,6 +133,7 @@ class Frame:
             "trace revision": _REVISION,
             **toolchain.torch_facts(),
             "numpy": str(getattr(sys.modules.get("numpy"), "__version__", "")),
+            **self.inventory().facts(),
             **cache.facts("trace", self.code),
         }
         key = cache.make_key("trace", self.name, [code, digest_facts(facts | inputs)], facts)

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams, provisional
 from cachekit.provisional import describe
-from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.layers.graphs import audit
 from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
 from cachekit_plugins.traces import bypass, comparing, guards, recording, storing
@@ -20,8 +18,6 @@ from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
 
-# No signature tells what Dynamo leaves unguarded, so a newer version is not trusted.
-_NEWEST_TORCH = (2, 16)
 _ARGUMENTS = (
     *("code", "globals", "locals", "closure", "compiler_fn", "one_graph", "export", "hooks"),
     *("cache_entry", "cache_size", "compile_id"),
@@ -79,11 +75,13 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
 
 
 def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
-    record = recording.Recording(frame)
+    record = recording.Recording(frame, Observation(frame.inventory(), is_traced=True))
     reset = recording.current.set(record)
+    record.observation.start()
     try:
         return compile_frame(), record
     finally:
+        record.observation.stop()
         recording.current.reset(reset)
 
 
@@ -132,8 +130,6 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
 
 
 def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
-    if torch_release() > _NEWEST_TORCH:
-        raise SeamMismatch(f"torch {torch.__version__} is newer than the layer knows")
     signature = inspect.signature(convert_frame._compile)
     if missing := [name for name in _ARGUMENTS if name not in signature.parameters]:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")

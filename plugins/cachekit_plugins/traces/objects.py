@@ -14,25 +14,16 @@ from typing import Any
 
 import torch
 
-ATOMS = frozenset(
-    (
-        *(type(None), bool, int, float, complex, str, bytes, range),
-        *(type(...), type(NotImplemented)),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
-    )
-)
-NATIVE_CALLABLES = (
-    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.MethodWrapperType, types.ClassMethodDescriptorType),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType),
-)
-# Python or Dynamo write these as they go, or they describe the source's text and place.
-BOOKKEEPING = frozenset(
-    """__dict__ __weakref__ __module__ __doc__ __firstlineno__ __static_attributes__ __slotnames__
-    __annotations__ __annotate_func__ __annotations_cache__ _abc_impl _autograd_function_id
-    ___needs_generation_tag_patch ___needs_mutation_patch _dynamo_static_input_type
-    _torchdynamo_wrapper_id""".split()  # noqa: SIM905
-)
+from cachekit_plugins.fingerprints import live_objects
+from cachekit_plugins.fingerprints.live_objects import BOOKKEEPING, NATIVE_CALLABLES
+
+ATOMS = live_objects.ATOMS | {
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.Size,
+}
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -44,18 +35,8 @@ def _plain_name(name: object) -> str:
 
 def fields_of(obj: object) -> dict[str, Any]:
     """Return an object's fields without running its code."""
-    try:
-        fields = dict(object.__getattribute__(obj, "__dict__"))
-    except AttributeError:
-        fields = {}
-    for cls in type(obj).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if type(slot) is types.MemberDescriptorType:
-                try:
-                    fields[name] = slot.__get__(obj)
-                except AttributeError:
-                    continue
-    return {_plain_name(name): value for name, value in fields.items() if name not in BOOKKEEPING}
+    fields = live_objects.fields_of(obj).items()
+    return {_plain_name(name): value for name, value in fields if name not in BOOKKEEPING}
 
 
 def cell_contents(cell: types.CellType) -> object:

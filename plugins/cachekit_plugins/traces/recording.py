@@ -16,6 +16,7 @@ import torch
 from cachekit import Seams
 from cachekit.provisional import describe
 from cachekit_plugins.fingerprints.libraries import is_library
+from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.traces import (
     addresses,
     captured_graph,
@@ -77,8 +78,8 @@ class Attempt:
 class Recording:
     """What is noted while Dynamo traces one frame."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+    def __init__(self, frame: Frame, observation: Observation) -> None:
+        self.frame, self.observation = frame, observation
         self.attempt = Attempt()
         self.globals_before = set(frame.globals)
         self.started = time.monotonic()
@@ -264,9 +265,11 @@ def attach(seams: Seams) -> None:
         with _noting() as attempt:
             attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
             addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
+        recording.observation.see_variables(True)
         try:
             compiled = original(self, gm, example_inputs)
         finally:
+            recording.observation.see_variables(False)
             recording.backend_seconds += time.monotonic() - started
         with _noting() as attempt:
             if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cachekit import Cache, Key, Seams, digest, provisional
 from cachekit.provisional import INPUTS_FILE, inputs_file
+from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import bypass, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
@@ -73,8 +74,11 @@ def store(
 def _parts_of(graph: CapturedGraph) -> list[tuple[str, Any]]:
     """torch's key and the entry of each part. A graph that is not split has one."""
     for entries in graph.entries.values():
-        for why in filter(None, ((graph_conditions.of(e) or {}).get("unshared") for e in entries)):
-            raise UncacheableTrace(BypassReason.UNCACHED_GRAPH, why)
+        for conditions in map(graph_conditions.of, entries):
+            if why := conditions.get(graph_conditions.CODE, {}).get(UNACCOUNTED):
+                raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, why)
+            if why := conditions.get("unshared"):
+                raise UncacheableTrace(BypassReason.UNCACHED_GRAPH, why)
         if len({entry.guards_expr for entry in entries}) > 1:
             raise UncacheableTrace(BypassReason.DISTRIBUTED, "like parts of it have unlike guards")
     return [(key, graph.entries[key][0]) for key in graph.torch_keys]

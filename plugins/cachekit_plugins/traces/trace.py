@@ -2,6 +2,8 @@
 
 import builtins
 import dataclasses
+import functools
+import json
 import pickle
 from collections import Counter
 from typing import Any
@@ -9,12 +11,14 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Files, Key, digest
-from cachekit_plugins.fingerprints import distributed
+from cachekit_plugins.fingerprints import distributed, node_metadata
 from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
-from cachekit_plugins.fingerprints.inputs import DYNAMIC_FLOATS
+from cachekit_plugins.fingerprints.graph_facts import inventory_of
+from cachekit_plugins.fingerprints.inputs import MISALIGNED
+from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.layers.graphs import graph_keys
+from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import (
     addresses,
     bytecode,
@@ -34,8 +38,11 @@ _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
 # The outcome also holds these, for the audit.
 GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"
-# The key has the first, the validator the next two, and the last only marks a newer entry.
-_NOT_OF_THE_STAND_IN = ("signer", "triton kernels", CURRENT_DEVICE, DYNAMIC_FLOATS)
+# The key has the first. The others follow from what the validator describes.
+_NOT_OF_THE_STAND_IN = (
+    *("signer", "triton kernels", CURRENT_DEVICE, MISALIGNED),
+    *(node_metadata.ANNOTATIONS, node_metadata.ORIGINS),
+)
 # The rank, with all its groups, and the description of each mesh settle these.
 _SETTLED_BY_THE_RANK = ("process groups", "meshes")
 _SHARED_INPUTS, _SUBCLASS = "shared inputs", "tensor subclass "
@@ -73,11 +80,15 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
     frame, attempt = recording.frame, recording.attempt
     if attempt.refusal:
         raise attempt.refusal
+    foreign_code = recording.observation.conditions()
+    if UNACCOUNTED in foreign_code:
+        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, foreign_code[UNACCOUNTED])
     made = generated_globals.classify(attempt, frame.globals)
     seen = _the_graph(attempt, [generated.kind for generated in made.values()])
     keys = _keys_of(cache, seen) if seen else []
     _complete_recipe(attempt, seen, keys)
     dependencies = _dependencies(frame, attempt, made, seen)
+    dependencies.foreign_code = json.dumps(foreign_code)
     validator = TraceValidator(cache, frame, dependencies)
     try:
         lines = [text for _, text in validator.lines()]
@@ -118,7 +129,8 @@ def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
 
 def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
     loaded = []
-    with frame.as_in_backend():
+    inventory = functools.cache(lambda: inventory_of("aot", validator.stand_in))
+    with frame.as_in_backend(), graph_conditions.checked_against(inventory):
         for key, its_guards in trace.parts or [(str(trace.graph_key), trace.graph_guards)]:
             if (part := stored_graph.load(cache, key, its_guards)) is None:
                 return None

@@ -7,6 +7,7 @@ of each line, and a reader stops at the first that differs. The cheap lines come
 import dataclasses
 import hashlib
 import importlib
+import json
 import os
 import re
 import sys
@@ -17,6 +18,8 @@ from typing import Any
 import torch
 
 from cachekit import Cache
+from cachekit_plugins.fingerprints import observation
+from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import captured_graph, guards, pickling
 from cachekit_plugins.traces.bypass import UncacheableTrace
@@ -47,6 +50,7 @@ class Dependencies:
     outline: captured_graph.Outline | None
     # These are the scopes of named tuples, and the references to optimizers, by the same places.
     made_others: tuple[tuple[int, Any], ...] = ()
+    foreign_code: str = "{}"  # These are the conditions on what ran inside the compiler, as JSON.
 
 
 def digest_of(text: str) -> bytes:
@@ -66,6 +70,7 @@ class TraceValidator:
             self.names[number]: module for number, module in dependencies.made_modules.items()
         }
         self.values = guards.Values(frame)
+        self.stand_in = GraphSubject(None, ())
         self.graph_facts: dict[str, str] = {}
         self.guard_manager: Any = None
 
@@ -83,6 +88,7 @@ class TraceValidator:
             "a global or builtin that it uses",
             self.description.code_text(frame.code, frame.globals),
         )
+        yield "the code that ran in the compiler", self._dependencies.foreign_code
         yield from self.description.builtins(frame.globals)
         for name in self._dependencies.variables:
             yield f"the variable {name}", repr(os.environ.get(name))
@@ -113,7 +119,10 @@ class TraceValidator:
             return f"what follows {label}"
         finally:
             lines.close()  # type: ignore[attr-defined]
-        return None if at == len(expected) else label
+        if at != len(expected):
+            return label
+        conditions = json.loads(self._dependencies.foreign_code)
+        return observation.first_unmet(conditions, self._frame.inventory()) if conditions else None
 
     def mark_addresses(self) -> None:
         """Leave the marks that a trace would, since later frames take the tensors for fixed too."""
@@ -191,7 +200,7 @@ class TraceValidator:
         # device.
         yield "the current GPU", captured_graph.current_gpu(self._dependencies.outline)
         with self._frame.as_in_backend():
-            self.graph_facts, settings = captured_graph.conditions(
+            self.stand_in, self.graph_facts, settings = captured_graph.conditions(
                 self._cache,
                 self._dependencies.outline,
                 [source and self.values.of(source) for source in self.recipe.inputs],

@@ -158,8 +158,6 @@ def _of_graphs(current: _Compile, stored: Any, fresh: Any, _: Fetch) -> str | No
 def _what_code_is_fitted_to(graph: Any) -> tuple[object, ...]:
     """Inductor picks tilings by the sizes that it saw first, and they stay right for others."""
     conditions = graph_conditions.of(graph)
-    if conditions is None:  # The first release did not record them.
-        conditions = {"hints": graph.guards_expr, "donated": graph.fx_kwargs.get("is_backward")}
     fitted = (conditions.get(name) or None for name in ("hints", "assumed", "donated"))
     return (*fitted, vector_isa.width_of(graph))
 

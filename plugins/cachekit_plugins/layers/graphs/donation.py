@@ -4,16 +4,12 @@ torch donates none if the first `backward` keeps the graph, and decides that onl
 backward that overwrites some gets copies of them in a process whose first backward keeps the graph.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Seams
-
-_ARGUMENTS = re.compile(r"^ +([\w, ]+) = args$", re.MULTILINE)
-_REUSED = re.compile(r"= (?:reinterpret_tensor\()?(\w+).*# reuse")
 
 _loading: ContextVar[Any] = ContextVar("cachekit_runtime_metadata", default=None)
 
@@ -24,16 +20,6 @@ def donated_inputs() -> list[int]:
 
     metadata = _loading.get()
     return list((metadata.bw_donated_idxs if metadata else get_donated_idxs()) or ())
-
-
-def overwrites_only(source_code: str, offered: Sequence[int]) -> bool:
-    """Judge an entry of the first release, which does not list donations, by its code."""
-    arguments = _ARGUMENTS.findall(source_code)
-    if not arguments:
-        return False
-    names = arguments[-1].replace(",", " ").split()  # Subgraphs and partitions come first.
-    reused = set(_REUSED.findall(source_code))
-    return all(place in offered for place, name in enumerate(names) if name in reused)
 
 
 def _decide_at_first_call(graph: Any, metadata: Any) -> None:

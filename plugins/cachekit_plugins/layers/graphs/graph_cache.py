@@ -26,6 +26,7 @@ from cachekit_plugins.layers.graphs import (
     graph_conditions,
     graph_keys,
     graph_loading,
+    graph_observations,
     shape_guards,
 )
 from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Found, Search
@@ -45,7 +46,7 @@ class _Sink:
 _saving: ContextVar[_Sink | None] = ContextVar("cachekit_graph_sink", default=None)
 
 
-def _stamp(cache: Cache, torch_key: str, artifact: Any) -> None:
+def _stamp(cache: Cache, kind: str, torch_key: str, artifact: Any) -> None:
     record = graph_keys.record_of(cache, torch_key)
     if record is None:
         # Its key may hold the facts of a cache that has been turned off since.
@@ -53,6 +54,8 @@ def _stamp(cache: Cache, torch_key: str, artifact: Any) -> None:
     if record is None or record.start is None:
         return
     conditions = record.start.finish()
+    if code := graph_observations.finish(cache, kind, record):
+        conditions[graph_conditions.CODE] = code
     for name in _named_graphs(artifact):
         part = graph_keys.record_of(cache, name)
         if part and (why := part.unaccounted or part.unshared):
@@ -69,6 +72,8 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
     if key.facts.get("guards") == "skipped" or graph_checks.bypass_reason(kind):
         return
     if audit.finish(cache, kind, key.name, torch_key, artifact, functools.partial(_peek, cache)):
+        return
+    if record.unaccounted:  # It has been counted as a bypass.
         return
     if record.unshared:
         reason = Skip.UNRECORDED_CONDITION.value
@@ -218,7 +223,7 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         remote_cache: Any,
     ) -> None:
         sink = _Sink()
-        _stamp(cache, key, compiled_graph)
+        _stamp(cache, "fx", key, compiled_graph)
         if record := graph_keys.record_of(cache, key):
             compile_times.stop(cache, record)
             measured = compiled_graph._time_taken_ns
@@ -245,7 +250,7 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
 
     def save(original: Any, key: str, entry: Any, remote: bool) -> None:
         sink = _Sink()
-        _stamp(cache, key, entry)
+        _stamp(cache, "aot", key, entry)
         # For the backward, torch takes its graph's time, which is corrected already.
         for name in _named_graphs(entry)[:1]:
             forward = graph_keys.record_of(cache, name)
@@ -275,6 +280,7 @@ LAYER = Layer(
         "torch._inductor.codecache": _attach_fx,
         "torch._inductor.output_code": _attach_output_code,
         "torch.fx.experimental.symbolic_shapes": shape_guards.attach,
+        "torch._functorch._aot_autograd.logging_utils": graph_observations.attach,
         "torch._functorch._aot_autograd.aot_autograd_result": donation.attach_autograd,
         "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
     },

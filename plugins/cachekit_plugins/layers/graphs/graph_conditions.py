@@ -3,14 +3,18 @@
 It is stamped on the finished graph, so that torch's own files carry it as well as our entries.
 """
 
+import contextlib
 import json
 import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from cachekit import Cache, Key, digest
-from cachekit_plugins.fingerprints import distributed
+from cachekit_plugins.fingerprints import distributed, observation
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject, nodes_of, values_of
+from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import donation, graph_checks, shape_guards
 from cachekit_plugins.layers.safety import out_of_memory, rank_reads
@@ -18,6 +22,13 @@ from cachekit_plugins.layers.safety import out_of_memory, rank_reads
 _STAMP = "cachekit_conditions"
 # The stamp is a dict of plain values, so that a torch without cachekit can load the graph too.
 Stamp = dict[str, Any]
+CODE = "foreign code"
+
+# This gives the inventory of the compile that a lookup stands for. There is none where the user
+# loads a saved artifact, and has so chosen the code that it was made with.
+_inventory: ContextVar[Callable[[], Inventory] | None] = ContextVar(
+    "cachekit_inventory", default=None
+)
 
 
 class CompileStart:
@@ -70,6 +81,15 @@ class CompileStart:
         return f"it rests on the guard {lost}, which torch does not keep" if lost else ""
 
 
+@contextlib.contextmanager
+def checked_against(inventory: Callable[[], Inventory] | None) -> Iterator[None]:
+    reset = _inventory.set(inventory or _inventory.get())
+    try:
+        yield
+    finally:
+        _inventory.reset(reset)
+
+
 def stamp(artifact: Any, conditions: Stamp) -> None:
     setattr(artifact, _STAMP, conditions)
     for graph in graph_checks.compiled_graphs(artifact):
@@ -77,9 +97,9 @@ def stamp(artifact: Any, conditions: Stamp) -> None:
         setattr(graph, _STAMP, conditions)
 
 
-def of(artifact: Any) -> Stamp | None:
-    """Return a graph's conditions, or None for a graph of the first release."""
-    return getattr(artifact, _STAMP, None)
+def of(artifact: Any) -> Stamp:
+    """One that was compiled without cachekit has none, and is found only by a saved artifact."""
+    return getattr(artifact, _STAMP, {})
 
 
 def summary(artifact: Any) -> dict[str, Any]:
@@ -87,7 +107,7 @@ def summary(artifact: Any) -> dict[str, Any]:
     return {
         "guards": artifact.guards_expr or "",
         "cpu": vector_isa.required_host(graph_checks.compiled_graphs(artifact)),
-        **{name: value for name, value in (of(artifact) or {}).items() if name != "hints"},
+        **{name: value for name, value in of(artifact).items() if name != "hints"},
     }
 
 
@@ -112,8 +132,7 @@ def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
 
     There is no `start` for a graph that an AOTAutograd entry or a trace names and vouches for.
     """
-    stamped = of(artifact)
-    conditions = {"assumed": artifact.guards_expr} if stamped is None else stamped
+    conditions = of(artifact)
     if conditions.get("unshared"):
         return str(conditions["unshared"])
     if not vector_isa.fits_host(summary(artifact)["cpu"]):
@@ -127,10 +146,9 @@ def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
     assumed = shape_guards.clauses(conditions.get("assumed"))
     if start and (extra := assumed - shape_guards.clauses(start.assumed)):
         return f"it was compiled for a program that assumes {min(extra)}"
-    if getattr(artifact, "fx_kwargs", {}).get("is_backward"):
-        offered = donation.donated_inputs()
-        if stamped is None and not donation.overwrites_only(artifact.source_code, offered):
-            return "it may overwrite saved tensors that are still needed"
-        if stamped is not None and stamped.get("donated", []) != offered:
-            return "other saved tensors were donated to it"
+    is_backward = getattr(artifact, "fx_kwargs", {}).get("is_backward")
+    if is_backward and conditions.get("donated", []) != donation.donated_inputs():
+        return "other saved tensors were donated to it"
+    if CODE in conditions and (here := _inventory.get()):
+        return observation.first_unmet(conditions[CODE], here())
     return None

@@ -1,28 +1,30 @@
 """Puts our facts into torch's own graph keys, so that torch's local files obey them too."""
 
 import contextlib
+import functools
 import pickle
-import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Event, Key, Layer, Miss, SeamMismatch, Seams, digest_facts, provisional
+from cachekit_plugins.common import torch_names
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.fingerprints import overrides
+from cachekit_plugins.fingerprints import extensions
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
-from cachekit_plugins.fingerprints.graph_facts import GraphSubject
-from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.fingerprints.graph_facts import GraphSubject, inventory_of
+from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 from cachekit_plugins.layers.graphs import graph_inputs, one_rank
 from cachekit_plugins.layers.graphs.graph_checks import guards_are_skipped
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
-_OLDEST_TORCH = (2, 11)
 _REMEMBERED_KEYS = 2000
+_OF_A_REAL_KEY = "a"
 
 
 @dataclass
@@ -32,6 +34,10 @@ class GraphRecord:
     facts: dict[str, str] | None  # This is None if they could not be gathered.
     start: CompileStart | None = None
     unaccounted: str = ""  # This names the code that could not be fingerprinted.
+    # The first holds the graph, and lasts for the lookup. The second lasts from a miss to the save.
+    inventory: Callable[[], Inventory] | None = None
+    observation: Observation | None = None
+    count_miss: Callable[[], None] | None = None  # This is set while it may yet be a bypass.
     unshared: str = ""  # This says why the finished graph cannot be shared.
     is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
     # Hits inside its compile, and a header, make the time measured here unlike a cold compile's.
@@ -88,6 +94,7 @@ def finish_lookup(cache: Cache, torch_key: str, *, missed: bool) -> None:
     record, latest = record_of(cache, torch_key), _details.get()
     if latest is not None and latest[0] is record:
         _details.set(None)
+        latest[0].inventory = None
         if missed:
             latest[0].inputs = graph_inputs.describe(latest[1])
 
@@ -105,8 +112,12 @@ def _remember(cache: Cache, torch_key: str) -> None:
 def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> GraphRecord:
     try:
         facts = cache.facts(kind, subject)
-        if kind == "aot":
-            facts |= overrides.of_decompositions(details.aot_config.decompositions)
+        given = (
+            extensions.of_decompositions(details.aot_config.decompositions) if kind == "aot" else {}
+        )
+        inventory = functools.cache(lambda: inventory_of(kind, subject).with_roots(given))
+        if given:
+            facts |= inventory().only(given.__contains__).facts()
         is_portable = kind == "fx" and one_rank.is_portable(subject, details)
         if is_portable and CURRENT_DEVICE in facts:
             facts[CURRENT_DEVICE] = "0"
@@ -121,13 +132,10 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         facts["signer"] = cache.signer
     if guards_are_skipped():
         facts["guards"] = "skipped"
-    return GraphRecord(facts, start, is_for_any_gpu=is_portable)
+    return GraphRecord(facts, start, inventory=inventory, is_for_any_gpu=is_portable)
 
 
 def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    if torch_release() < _OLDEST_TORCH:
-        raise SeamMismatch(f"torch {sys.modules['torch'].__version__} is older than 2.11")
-
     def init_details(
         original: Any, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
     ) -> None:
@@ -138,6 +146,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         unique = _compile_token.get() or uuid.uuid4().hex
         self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
         _drop_what_only_locates(self)
+        if earlier := _details.get():  # Its key was made, and never looked up.
+            earlier[0].inventory = None
         _details.set((record, self))
         _pending_record.set(record)
         with cache.suppress_errors(kind, "describe a graph"):
@@ -173,8 +183,13 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
         except Exception as error:
             _count_uncacheable(cache, "aot", str(error))
             raise
-        _remember(cache, result[0])
-        return result
+        key, *rest = result
+        if not key.startswith(_OF_A_REAL_KEY):
+            # torch has drawn it from `random`, and jobs that seed that alike would draw the same.
+            key = f"{key}.{uuid.uuid4().hex}"
+            _pending_record.set(GraphRecord(None, unaccounted="torch has made up a random key"))
+        _remember(cache, key)
+        return (key, *rest)
 
     seams.wrap(autograd_cache, "autograd_cache_key", autograd_cache_key)
 
@@ -195,16 +210,16 @@ def _count_uncacheable(cache: Cache, kind: str, why: str) -> None:
     cache.emit(Event("miss", kind, reason=Miss.UNCACHEABLE.value, detail=why[:500]))
 
 
-def _remember_rules(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    overrides.remember_table(module)
+def _require_names(cache: Cache, module: ModuleType, seams: Seams) -> None:
+    torch_names.require(module.__name__)
 
 
 LAYER = Layer(
     "graph_keys",
     {
-        overrides.LOWERINGS: _remember_rules,
-        overrides.DECOMPOSITIONS: _remember_rules,
+        **dict.fromkeys(torch_names.MODULES, _require_names),
         "torch._inductor.codecache": _attach_fx,
         "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
     },
+    needs=("inventory",),
 )

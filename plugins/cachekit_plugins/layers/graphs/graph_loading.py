@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from cachekit import Cache, Key, Lookup, Miss, provisional
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.layers.graphs import graph_keys
+from cachekit_plugins.layers.graphs import graph_conditions, graph_keys, graph_observations
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
 current: ContextVar["GraphLoad | None"] = ContextVar("cachekit_graph_load", default=None)
@@ -24,6 +24,7 @@ class GraphLoad:
     def __init__(self, cache: Cache, kind: str, lookup: Lookup) -> None:
         self._cache, self._kind = cache, kind
         self.lookup = lookup
+        self.scope = contextlib.ExitStack()  # It ends with the attempt.
         self.start: CompileStart | None = None
         self._torch_key = ""
         self._record: graph_keys.GraphRecord | None = None
@@ -31,6 +32,8 @@ class GraphLoad:
     def begin(self, torch_key: str) -> None:
         self._torch_key, self._record = torch_key, graph_keys.record_of(self._cache, torch_key)
         self.start = self._record.start if self._record and not self.lookup.is_nested else None
+        if self._record and not self.lookup.is_nested:
+            self.scope.enter_context(graph_conditions.checked_against(self._record.inventory))
 
     def bypass(self, key: Key | None, reason: Miss | None) -> None:
         """Count a miss without asking the store."""
@@ -54,6 +57,9 @@ class GraphLoad:
 
     def finish(self, *, loaded: bool) -> None:
         cache, lookup, record = self._cache, self.lookup, self._record
+        if record and not loaded and not lookup.is_nested:
+            with cache.suppress_errors(self._kind, "watch a compile"):
+                graph_observations.begin(cache, self._kind, record, lookup)
         with cache.suppress_errors(self._kind, "describe a graph"):
             graph_keys.finish_lookup(cache, self._torch_key, missed=not loaded)
         if not loaded and (lookup.key or self._kind == "fx"):
@@ -74,6 +80,7 @@ def loading(cache: Cache, kind: str) -> Iterator[GraphLoad]:
     with cache.lookup(kind) as lookup:
         reset = current.set(load := GraphLoad(cache, kind, lookup))
         try:
-            yield load
+            with load.scope:
+                yield load
         finally:
             current.reset(reset)

@@ -7,4 +7,7 @@ def count() -> int:
     """How many allocations have failed on this process's GPUs so far."""
     cuda = sys.modules["torch"].cuda
     devices = range(cuda.device_count()) if cuda.is_initialized() else ()
-    return sum(cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) for device in devices)
+    try:
+        return sum(cuda.memory_stats_as_nested_dict(it).get("num_ooms", 0) for it in devices)
+    except RuntimeError:  # A pluggable allocator keeps no statistics.
+        return 0

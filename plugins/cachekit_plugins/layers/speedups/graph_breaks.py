@@ -6,11 +6,10 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from cachekit import Cache, Layer, Seams
-from cachekit_plugins.fingerprints.toolchain import torch_release
+from cachekit_plugins.common import torch_names
 
-# Up to this release, the code that is assembled after these passes is thrown away, and only the
+# In the known releases, the code that is assembled after these passes is thrown away, and only the
 # opcodes and offsets of a resume function's original instructions are read.
-_NEWEST_TORCH = (2, 16)
 _READING_PASSES = ("find_orig_offset_transform", "remap_block_offsets")
 
 
@@ -19,7 +18,7 @@ def _copy_each(instructions: list[Any]) -> list[Any]:
 
 
 def _attach(cache: Cache, resume_execution: ModuleType, seams: Seams) -> None:
-    if torch_release() > _NEWEST_TORCH:
+    if not torch_names.is_known_release():
         return
     bytecode = sys.modules["torch._dynamo.bytecode_transformation"]
     seams.require(resume_execution, "transform_code_object", "copy")

@@ -1,0 +1,166 @@
+"""Where torch and Triton differ from what their own code has made of them.
+
+Each module goes into a snapshot as soon as it is imported. torch also changes itself, as it imports
+and as it compiles. So a change counts if the program has made it, or if its value is foreign code.
+
+This is in the core because it has to start with `import torch`, before any plugin is loaded.
+"""
+
+import _thread
+import contextlib
+import contextvars
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cachekit.errors import CachekitError
+from cachekit.patching.import_watch import around_imports
+from cachekit.patching.origins import has_user_code
+from cachekit.patching.scanning import PACKAGES, Scanner, home_of, is_scanned
+from cachekit.patching.seams import ABSENT
+from cachekit.patching.snapshot import Change, Item
+from cachekit.util.messages import describe
+
+__all__ = [
+    "ABSENT",
+    "PACKAGES",
+    "Change",
+    "Item",
+    "changes",
+    "home_of",
+    "program_at_work",
+    "start_watching",
+    "torch_at_work",
+]
+
+
+class _Watch:
+    """The snapshots of this process, and how many calls of torch's are under way."""
+
+    def __init__(self) -> None:
+        self.scanner = Scanner()
+        self.lock = threading.RLock()
+        self.working = self.importing = 0
+        self.failure = ""
+        self.edited: dict[str, list[Change]] = {}  # These functions have other code or defaults.
+
+    @contextlib.contextmanager
+    def looking(self) -> Iterator[None]:
+        """A look runs inside the program's imports, so an error is kept until a key is made."""
+        # A collection would walk all of torch for nothing, since a look makes no garbage.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.lock:
+                yield
+        except Exception as error:  # noqa: BLE001 - nothing is shared from now on
+            self.failure = describe(error)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def refresh(self, packages: tuple[str, ...] = PACKAGES) -> None:
+        for package in packages:
+            self.scanner.snapshots[package].refresh(by_the_program=not self.working)
+
+    def hand_over(self, step: int, *, is_import: bool) -> None:
+        """Where control passes between the program and torch, settle what each has done."""
+        with self.looking():
+            was_working, scanner = self.working > 0, self.scanner
+            try:
+                if was_working != (self.working + step > 0):
+                    self.refresh()
+                    self.edited.clear()
+                    snapshots = scanner.snapshots.values()
+                    for snapshot in snapshots if was_working else ():
+                        snapshot.accept(is_import=is_import)
+                    values = (change.value for it in snapshots for change in it.changes())
+                    scanner.foreign = set(map(id, filter(has_user_code, values)))
+            finally:
+                self.working += step
+                self.importing += step if is_import else 0
+            if is_import and not self.importing:  # Until then, some module is only half made.
+                scanner.add_new_modules(is_late=False)
+
+
+_watch: _Watch | None = None
+
+
+def start_watching(*, is_late: bool) -> Callable[[], None]:
+    """Returns the function that stops it. `is_late` if the program has run since `import torch`."""
+    global _watch
+    watch = _watch = _Watch()
+    with watch.looking():
+        watch.scanner.add_new_modules(is_late=is_late)
+    cancel = around_imports(is_scanned, lambda: _handed_over(1, is_import=True))
+
+    def stop() -> None:
+        global _watch
+        cancel()
+        _watch = None
+
+    return stop
+
+
+@contextlib.contextmanager
+def _handed_over(step: int, *, is_import: bool = False) -> Iterator[None]:
+    watch = _watch
+    if watch is None or not step:
+        yield
+        return
+    watch.hand_over(step, is_import=is_import)
+    try:
+        yield
+    finally:
+        watch.hand_over(-step, is_import=is_import)
+
+
+def torch_at_work() -> contextlib.AbstractContextManager[None]:
+    """Wrap a call in which torch compiles."""
+    return _handed_over(1)
+
+
+def program_at_work() -> contextlib.AbstractContextManager[None]:
+    """Wrap a call by which torch hands a whole stage of a compile to the program."""
+    return _handed_over(-_watch.working if _watch else 0)
+
+
+def changes(packages: tuple[str, ...] = PACKAGES) -> list[Change]:
+    watch = _watch
+    if watch is None:
+        raise CachekitError("torch has not been watched since its import")
+    found: list[Change] = []
+    with watch.looking():
+        watch.refresh(packages)
+        for package in packages:
+            snapshot = watch.scanner.snapshots[package]
+            if package not in watch.edited or not watch.working:
+                watch.edited[package] = list(snapshot.edited_functions())
+            found += (*snapshot.changes(), *watch.edited[package])
+        found += (
+            Change((*path, name), value)
+            for path, local in watch.scanner.thread_locals
+            for name, value in _of_this_thread(local).items()
+            if path[0].startswith(packages) and has_user_code(value)
+        )
+    if watch.failure:
+        raise CachekitError(f"torch's modules could not be looked into: {watch.failure}")
+    return found
+
+
+def _of_this_thread(local: Any) -> dict[str, Any]:
+    if isinstance(local, contextvars.ContextVar):
+        return {"value": local.get(None)}
+    return dict(_thread._local.__getattribute__(local, "__dict__"))
+
+
+def _after_fork() -> None:
+    if _watch:
+        _watch.lock = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,274 @@
+"""Finds the namespaces, tables and functions of a module of torch or Triton, for its snapshot.
+
+It runs inside imports, so it imports nothing and runs none of the code that it finds.
+"""
+
+import _thread
+import contextlib
+import contextvars
+import functools
+import gc
+import itertools
+import re
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path as File
+from typing import Any
+
+from cachekit.patching.origins import foreign_module, is_library, is_mutable
+from cachekit.patching.snapshot import Container, Path, Snapshot
+
+PACKAGES = ("torch", "triton")
+# No compile runs the code of these, or reads their tables. Where a program calls them, Dynamo
+# traces them like the program's own code.
+_UNSCANNED = re.compile(
+    r"""
+    torch\.(distributions|hub|multiprocessing|onnx|optim|package|profiler|serialization|_numpy)\b
+    | torch\.(quantization|ao(?!\.quantization\.fx\._decomposed))\b
+    | torch\.distributed\.(_shard|algorithms|checkpoint|elastic|launcher|optim|pipelining|rpc)\b
+    | torch\.utils\.(benchmark|cpp_extension|data|hipify|model_zoo|tensorboard)\b
+    | torch\._inductor\.runtime\.compile_tasks\. | torch\._dynamo\.polyfills\b
+    """,
+    re.VERBOSE,
+)
+_WITHOUT_TABLES = (
+    "torch._dynamo",  # They hold the program's frames and backends, and its graph has a key.
+    *("torch.jit", "torch._jit_internal", "torch.fx._symbolic_trace"),  # These are other tracers.
+    *("torch.library", "torch._library.custom_ops"),  # `op_registrations` has what they list.
+    "torch._subclasses.fake_tensor.FakeTensorMode",  # It memoises what operators return.
+)
+# Their fields are settings, which count by their values, or what they memoise as they are used.
+_OPAQUE_CLASSES = frozenset(
+    ("ConfigModule", "JITCallable", "TensorBase", "Module", "Library", "OpOverloadPacket")
+)
+_DEPENDENCIES = ("filelock", "fsspec", "jinja2", "mpmath", "networkx", "setuptools", "tqdm")
+_DEEPEST = 6
+_MOST_RECORDS = 64  # In a longer table, an entry counts by its identity and not by its fields.
+_BOOKKEEPING = ("_dir", "_dispatch_cache", "_member_", "_value2member_map_", "_unhashable_values")
+_NATIVE_NAMESPACES = (
+    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._VF"),
+    *("torch.fft", "torch.linalg", "torch.special", "torch.Tensor"),
+)
+_SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
+
+Visit = Callable[["Scanner", Any, Path], bool]
+
+
+def is_scanned(module_name: str) -> bool:
+    return module_name.partition(".")[0] in PACKAGES and not _UNSCANNED.match(module_name)
+
+
+class Scanner:
+    """Adds modules to snapshots. Each container goes under the first module that is seen with it."""
+
+    def __init__(self) -> None:
+        self.snapshots = {package: Snapshot() for package in PACKAGES}
+        self.thread_locals: list[tuple[Path, Any]] = []
+        self.foreign: set[int] = set()  # These are the ids of values that are known as patches.
+        self._modules: dict[str, Any] = {}
+        self._seen = _tables_of_python()
+        # These are about the module that is being added.
+        self._snapshot = self.snapshots[PACKAGES[0]]
+        self._globals: dict[str, Any] = {}
+        self._functions: list[Any] = []
+        self._module, self._is_late = "", False
+
+    def add_new_modules(self, *, is_late: bool) -> None:
+        """A module `is_late` if the program may have changed it since its import."""
+        self._is_late = is_late
+        for name, module in list(sys.modules.items()):
+            if name not in self._modules and name.startswith(PACKAGES):
+                self._modules[name] = module
+                if is_scanned(name) and issubclass(type(module), types.ModuleType):
+                    self._add_module(name, module)
+
+    def _add_module(self, name: str, module: Any) -> None:
+        if _is_opaque(type(module)):
+            return
+        self._module, self._globals, self._functions = name, vars(module), []
+        self._snapshot = self.snapshots[name.partition(".")[0]]
+        self._walk(Container(self._globals, (name,)))
+        self._snapshot.add_functions(self._functions)
+
+    def _walk(self, container: Container) -> bool:
+        contents, path, _ = container
+        seen, own_globals, functions = self._seen, self._globals, self._functions
+        seen.add(id(contents))
+        is_dict = isinstance(contents, dict)
+        is_long = len(path) > 1 and len(contents) > _MOST_RECORDS
+        suspects = []
+        for key, value in list(dict.items(contents) if is_dict else enumerate(contents)):
+            visit = _visits[type(value)]
+            if visit is None or id(value) in seen or (is_long and visit is Scanner._instance):
+                continue
+            if visit is Scanner._function and value.__globals__ is own_globals:
+                functions.append(value)
+                if not self._is_late:
+                    continue
+            if visit(self, value, (*path, key)):
+                suspects.append((key if is_dict else value, id(value) in self.foreign))
+        if isinstance(contents, tuple):
+            return bool(suspects)
+        if suspects:
+            self._snapshot.add_suspect(container, suspects)
+        else:
+            self._snapshot.add(container)
+        return False
+
+    def _table(self, table: Any, path: Path, *, is_of_an_instance: bool = False) -> bool:
+        is_left_out = (
+            len(path) > _DEEPEST
+            or path[0].startswith(_WITHOUT_TABLES)
+            or (type(path[-1]) is str and path[-1].startswith(("__", *_BOOKKEEPING)))
+            or (type(table) is dict and "__spec__" in table)  # It is some module's.
+        )
+        return not is_left_out and self._walk(Container(table, path, is_of_an_instance))
+
+    def _function(self, function: Any, path: Path) -> bool:
+        if self._is_late or not is_library(function.__globals__.get("__name__") or ""):
+            return self._other(function, path) or self._is_under_another_name(function, path)
+        return False
+
+    def _method(self, method: Any, path: Path) -> bool:
+        if type(inner := method.__func__) is not types.FunctionType:
+            return self._other(inner, path)
+        if inner.__globals__ is self._globals:
+            self._functions.append(inner)
+        return self._function(inner, path)
+
+    def _native(self, function: Any, path: Path) -> bool:
+        if not self._is_late or len(path) != 2 or type(path[1]) is not str:
+            return False
+        name, own_name = path[1], function.__name__
+        is_renamed = name not in (own_name, _SPELLING.sub("", own_name))
+        is_public = "_" not in (name[0], own_name[0])
+        return (is_renamed and is_public and path[0] in _NATIVE_NAMESPACES) or (
+            type(function) is types.BuiltinFunctionType and self._other(function, path)
+        )
+
+    def _class(self, cls: Any, path: Path) -> bool:
+        module = str(vars(cls).get("__module__", "builtins"))
+        if not is_library(module):
+            return self._other(cls, path)
+        self._seen.add(id(cls))
+        if is_mutable(cls) and is_scanned(module):
+            (members,) = gc.get_referents(vars(cls))  # This is the dict behind the proxy.
+            self._walk(Container(members, (f"{module}.{cls.__qualname__}",)))
+        return False
+
+    def _instance(self, obj: Any, path: Path) -> bool:
+        fields = object.__getattribute__(obj, "__dict__")
+        return id(fields) not in self._seen and self._table(fields, path, is_of_an_instance=True)
+
+    def _operator(self, op: Any, path: Path) -> bool:
+        self._seen.add(id(op))
+        return self._table(op.py_kernels, (f"torch.ops.{op}", "py_kernels"))
+
+    def _operators(self, namespace: Any, path: Path) -> bool:
+        self._seen.add(id(namespace))
+        return self._walk(Container(vars(namespace), (namespace.__name__,)))
+
+    def _thread_local(self, local: Any, path: Path) -> bool:
+        self._seen.add(id(local))
+        if not path[0].startswith(_WITHOUT_TABLES):
+            self.thread_locals.append((path, local))
+        return False
+
+    def _other(self, value: Any, path: Path) -> bool:
+        """Whether it is foreign, and not something that torch has imported."""
+        module = foreign_module(value)
+        if module is None or (package := module.partition(".")[0]) in _DEPENDENCIES:
+            return False
+        imported = rf"(?m)^\s*(from|import) {re.escape(package)}\b"
+        return id(value) in self.foreign or not re.search(imported, _source_of(self._module))
+
+    def _is_under_another_name(self, function: Any, path: Path) -> bool:
+        """Whether one of torch's functions stands where the source does not put it."""
+        name, home = path[-1], function.__globals__.get("__name__", "")
+        if len(path) != 2 or type(name) is not str or "<" in function.__qualname__:
+            return False
+        if name in (function.__name__, function.__code__.co_name) or not is_scanned(home):
+            return False
+        source = _source_of(self._module)
+        is_named = any(text in source for text in (f"def {name}(", f"import {name}\n"))
+        return is_named and not any(text in source for text in (f"{name} = ", f'"{name}"'))
+
+
+@functools.cache
+def home_of(module_name: str, name: str) -> str:
+    """The name of a global in the module that defines it. Others may have imported it before."""
+    members = getattr(sys.modules.get(module_name), "__dict__", {})
+    if name in members:
+        value = members[name]
+        holders = (
+            (other, alias)
+            for other, module in list(sys.modules.items())
+            if other.startswith(PACKAGES) and type(module) is types.ModuleType
+            for alias, held in list(vars(module).items())
+            if held is value
+        )
+        for other, alias in itertools.chain([(module_name, name)], holders):
+            if re.search(rf"(?m)^{alias}(:| = (?![\w.]+$))", _source_of(other)):
+                return f"{other}.{alias}"
+    return f"{module_name}.{name}"
+
+
+def _tables_of_python() -> set[int]:
+    """torch holds a few of these, such as `sys.modules`, which change with all that is imported."""
+    modules = (sys.modules.get(name) for name in sys.stdlib_module_names)
+    values = (value for module in modules for value in getattr(module, "__dict__", {}).values())
+    return {id(value) for value in values if issubclass(type(value), dict | list | set)}
+
+
+@functools.lru_cache(maxsize=1)
+def _source_of(module_name: str) -> str:
+    with contextlib.suppress(OSError, KeyError, TypeError):
+        if (file := File(vars(sys.modules[module_name])["__file__"])).suffix == ".py":
+            return file.read_text(encoding="utf-8")
+    return ""
+
+
+def _is_opaque(kind: type) -> bool:
+    return any(base.__name__ in _OPAQUE_CLASSES for base in kind.__mro__)
+
+
+class _Visits(dict[type, Visit | None]):
+    """How to look at a value of each type. A visit returns whether the value is a patch."""
+
+    def __missing__(self, kind: type) -> Visit | None:
+        visit = self._choose(kind)
+        if is_library(str(kind.__module__)):  # A foreign class is not kept alive.
+            self[kind] = visit
+        return visit
+
+    @staticmethod
+    def _choose(kind: type) -> Visit | None:
+        names = {base.__name__ for base in kind.__mro__}
+        module = str(kind.__module__)
+        if issubclass(kind, type):
+            return Scanner._class
+        if not is_library(module):
+            return Scanner._other
+        if issubclass(kind, _thread._local | contextvars.ContextVar):
+            return Scanner._thread_local
+        if issubclass(kind, dict | list | set | tuple):
+            return Scanner._table
+        if "OpOverload" in names or "_OpNamespace" in names:
+            return Scanner._operator if "OpOverload" in names else Scanner._operators
+        is_open = is_scanned(module) and kind.__dictoffset__ and not _is_opaque(kind)
+        return Scanner._instance if is_open and not issubclass(kind, types.ModuleType) else None
+
+
+_visits = _Visits(
+    {
+        types.FunctionType: Scanner._function,
+        **dict.fromkeys((staticmethod, classmethod), Scanner._method),
+        **dict.fromkeys((types.BuiltinFunctionType, types.MethodDescriptorType), Scanner._native),
+        **dict.fromkeys(
+            (types.MethodType, functools.partial, functools.partialmethod, property),
+            Scanner._other,
+        ),
+        functools._lru_cache_wrapper: Scanner._other,
+    }
+)

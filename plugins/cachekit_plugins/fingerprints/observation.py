@@ -1,0 +1,179 @@
+"""Watches which of the inventory's code a compile runs, and checks that on the reader's side."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from cachekit.provisional import describe
+from cachekit_plugins.fingerprints import tripwires, variables
+from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.reading import Reading
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+
+# They consist of plain values, so that a torch without cachekit can load a graph that has them.
+Conditions = dict[str, Any]
+UNACCOUNTED = "unaccounted"
+
+
+class Observation:
+    """What one entry's compile has run so far. It watches only between `start` and `stop`."""
+
+    def __init__(self, inventory: Inventory, *, is_traced: bool = False) -> None:
+        """A compile `is_traced` if Dynamo is at work during it, and may meet the same objects."""
+        self.inventory, self._is_traced = inventory, is_traced
+        # A root has a second reading if its uuid may have to stand in for its code.
+        self._readings = {name: inventory.readings_of(name) for name in inventory.roots}
+        self._waiting: dict[int, list[tuple[Reading, int]]] = collections.defaultdict(list)
+        self._triggers: dict[int, Any] = {}
+        self._known: dict[Reading, set[int]] = collections.defaultdict(set)
+        self._used: dict[int, Any] = {}
+        self._queue: collections.deque[Any] = collections.deque()
+        self._busy = threading.Lock()
+        self.is_watching = self._sees_variables = False
+        self._blind: set[Reading] = set()  # These may have read variables that were not seen.
+        self._variables = variables.Reads()
+        self._failure = ""
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(reading.leaves or reading.steps for reading in self._each())
+
+    @property
+    def what_ran(self) -> list[str]:
+        return [name for name, readings in self._readings.items() if readings[0].steps]
+
+    def start(self) -> None:
+        self.is_watching = True
+        with self._busy, self._keeping_errors():
+            for trigger in list(self._triggers.values()):
+                self._listen(trigger)
+            for reading in self._each():
+                self._watch_new_leaves(reading)
+        self._work_off()
+        if not self._is_traced:
+            self.see_variables(True)
+
+    def see_variables(self, is_wanted: bool) -> None:
+        """Dynamo traces the methods of `os.environ`, so they are watched only outside of it."""
+        variables.stop_listening(self._on_variable)
+        self._sees_variables = is_wanted and not self.is_empty
+        if self._sees_variables:
+            variables.listen(self._on_variable)
+
+    def stop(self) -> None:
+        self.is_watching = False
+        tripwires.stop_listening(self._on_use)
+        self.see_variables(False)
+
+    def refuse(self, why: str) -> None:
+        self._failure = self._failure or why
+
+    def conditions(self) -> Conditions:
+        """What a reader has to match. With `UNACCOUNTED` among them, no reader does."""
+        ran = {}
+        try:
+            ran = {name: self._condition(name, self._readings[name]) for name in self.what_ran}
+        except Unaccounted as error:
+            self.refuse(str(error))
+        if self._failure:
+            return {UNACCOUNTED: self._failure}
+        return {"ran": ran, "variables": self._variables.digests()} if ran else {}
+
+    def _condition(self, name: str, readings: list[Reading]) -> dict[str, Any]:
+        errors = []
+        for choice, reading in enumerate(readings):
+            try:
+                if reading in self._blind:
+                    raise Unaccounted("it reads a variable whose name is computed")
+                if copied := self._variables.copied_by & reading.packages - reading.vouched:
+                    raise Unaccounted(f"{min(copied)} goes through all of os.environ")
+                return {"reading": choice, "steps": list(reading.steps), "digest": reading.digest()}
+            except Unaccounted as error:
+                errors.append(f"{name}: {error}")
+        raise Unaccounted(errors[-1])
+
+    def _each(self) -> Iterator[Reading]:
+        return (reading for readings in self._readings.values() for reading in readings)
+
+    @contextlib.contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        """This runs inside the foreign code's call, which must go on as it would."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - the entry is not shared
+            is_known = isinstance(error, Unaccounted)
+            self.refuse(
+                str(error) if is_known else f"its code was not followed ({describe(error)})"
+            )
+
+    def _watch_new_leaves(self, reading: Reading) -> None:
+        for number in sorted(reading.leaves.keys() - self._known[reading]):
+            self._known[reading].add(number)
+            leaf = reading.leaves[number]
+            for trigger in reading.triggers_of(leaf, with_reads=not self._is_traced):
+                self._waiting[id(trigger)].append((reading, number))
+                if id(trigger) in self._used:
+                    self._queue.append(trigger)
+                elif id(trigger) not in self._triggers:
+                    self._triggers[id(trigger)] = trigger
+                    self._listen(trigger)
+
+    def _listen(self, trigger: Any) -> None:
+        try:
+            if self.is_watching:
+                tripwires.listen(trigger, self._on_use)
+        except Exception:  # noqa: BLE001 - what cannot be watched is taken for used
+            self._queue.append(trigger)
+
+    def _on_use(self, trigger: object) -> None:
+        self._queue.append(trigger)
+        self._work_off()
+
+    def _work_off(self) -> None:
+        # Reading one leaf may import a module and so set off another, which has to wait its turn.
+        while self._queue and self._busy.acquire(blocking=False):
+            try:
+                with self._keeping_errors(), variables.unseen():
+                    self._enter(self._queue.popleft())
+            finally:
+                self._busy.release()
+
+    def _enter(self, trigger: Any) -> None:
+        self._used[id(trigger)] = trigger
+        self._triggers.pop(id(trigger), None)
+        for reading, number in self._waiting.pop(id(trigger), ()):
+            if number in reading.leaves:
+                reading.enter(number)
+                if reading.reads_variables and self._is_traced and not self._sees_variables:
+                    self._blind.add(reading)
+                self._watch_new_leaves(reading)
+
+    def _on_variable(self, package: str, name: str | None) -> None:
+        if any(package in reading.packages for reading in self._each()):
+            self._variables.note(package, name)
+
+
+def first_unmet(conditions: Conditions, inventory: Inventory) -> str | None:
+    """Why the code in this process might not do what the writer's did."""
+    if UNACCOUNTED in conditions:
+        return str(conditions[UNACCOUNTED])
+    if changed := variables.first_changed(conditions["variables"]):
+        return f"the variable {changed} differs"
+    for name, condition in conditions["ran"].items():
+        try:
+            with variables.unseen():
+                if not _is_met(inventory.readings_of(name)[condition["reading"]], condition):
+                    return f"{name} differs"
+        except (Unaccounted, LookupError):
+            return f"{name} differs"
+    return None
+
+
+def _is_met(reading: Reading, condition: dict[str, Any]) -> bool:
+    for number, expected in condition["steps"]:
+        reading.enter(number)
+        if reading.steps[-1][1] != expected:
+            return False
+    return bool(reading.digest() == condition["digest"])

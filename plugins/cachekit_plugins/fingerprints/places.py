@@ -1,0 +1,133 @@
+"""Names the places where the program has changed torch or Triton, and drops the harmless ones."""
+
+import re
+import types
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from cachekit.provisional import pristine
+from cachekit_plugins.fingerprints import custom_ops, libraries
+from cachekit_plugins.fingerprints.live_objects import ATOMS, closure_of
+
+# These keep records of what has happened in the process, and a compile's result does not depend on
+# them. They change as torch is used, so only foreign code and rebound functions count in them.
+_RECORDS = re.compile(
+    r"""
+    torch\.(_dynamo|_logging|_ops|ops|_library|_guards|_utils|_C\._distributed\w*|jit|random)\b
+    | torch\.(accelerator|cuda|mps|mtia|xpu|storage|compiler\._cache|nn\.parallel)\b
+    | torch\.distributed(?!\.tensor\.DTensor\b)
+    | torch\.autograd\.(profiler|graph)\b | torch\._export\b | torch\.export\b
+    | torch\.utils\.(hooks|_python_dispatch|_device|_traceback|checkpoint|flop_counter|_stats)\b
+    | torch\.fx\.(traceback|graph_module|_lazy_graph_module|_compatibility|_symbolic_trace)\b
+    | torch\._subclasses\.(fake_tensor|meta_utils)\b
+    | torch\._higher_order_ops\.\w+\.\w*side_table\b | torch\._functorch\._aot_autograd\.logging_utils
+    | torch\._inductor\.(async_compile|autotune_process|compile_worker|cudagraph_\w+|debug|metrics)\b
+    | torch\._inductor\.(codecache\.(PyCodeCache|\w+\.cache)|triton_bundler|runtime\.autotune_cache)\b
+    | torch\._inductor\.(utils\._registered_caches|select_algorithm\.extern_kernels)\b
+    | torch\._inductor\.codegen\.common\.(device_codegens|device_op_overrides_dict)\b
+    | torch\._inductor\.codegen\.common\.custom_backend_(passes|codegen_configs)\b
+    | triton\.(knobs|runtime\.(driver|jit\._triton_jit_function_registry)|backends\.\w+\.driver)\b
+    """,
+    re.VERBOSE,
+)
+# Nothing that a compile gives depends on these, whatever they hold.
+_HARMLESS = re.compile(
+    r"""
+    torch\.utils\._pytree\.SERIALIZED_TYPE_TO_PYTHON_TYPE  # Its entries are filed under classes too.
+    | torch\.(compile|load|save|Tensor\.(backward|__repr__|__deepcopy__))$  # They run outside it.
+    | torch\.cuda\.(_queued_calls|_lazy_seed_tracker|memory\.\w*allocator)
+    | triton\.(runtime\._allocation|knobs\.\w+\.(launch_|kernel_(un)?load_)\w+_hook)  # At launch.
+    | [\w.]*\.(__\w*[^\W_]|\w*_\d+_c\d+|\w+_\d+_[0-9a-f_]{36})$  # Dynamo adds these as it traces.
+    | .*\.__(slotnames|warningregistry|annotations|annotations_cache|doc)__$
+    """,
+    re.VERBOSE,
+)
+
+
+class Places(NamedTuple):
+    """What the program has changed."""
+
+    values: dict[str, list[Any]]  # By the name of each place.
+    copies: frozenset[str]  # Whether these are there depends on what has been imported.
+    # An entry under a custom operator or a foreign class is no place. It matters only to a compile
+    # that meets its key, and so counts as a part of that. These are by the id of the key.
+    filed: dict[int, list[Any]]
+
+
+def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
+    values: dict[str, list[Any]] = defaultdict(list)
+    filed: dict[int, list[Any]] = defaultdict(list)
+    originals = set()
+    for change in pristine.changes(packages):
+        name = _name_of(change.path)
+        if (owner := _owner_of(change)) is not None:
+            filed[id(owner)].append((name, change.value))
+        elif _counts(name, change):
+            values[name].append("removed" if change.value is pristine.ABSENT else change.value)
+            originals.update([] if change.is_copy else [name])
+    for entries in filed.values():
+        entries.sort(key=lambda entry: entry[0])
+    for name, held in values.items():
+        if name.endswith("[in the set]"):
+            held.sort(key=label_of)
+    copied = {id(value) for name in originals for value in values[name]}
+    copies = (name for name in values.keys() - originals if id(values[name][0]) in copied)
+    return Places(dict(values), frozenset(copies), dict(filed))
+
+
+def label_of(key: Any) -> str:
+    kind = type(key)
+    if kind in ATOMS or custom_ops.is_operator(key) or kind.__module__.startswith("torch._C"):
+        return str(key)
+    if kind is pristine.Item:
+        return "in the set" if key.position is None else f"added at {key.position}"
+    if issubclass(kind, tuple):
+        return ", ".join(map(label_of, key))
+    if kind.__module__ == "torch" and not issubclass(kind, type):
+        return str(key) if kind.__name__ in ("dtype", "device", "DispatchKey") else kind.__name__
+    is_named = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType)
+    return str((key if is_named else kind).__qualname__)
+
+
+def _name_of(path: tuple[Any, ...]) -> str:
+    owner, name, *keys = path
+    start = pristine.home_of(owner, name) if keys else f"{owner}.{label_of(name)}"
+    is_a_word = (type(key) is str and key.isidentifier() for key in keys)
+    return start + "".join(
+        f".{key}" if is_word else f"[{label_of(key)}]"
+        for key, is_word in zip(keys, is_a_word, strict=True)
+    )
+
+
+def _owner_of(change: pristine.Change) -> Any:
+    """The custom operator or the foreign class that it is filed under, if there is one."""
+    steps = change.path[2:]
+    keys = [key for step in steps for key in (step if type(step) is tuple else [step])]
+    for key in keys:
+        if issubclass(type(key), type) and not libraries.is_library(str(key.__module__)):
+            return key
+    is_a_member = bool(steps) and type(steps[-1]) is pristine.Item
+    candidates = [*keys, change.value] if is_a_member else keys
+    return next(filter(custom_ops.is_custom_operator, candidates), None)
+
+
+def _counts(name: str, change: pristine.Change) -> bool:
+    value, was = change.value, change.was
+    if _HARMLESS.match(name) or custom_ops.is_about_a_custom_operator(change.path):
+        return False
+    if libraries.has_user_code(value):
+        return True
+    if _is_dynamos_wrapper(value, was):
+        return False
+    is_rebound = len(change.path) == 2 and (
+        callable(was) or type(was) in (staticmethod, classmethod)
+    )
+    return is_rebound or not _RECORDS.match(name)
+
+
+def _is_dynamos_wrapper(value: Any, was: Any) -> bool:
+    """The first call of `torch.compile` puts these around a few of torch's functions."""
+    if type(value) is not types.FunctionType:
+        return False
+    is_dynamos = libraries.module_of(value).startswith("torch._dynamo.")
+    return is_dynamos and any(held is was for held in closure_of(value).values())
