@@ -2,18 +2,29 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 from cachekit_plugins.fingerprints import inventory
-from cachekit_plugins.fingerprints.observation import Observation
+from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
-# These choose among binaries, or keep and time them, and have no part in making one.
-_NOT_OF_A_TRITON_BUILD = re.compile(
-    r"patched triton\.(testing|profiler|knobs\.autotuning|runtime\.(autotuner|cache|driver))\b"
-    r"|patched triton\.(autotune|heuristics|Config|runtime\.jit\.JITFunction\.(run|warmup))$"
+# What is left out here chooses among binaries, or keeps or times them, and makes none.
+_OF_TRITON = re.compile(
+    r"""patched\ triton\.(?!
+        (testing|profiler|knobs\.autotuning|runtime\.(autotuner|cache|driver))\b
+        | (autotune|heuristics|Config|runtime\.jit\.JITFunction\.(run|warmup))$
+    )""",
+    re.VERBOSE,
 )
-_OF_A_KERNEL = re.compile(r"patched torch\._inductor\.(runtime|async_compile|codecache)\b")
-_OF_A_CPP_BUILD = re.compile(r"patched torch\._inductor\.(cpp_builder|cpu_vec_isa|codecache)\b")
+_OF_A_KERNEL = re.compile(
+    rf"{_OF_TRITON.pattern} | patched\ torch\._inductor\.(runtime|async_compile|codecache)\b",
+    re.VERBOSE,
+)
+_OF_CPP = re.compile(r"patched torch\._inductor\.(cpp_builder|cpu_vec_isa|codecache)\b")
+
+_known: ContextVar[dict[Any, "Patches"] | None] = ContextVar("cachekit_builds", default=None)
 
 
 class Patches:
@@ -24,24 +35,46 @@ class Patches:
         self._opaque = found.only(lambda name: self.facts.get(name) == inventory.OPAQUE)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[Observation]:
-        """If `what_ran` is not empty afterwards, the key does not settle what was built."""
+    def watching(self) -> Iterator[Callable[[], None]]:
+        """Yields a check, which raises if code has run that the key does not settle."""
         observation = Observation(self._opaque)
+
+        def check() -> None:
+            for name in observation.what_ran:
+                why = observation.conditions().get(UNACCOUNTED)
+                raise Unaccounted(why or f"{name}: it may depend on more than has been seen")
+
         observation.start()
         try:
-            yield observation
+            yield check
         finally:
             observation.stop()
 
 
+@contextlib.contextmanager
+def remembered() -> Iterator[None]:
+    """Look only once in this block, in which torch alone is at work and asks for many binaries."""
+    reset = _known.set({})
+    try:
+        yield
+    finally:
+        _known.reset(reset)
+
+
+def _patches(wanted: re.Pattern[str], packages: tuple[str, ...]) -> Patches:
+    known = {} if (so_far := _known.get()) is None else so_far
+    if wanted not in known:
+        known[wanted] = Patches(inventory.of_process(packages).only(wanted.match))
+    return known[wanted]
+
+
 def of_triton() -> Patches:
-    found = inventory.of_process(("triton",))
-    return Patches(found.only(lambda name: not _NOT_OF_A_TRITON_BUILD.match(name)))
+    return _patches(_OF_TRITON, ("triton",))
 
 
 def of_inductor_kernels() -> Patches:
-    return Patches(inventory.of_process(("torch",)).only(_OF_A_KERNEL.match))
+    return _patches(_OF_A_KERNEL, ("torch", "triton"))
 
 
 def of_cpp() -> Patches:
-    return Patches(inventory.of_process(("torch",)).only(_OF_A_CPP_BUILD.match))
+    return _patches(_OF_CPP, ("torch",))

@@ -42,6 +42,7 @@ from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccoun
 
 _MAX_OBJECTS = 200_000
 _ORDERS_SETS = "__hash__"  # It decides only the order of a set, which counts where the set is met.
+_PASSES = "torch._inductor.custom_graph_pass"
 _REFLECTION = frozenset(("__globals__", "__builtins__", "__subclasses__", "f_globals", "f_back"))
 _GPU_QUESTIONS = tuple(
     f"torch.cuda.{name}"
@@ -355,8 +356,11 @@ def _class_parts(cls: type) -> Iterator[Any]:
 
 def members_of(cls: type) -> Fields:
     members = ((name, without_patches(value)) for name, value in vars(cls).items())
+    # What the `uuid` of a pass returns is in torch's key, and it often reads the pass's file.
+    is_a_pass = any(base.__module__ == _PASSES for base in cls.__mro__)
+    left_out = {*BOOKKEEPING, _ORDERS_SETS, *(["uuid"] if is_a_pass else [])}
     return Fields(
         (name, value)
         for name, value in members
-        if name not in BOOKKEEPING and name != _ORDERS_SETS and value is not pristine.ABSENT
+        if name not in left_out and value is not pristine.ABSENT
     )

@@ -5,6 +5,7 @@ what can be seen of the value from outside. The code behind it counts only if th
 """
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
@@ -31,7 +32,7 @@ class Inventory:
         self.roots = {**patched, **roots}
         self._copies = {f"patched {name}" for name in found.copies}
         self._patched = patched.keys() - self._copies
-        self._filed = found.filed
+        self._places = found
 
     def facts(self) -> dict[str, str]:
         """An untouched torch has none, for a graph with only its own operators."""
@@ -64,9 +65,8 @@ class Inventory:
         return ours == theirs
 
     def only(self, is_wanted: Callable[[str], object]) -> "Inventory":
-        part = Inventory(places.Places({}, frozenset(), self._filed), {})
+        part = copy.copy(self)
         part.roots = {name: value for name, value in self.roots.items() if is_wanted(name)}
-        part._copies = self._copies
         return part
 
     def readings_of(self, name: str) -> list[Reading]:
@@ -75,7 +75,7 @@ class Inventory:
         return [self._reading(name), *([self._reading(name, declared)] if declared else [])]
 
     def _reading(self, name: str, also_vouched: Collection[str] = ()) -> Reading:
-        return Reading(self._value_of(name), {*vouched_for, *also_vouched}, self._filed)
+        return Reading(self._value_of(name), {*vouched_for, *also_vouched}, self._places)
 
     def _value_of(self, name: str) -> Any:
         """An entry may name an operator that only its own backward has brought into a graph."""
@@ -87,7 +87,7 @@ class Inventory:
                 op = getattr(op, part)
         except AttributeError:
             raise LookupError(name) from None
-        return rules_of(name, custom_ops.overloads(op), self._filed)
+        return rules_of(name, custom_ops.overloads(op), self._places.filed)
 
 
 def rules_of(name: str, ops: list[Any], filed: Mapping[int, Any]) -> Any:
@@ -148,6 +148,6 @@ def _modes() -> Iterator[tuple[str, Any]]:
 
 def _packages_with_a_uuid(value: Any) -> Iterator[str]:
     for item in value if type(value) in (list, tuple) else [value]:
-        if hasattr(type(item), "uuid") and (module := origins.foreign_module(item)):
-            if packages.is_installed(package := module.partition(".")[0]):
-                yield package
+        module = origins.foreign_module(item) if hasattr(type(item), "uuid") else None
+        if module and packages.is_installed(package := module.partition(".")[0]):
+            yield package

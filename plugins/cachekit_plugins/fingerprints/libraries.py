@@ -24,7 +24,7 @@ _SELF_CONTAINED = re.compile(
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
     | logging\.(debug|info|warning|error|exception)
     | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|get[a-z_]+$)).*
-    | triton\.(language\..*|experimental\.gluon\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
+    | triton\.((language|experimental|tools)\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
     | torch\._VariableFunctionsClass\.(?!from_file).*
     | torch\.(Tensor|Size|Sym[A-Z]\w+|sym_\w+|dtype|device|layout|memory_format|[fi]info|Tag)(\..*)?
     | torch\.(DispatchKey\w*|_utils\._(get|set)_obj_state)

@@ -13,9 +13,11 @@ ANNOTATIONS, ORIGINS = "node annotations", "node origins"
 # These follow from the graph and its inputs, or name this process's objects and counters.
 _DERIVED = re.compile(
     r"""
-    val | example_value | tensor_meta | eager_input_vals | grapharg | desc | unbacked_\w+ | arg_kwarg_vals
-    | from_node | seq_nr | (fwd_)?stack_trace | creation_timestamp | mutation_region_id | tensor_dict
-    | ac_graph_id | _dynamo_source | dynamo_\w+ | id | nested_region_config | _checkpoint_context_fn
+    val | example_value | tensor_meta | eager_input_vals | arg_kwarg_vals | fake_(result|mode)
+    | grapharg | desc | unbacked_\w+ | symbol | concrete_value | specialization | tensor_dict
+    | from_node | view_of | cpu_offload_reload_node | buf_meta | tracing_context | _dynamo_source
+    | (grad_fn_)?seq_nr | \w*stack_traces? | creation_timestamp | \w*(region|graph|backend)_id
+    | dynamo_\w+ | nested_region_config | _checkpoint_context_fn | local_map_kwargs
     """,
     re.VERBOSE,
 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cachekit.provisional import pristine
 from cachekit_plugins.fingerprints import custom_ops, libraries
-from cachekit_plugins.fingerprints.live_objects import ATOMS, closure_of
+from cachekit_plugins.fingerprints.live_objects import ATOMS, NATIVE_CALLABLES, closure_of
 
 # These keep records of what has happened in the process, and a compile's result does not depend on
 # them. They change as torch is used, so only foreign code and rebound functions count in them.
@@ -42,6 +42,8 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+_METHODS = (staticmethod, classmethod)
+_CODE = (types.FunctionType, *NATIVE_CALLABLES)
 
 
 class Places(NamedTuple):
@@ -52,18 +54,23 @@ class Places(NamedTuple):
     # An entry under a custom operator or a foreign class is no place. It matters only to a compile
     # that meets its key, and so counts as a part of that. These are by the id of the key.
     filed: dict[int, list[Any]]
+    # A patch mostly calls what it has replaced, as torch would have. These are the places, by its id.
+    replaced: dict[int, str]
 
 
 def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
     values: dict[str, list[Any]] = defaultdict(list)
     filed: dict[int, list[Any]] = defaultdict(list)
-    originals = set()
+    originals, replaced = set(), {}
     for change in pristine.changes(packages):
         name = _name_of(change.path)
         if (owner := _owner_of(change)) is not None:
             filed[id(owner)].append((name, change.value))
         elif _counts(name, change):
             values[name].append("removed" if change.value is pristine.ABSENT else change.value)
+            was = change.was.__func__ if type(change.was) in _METHODS else change.was
+            if type(was) in _CODE:
+                replaced[id(was)] = min(name, replaced.get(id(was), name))
             originals.update([] if change.is_copy else [name])
     for entries in filed.values():
         entries.sort(key=lambda entry: entry[0])
@@ -72,7 +79,7 @@ def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
             held.sort(key=label_of)
     copied = {id(value) for name in originals for value in values[name]}
     copies = (name for name in values.keys() - originals if id(values[name][0]) in copied)
-    return Places(dict(values), frozenset(copies), dict(filed))
+    return Places(dict(values), frozenset(copies), dict(filed), replaced)
 
 
 def label_of(key: Any) -> str:
@@ -119,9 +126,7 @@ def _counts(name: str, change: pristine.Change) -> bool:
         return True
     if _is_dynamos_wrapper(value, was):
         return False
-    is_rebound = len(change.path) == 2 and (
-        callable(was) or type(was) in (staticmethod, classmethod)
-    )
+    is_rebound = len(change.path) == 2 and (callable(was) or type(was) in _METHODS)
     return is_rebound or not _RECORDS.match(name)
 
 

@@ -10,13 +10,14 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 from cachekit import digest
 from cachekit_plugins.fingerprints import instances, libraries, packages, tripwires
 from cachekit_plugins.fingerprints.code import Origin, Walker, fingerprint, members_of
 from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of
+from cachekit_plugins.fingerprints.places import Places
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
@@ -45,7 +46,7 @@ def _is_plain_python(cls: type) -> bool:
 
 def _methods_of(cls: type) -> Iterator[Any]:
     for base in cls.__mro__:
-        for member in vars(base).values():
+        for member in members_of(base).values():
             function = member.__func__ if type(member) in _METHODS else member
             if type(function) is types.FunctionType and not libraries.is_library_function(function):
                 yield function
@@ -54,8 +55,9 @@ def _methods_of(cls: type) -> Iterator[Any]:
 class Reading(Walker):
     """One root of the inventory. What it cannot read matters only once some leaf is entered."""
 
-    def __init__(self, root: object, vouched: Set[str], filed: Mapping[int, Any]) -> None:
-        super().__init__(filed)
+    def __init__(self, root: object, vouched: Set[str], places: Places) -> None:
+        super().__init__(places.filed)
+        self._replaced = places.replaced
         self.vouched = vouched
         self.leaves: dict[int, Any] = {}  # By their numbers.
         self.steps: list[tuple[int, str]] = []  # Each leaf that was entered, and the digest then.
@@ -107,6 +109,8 @@ class Reading(Walker):
             yield "a leaf"
             if self._has_entered:  # What has run may read these without a call.
                 yield from (obj.__name__, vars(obj))
+        elif id(obj) in self._replaced and not libraries.has_user_code(obj):
+            yield f"what torch had at {self._replaced[id(obj)]}"
         elif obj is os.environ or obj is os.getenv:
             self.reads_variables = True
             yield "the variables, as they are seen to be read"

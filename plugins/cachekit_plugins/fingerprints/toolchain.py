@@ -40,7 +40,7 @@ def torch_facts() -> dict[str, str]:
 def cpp_build_facts(left_out: Collection[str] = ()) -> dict[str, str]:
     from torch._inductor import config
 
-    # The compiler is left out, since a reader may have none.
+    # The compiler counts by what it is, and not by where.
     names = {name for name in live_settings(config) if name.startswith(_CPP_CONFIG)}
     names -= {"cpp.cxx", *left_out}
     settings = [f"{name}={getattr(config, name)!r}" for name in sorted(names)]

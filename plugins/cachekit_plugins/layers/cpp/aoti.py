@@ -15,6 +15,7 @@ from typing import Any
 from cachekit import Cache, Files, Key, Layer, Miss, Seams, Stage, provisional
 from cachekit.provisional import describe
 from cachekit_plugins.common import switches
+from cachekit_plugins.fingerprints import builds
 from cachekit_plugins.layers.cpp import aoti_weights
 from cachekit_plugins.layers.cpp.aoti_weights import WeightsObject
 
@@ -28,6 +29,7 @@ class _Build:
 
     key: Key
     stored: Files | None
+    check_patches: Callable[[], None] = lambda: None
     weights: WeightsObject | None = None
     started: float = field(default_factory=time.monotonic)
 
@@ -61,7 +63,8 @@ def _attach_compiler(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             files = {"additional_files": list(kw["additional_files"])}  # torch adds to this list.
             return original(cls, graph, wrapper_code, kernel_code, *args, **kw | files)
 
-        key = None if switches.caches_disabled() else cache.key("aoti", "AOTInductor", identify)
+        source, is_off = wrapper_code + kernel_code, switches.caches_disabled()
+        key = None if is_off else cache.key("aoti", "AOTInductor", identify, source)
         if key is None:
             return compile_library()
         with cache.leases.scope():
@@ -76,7 +79,8 @@ def _attach_compiler(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
                 except Exception as error:  # noqa: BLE001 - the library is built instead
                     lookup.reject(Miss.UNLOADABLE, describe(error))
             provisional.require_warm(cache, key)
-            return _run(_Build(key, None), compile_library)
+            with builds.of_cpp().watching() as check:
+                return _run(_Build(key, None, check), compile_library)
 
     def precompile_header(original: Any, *args: Any, **kwargs: Any) -> Any:
         build = _building.get()
@@ -101,9 +105,12 @@ def _attach_builder(cache: Cache, cpp_builder: ModuleType, seams: Seams) -> None
                 weights.note_the_gap()
             if self._do_link and (held := build.weights) and len(sources.split()) == _OBJECTS:
                 seconds = time.monotonic() - build.started
-                cache.save(
-                    build.key, lambda: aoti_weights.without_weights(target, held.weights()), seconds
-                )
+
+                def snapshot() -> Files:
+                    build.check_patches()
+                    return aoti_weights.without_weights(target, held.weights())
+
+                cache.save(build.key, snapshot, seconds)
         elif self._do_link and build.weights:
             target.parent.mkdir(parents=True, exist_ok=True)
             aoti_weights.write_with_weights(target, build.stored, build.weights.weights())

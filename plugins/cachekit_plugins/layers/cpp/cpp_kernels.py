@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, digest_facts, provisional
+from cachekit import Cache, Files, Key, Layer, Miss, Seams, digest_facts, provisional
 from cachekit_plugins.common import folders, switches
 from cachekit_plugins.common.graph_activity import GraphActivity
+from cachekit_plugins.fingerprints import builds, compilers
+from cachekit_plugins.fingerprints.by_kind import cpp_compiler
 from cachekit_plugins.layers.cpp import build_times, vector_isa
 from cachekit_plugins.layers.cpp.build_queue import BuildQueue
 
 _BINARY, _HEADER_TIME = "kernel.so", "header.seconds"
+Checks = list[Callable[[], None]]
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
 
 
@@ -31,12 +34,28 @@ def _load_binary(cache: Cache, loader: Any, key: Key, files: Files) -> Any:
     return library
 
 
-def _store(cache: Cache, key: Key, library: Any, side_by_side: int) -> None:
+def _load(cache: Cache, loader: Any, keys: list[Key]) -> Any:
+    with cache.lookup("cpp") as lookup:
+        for key in keys:
+            if found := lookup.find(key):
+                try:
+                    return _load_binary(cache, loader, key, found.files)
+                except Exception as error:  # noqa: BLE001 - the kernel is built instead
+                    lookup.reject(Miss.UNLOADABLE, provisional.describe(error))
+    return None
+
+
+def _store(cache: Cache, key: Key, library: Any, side_by_side: int, checks: Checks) -> None:
     path = str(library.__file__ if isinstance(library, ModuleType) else library._name)
     header = {_HEADER_TIME: b"%.2f" % cache.state(build_times.HeaderTime).seconds}
+
+    def snapshot() -> Files:
+        for check in checks:
+            check()
+        return folders.read_files({_BINARY: path}) | header
+
     # Builds that ran at once have each cost the job only a share of their time.
-    seconds = build_times.of(path) / side_by_side
-    cache.save(key, lambda: folders.read_files({_BINARY: path}) | header, seconds)
+    cache.save(key, snapshot, build_times.of(path) / side_by_side)
 
 
 def _build(
@@ -47,19 +66,24 @@ def _build(
     key_still_holds: Callable[[], bool],
 ) -> Callable[[], Any]:
     """Let torch build the kernel, and store it when it is first loaded."""
-    queue = cache.state(BuildQueue)
+    queue, patches = cache.state(BuildQueue), builds.of_cpp()
+    checks: Checks = []
 
     @functools.cache
     def begin() -> tuple[Any, int]:
-        return start(submit_fn), queue.side_by_side if submit_fn else 1
+        with patches.watching() as check:
+            checks.append(check)
+            return start(submit_fn), queue.side_by_side if submit_fn else 1
 
     queue.add(lambda: key_still_holds() and begin())
 
     @functools.cache
     def load_and_store() -> Any:
-        queue.start_all()
-        load, side_by_side = begin()
-        _store(cache, key, library := load(), side_by_side)
+        with patches.watching() as check:
+            queue.start_all()
+            load, side_by_side = begin()
+            library = load()
+        _store(cache, key, library, side_by_side, [*checks, check])
         return library
 
     return load_and_store
@@ -97,14 +121,19 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         if foreign or switches.caches_disabled() or switches.torch_is_freezing():
             return start(submit_fn)
         name = cache.state(GraphActivity).latest_name or cls.__name__
-        key = cache.key("cpp", name, identify, main_code)
+        source = main_code + (optimized_code or "")
+        key = cache.key("cpp", name, identify, source)
         if key is None:
             vector_isa.check_before_building()
             return start(submit_fn)
 
         slot = (codecache.cache_dir(), key.digest)
         if slot not in known:
-            library = cache.load(key, functools.partial(_load_binary, cache, cls, key))
+            keys = [key]
+            if not compilers.is_installed(cpp_compiler()):  # Either plain one's build will do.
+                facts = {**key.facts, compilers.COMPILER: compilers.CLANG}
+                keys.append(cache.make_key("cpp", name, [*identify(), digest_facts(facts)], facts))
+            library = _load(cache, cls, keys)
             if library is None:
                 provisional.require_warm(cache, key)
                 vector_isa.check_before_building()
@@ -116,7 +145,7 @@ def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
                     key,
                     lambda submit: start(submit, remark),
                     submit_fn,
-                    lambda: cache.key("cpp", name, identify, main_code) == key,
+                    lambda: cache.key("cpp", name, identify, source) == key,
                 )
             else:
                 cache.state(BuildQueue).some_hit = True

@@ -10,7 +10,7 @@ from typing import Any
 from cachekit import Cache, Layer, SeamMismatch, Seams
 from cachekit.provisional import pristine
 from cachekit_plugins.common.dynamo_frames import backend_of
-from cachekit_plugins.fingerprints import inventory, tripwires, variables
+from cachekit_plugins.fingerprints import builds, inventory, tripwires, variables
 from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.observation import Observation
 
@@ -25,7 +25,7 @@ _in_compile_fx: ContextVar[Any] = ContextVar("cachekit_compile_fx", default=None
 @contextlib.contextmanager
 def stage() -> Iterator[None]:
     """Wrap a call in which torch compiles."""
-    with pristine.torch_at_work(), contextlib.ExitStack() as at_the_end:
+    with pristine.torch_at_work(), builds.remembered(), contextlib.ExitStack() as at_the_end:
         at_the_end.callback(_stage.reset, _stage.set(at_the_end))
         yield
 

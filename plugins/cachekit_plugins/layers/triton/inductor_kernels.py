@@ -3,13 +3,14 @@
 import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams
+from cachekit import Cache, Files, Key, Layer, Seams, Snapshot
 from cachekit_plugins.common import switches
+from cachekit_plugins.fingerprints import builds
 from cachekit_plugins.layers.tuning import best_configs
 
 # `precompile` reads these from Inductor's config. The rest is written into the kernel's source.
@@ -57,12 +58,16 @@ def _restore(cache: Cache, module: ModuleType, name: str, source_code: str, file
     return kernel
 
 
-def _save(cache: Cache, key: Key, kernel: Any, seconds: float) -> None:
+def _save(cache: Cache, key: Key, kernel: Any, seconds: float, check: Callable[[], None]) -> None:
+    def snapshot() -> Snapshot:
+        check()
+        return cache.serialize(kernel)
+
     if getattr(kernel, "compile_results", None):
-        cache.save(key, lambda: cache.serialize(kernel), seconds)
+        cache.save(key, snapshot, seconds)
 
 
-def _save_when_ready(cache: Cache, key: Key, future: Any) -> None:
+def _save_when_ready(cache: Cache, key: Key, future: Any, check: Callable[[], None]) -> None:
     """torch keeps this very future for the next to ask for the kernel, so we change it in place."""
     finish = future.result_fn
 
@@ -70,7 +75,7 @@ def _save_when_ready(cache: Cache, key: Key, future: Any) -> None:
     def finish_and_save() -> Any:
         kernel = finish()
         _, microseconds = future.future.result()
-        _save(cache, key, kernel, microseconds / 1e6)
+        _save(cache, key, kernel, microseconds / 1e6, check)
         return kernel
 
     future.result_fn = finish_and_save
@@ -109,13 +114,15 @@ def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
         if kernel is not None:
             pending.save(source_code, _finished_future(module, source_code, kernel))
 
+        if key is None or kernel is not None:
+            return original(self, kernel_name, source_code, device_str)
         started = time.monotonic()
-        result = original(self, kernel_name, source_code, device_str)
-        if key and kernel is None:
-            if isinstance(result, module.LambdaFuture):
-                _save_when_ready(cache, key, result)
-            else:
-                _save(cache, key, result, time.monotonic() - started)
+        with builds.of_inductor_kernels().watching() as check:
+            result = original(self, kernel_name, source_code, device_str)
+        if isinstance(result, module.LambdaFuture):
+            _save_when_ready(cache, key, result, check)
+        else:
+            _save(cache, key, result, time.monotonic() - started, check)
         return result
 
     seams.wrap(module.AsyncCompile, "triton", triton)

@@ -5,17 +5,32 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Key, Layer, Seams, provisional
+from cachekit import Cache, Event, Key, Layer, Miss, Seams, digest_facts, provisional
 from cachekit.provisional import local_folder
 from cachekit_plugins.common import folders, scopes, switches
+from cachekit_plugins.fingerprints import builds, kernels
 from cachekit_plugins.fingerprints.toolchain import file_digest
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 # This is False outside our wrapper of Triton's `compile`, where no scope would end a lease.
 _compiling: ContextVar[bool] = ContextVar("cachekit_triton_compile", default=False)
+
+
+@dataclass
+class _Compile:
+    """One call of Triton's `compile`."""
+
+    check_patches: Callable[[], None]
+    unaccounted: str = ""  # This says what the kernel reaches that cannot be accounted for.
+
+
+_current: ContextVar[_Compile | None] = ContextVar("cachekit_triton_kernel", default=None)
 
 
 def serves(manager: Any) -> bool:
@@ -48,6 +63,11 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
     def get_group(original: Any, self: Any, filename: str) -> Any:
         nonlocal last_one_missed
         group = original(self, filename)
+        if (current := _current.get()) and current.unaccounted:
+            if not group:
+                name, reason = filename.removesuffix(".json"), Miss.UNACCOUNTED_CODE.value
+                cache.emit(Event("miss", "triton", "", name, reason, current.unaccounted))
+            return group
         key = key_for(self, filename) if serves(self) else None
         if key is None:
             return group
@@ -66,12 +86,34 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
         return fetched or group
 
     def put_group(original: Any, self: Any, filename: str, group: dict[str, str]) -> Any:
+        miss = vars(self).pop("cachekit_miss", None)
+        try:
+            if current := _current.get():
+                current.check_patches()
+        except Unaccounted as error:
+            # With no list of its files, the next process builds it too, and sees that code run.
+            name, reason = filename.removesuffix(".json"), Miss.UNACCOUNTED_CODE.value
+            cache.emit(Event("skip", "triton", "", name, reason, str(error)))
+            return None
         result = original(self, filename, group)
-        if miss := vars(self).pop("cachekit_miss", None):
+        if miss:
             key, started = miss
             cache.save(key, lambda: folders.read_files(group), time.monotonic() - started)
         return result
 
+    # With these in Triton's own key, its folders on this disk obey them too.
+    def get_cache_key(original: Any, src: Any, *args: Any, **kwargs: Any) -> str:
+        facts = dict(builds.of_triton().facts)
+        try:
+            if reached := kernels.reached_by(src):
+                facts["reached"] = reached
+        except Unaccounted as error:
+            if current := _current.get():
+                current.unaccounted = str(error)
+        key = str(original(src, *args, **kwargs))
+        return f"{key}-{digest_facts(facts)}" if facts else key
+
+    seams.wrap(triton_cache, "get_cache_key", get_cache_key)
     seams.wrap(triton_cache.FileCacheManager, "__init__", init)
     seams.wrap(triton_cache.FileCacheManager, "get_group", get_group)
     seams.wrap(triton_cache.FileCacheManager, "put_group", put_group)
@@ -79,8 +121,13 @@ def _attach(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
 
 def _attach_compiler(cache: Cache, compiler: ModuleType, seams: Seams) -> None:
     def compile_(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with scopes.flagged(cache, _compiling):
-            return original(*args, **kwargs)
+        with builds.remembered(), builds.of_triton().watching() as check:
+            reset = _current.set(_Compile(check))
+            try:
+                with scopes.flagged(cache, _compiling):
+                    return original(*args, **kwargs)
+            finally:
+                _current.reset(reset)
 
     seams.wrap(compiler, "compile", compile_)
 

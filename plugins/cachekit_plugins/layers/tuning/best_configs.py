@@ -10,6 +10,7 @@ from typing import Any
 
 from cachekit import Cache, Files, Key, Layer, Miss, Seams, digest, provisional
 from cachekit_plugins.common import switches
+from cachekit_plugins.layers.tuning import tuning_effects
 
 _FILE = "best_config.json"
 _DEVICE_INDEX = re.compile(r"(DeviceProperties\(type='\w+', index=)\w+")
@@ -162,6 +163,7 @@ def _attach_kernels(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
         if (self.autotune_cache_info or {}).get("autotune_cache_state") != "hit":
             original(self)
 
+    tuning_effects.attach_inductors(heuristics, seams)
     seams.require(heuristics.CachingAutotuner, "_precompile_config")
     seams.wrap(heuristics.CachingAutotuner, "recheck_autotune_cache", recheck_autotune_cache)
     seams.wrap(heuristics.CachingAutotuner, "_dynamic_scale_rblock", dynamic_scale_rblock)

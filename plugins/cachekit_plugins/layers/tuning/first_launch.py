@@ -29,7 +29,7 @@ def _launch_with(kernel: Any, record: dict[str, Any]) -> bool:
 
 
 def _attach(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
-    def tune_once(kernel: Any, tune: Callable[[], None]) -> None:
+    def tune_once(kernel: Any, tune: Callable[[], None], args: Any) -> None:
         """Leaves the kernel with one launcher: that of whichever process tuned it first."""
         if kernel.inductor_meta.get("combo_tuning_groups"):
             tune()  # Its tuning has a further step, which no one lease could span.
@@ -37,6 +37,7 @@ def _attach(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
         key = best_configs.key_for(cache, best_configs.tuning_of(kernel))
         with benchmark_leases.measuring(cache, key, best_configs.decode, Stage.TUNING) as theirs:
             if theirs and _launch_with(kernel, theirs):
+                kernel.reset_to_zero_args(*args)  # Tuning would have ended with this.
                 return
             if key:
                 cache.emit(Event("miss", key.kind, str(key), key.name, Miss.ABSENT.value))
@@ -58,14 +59,14 @@ def _attach(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
             if meta.get("coordinate_descent_tuning") and not meta.get("combo_tuning_groups"):
                 self.launchers = [self.coordinate_descent_tuning(first, *args, **kwargs)]
 
-        tune_once(self, tune)
+        tune_once(self, tune, args)
 
     def descend(original: Any, self: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
         def tune() -> None:
             self.launchers = [original(self, launcher, *args, **kwargs)]
 
         if best_configs.unpublished.get() is None:
-            tune_once(self, tune)
+            tune_once(self, tune, args)
         else:
             tune()
         return self.launchers[0]

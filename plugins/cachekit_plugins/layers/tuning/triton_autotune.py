@@ -17,7 +17,7 @@ from typing import Any
 from cachekit import Cache, Files, Layer, Seams, Stage
 from cachekit_plugins.common import switches
 from cachekit_plugins.handles.triton_objects import jit_function_in
-from cachekit_plugins.layers.tuning import benchmark_leases
+from cachekit_plugins.layers.tuning import benchmark_leases, tuning_effects
 
 _FILE = "timings.json"
 _SWITCH = "cache_results"
@@ -111,9 +111,7 @@ def _attach(cache: Cache, autotuner: ModuleType, seams: Seams) -> None:
         def snapshot() -> Files:
             return {_FILE: json.dumps([self.configs_timings[c] for c in configs]).encode()}
 
-        name, is_shared = self.base_fn.__name__, len(configs) > 1 and _wanted()
-        try:
-            key = cache.key("triton_autotune", name, identify) if is_shared else None
+        def is_known() -> bool:
             if key and cache.load(key, restore):
                 return True
             with benchmark_leases.measuring(cache, key, restore, Stage.TUNING) as is_restored:
@@ -123,6 +121,14 @@ def _attach(cache: Cache, autotuner: ModuleType, seams: Seams) -> None:
                     return bool(original(self, tuning_key, configs, benchmark))
                 benchmark()
                 return False
+
+        name, is_shared = self.base_fn.__name__, len(configs) > 1 and _wanted()
+        try:
+            key = cache.key("triton_autotune", name, identify) if is_shared else None
+            if was_known := is_known():
+                best, keywords = self.cache[tuning_key], self.cachekit_keywords
+                tuning_effects.repeat_tritons(self, configs, best, keywords)
+            return was_known
         finally:
             self.cachekit_keywords = None  # They hold the call's tensors.
 
