@@ -40,12 +40,14 @@ __all__ = [
 class _Watch:
     """The snapshots of this process, and how many calls of torch's are under way."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_late: bool) -> None:
         self.scanner = Scanner()
         self.lock = threading.RLock()
         self.working = self.importing = 0
         self.failure = ""
         self.edited: dict[str, list[Change]] = {}  # These functions have other code or defaults.
+        with self.looking():
+            self.scanner.add_new_modules(is_late=is_late)
 
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
@@ -77,12 +79,12 @@ class _Watch:
                     snapshots = scanner.snapshots.values()
                     for snapshot in snapshots if was_working else ():
                         snapshot.accept(is_import=is_import)
-                    values = (change.value for it in snapshots for change in it.changes())
-                    scanner.foreign = set(map(id, filter(has_user_code, values)))
             finally:
                 self.working += step
                 self.importing += step if is_import else 0
             if is_import and not self.importing:  # Until then, some module is only half made.
+                found = (change for it in scanner.snapshots.values() for change in it.changes())
+                scanner.foreign = {id(change.value) for change in found}
                 scanner.add_new_modules(is_late=False)
 
 
@@ -92,9 +94,7 @@ _watch: _Watch | None = None
 def start_watching(*, is_late: bool) -> Callable[[], None]:
     """Returns the function that stops it. `is_late` if the program has run since `import torch`."""
     global _watch
-    watch = _watch = _Watch()
-    with watch.looking():
-        watch.scanner.add_new_modules(is_late=is_late)
+    _watch = _Watch(is_late=is_late)
     cancel = around_imports(is_scanned, lambda: _handed_over(1, is_import=True))
 
     def stop() -> None:
@@ -129,9 +129,7 @@ def program_at_work() -> contextlib.AbstractContextManager[None]:
 
 
 def changes(packages: tuple[str, ...] = PACKAGES) -> list[Change]:
-    watch = _watch
-    if watch is None:
-        raise CachekitError("torch has not been watched since its import")
+    watch = _watch or _Watch(is_late=True)
     found: list[Change] = []
     with watch.looking():
         watch.refresh(packages)

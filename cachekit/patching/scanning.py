@@ -60,13 +60,13 @@ def is_scanned(module_name: str) -> bool:
 
 
 class Scanner:
-    """Adds modules to snapshots. Each container goes under the first module that is seen with it."""
+    """Adds modules to snapshots. A container goes under the first module that is seen with it."""
 
     def __init__(self) -> None:
         self.snapshots = {package: Snapshot() for package in PACKAGES}
         self.thread_locals: list[tuple[Path, Any]] = []
         self.foreign: set[int] = set()  # These are the ids of values that are known as patches.
-        self._modules: dict[str, Any] = {}
+        self._modules: set[str] = set()
         self._seen = _tables_of_python()
         # These are about the module that is being added.
         self._snapshot = self.snapshots[PACKAGES[0]]
@@ -77,11 +77,11 @@ class Scanner:
     def add_new_modules(self, *, is_late: bool) -> None:
         """A module `is_late` if the program may have changed it since its import."""
         self._is_late = is_late
-        for name, module in list(sys.modules.items()):
-            if name not in self._modules and name.startswith(PACKAGES):
-                self._modules[name] = module
-                if is_scanned(name) and issubclass(type(module), types.ModuleType):
-                    self._add_module(name, module)
+        new = list(itertools.filterfalse(self._modules.__contains__, sys.modules))
+        self._modules.update(new)
+        for name in filter(is_scanned, new):
+            if issubclass(type(module := sys.modules.get(name)), types.ModuleType):
+                self._add_module(name, module)
 
     def _add_module(self, name: str, module: Any) -> None:
         if _is_opaque(type(module)):

@@ -5,6 +5,7 @@ by entry from then on.
 """
 
 import collections
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from cachekit.patching.seams import ABSENT, without_patches
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _TABLES = (dict, list, set, collections.defaultdict, collections.OrderedDict)
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
-_ORDER = "order"
+_ORDER = object()  # This is the token of a change in the order of a list.
 
 # A path starts with the name of a module or a class, and goes on with the keys that lead down.
 Path = tuple[Any, ...]
@@ -46,21 +47,25 @@ class Container(NamedTuple):
     is_of_an_instance: bool = False
 
 
-def _identity(value: Any) -> Any:
-    """It holds no object alive, so that what torch drops from its caches is freed."""
-    kind = type(value)
-    return (kind, repr(value) if kind is float else value) if kind in _PLAIN else id(value)
+def _is_the_same(value: Any, other: Any) -> bool:
+    is_plain = type(value) is type(other) and type(value) in _PLAIN
+    return value is other or (is_plain and repr(value) == repr(other))
+
+
+def _token(key: Any) -> Any:
+    """It stands for a key without running its `__hash__`, or keeping it alive."""
+    return key if type(key) in _PLAIN else (id(key),)
 
 
 def _entries(container: Any) -> dict[Any, tuple[Any, Any]]:
-    """Each key and value, without our own patches, by a token that is safe to hash."""
+    """Each key and value by a token. An item of a list or a set is its own key."""
     if isinstance(container, dict):
-        pairs = [(key, without_patches(value)) for key, value in list(dict.items(container))]
-        return {_identity(key): (key, value) for key, value in pairs if value is not ABSENT}
+        items = list(dict.items(container))
+        return {item[0] if type(item[0]) is str else _token(item[0]): item for item in items}
     entries: dict[Any, tuple[Any, Any]] = {}
     repeats: collections.Counter[Any] = collections.Counter()
-    for value in map(without_patches, list(container)):
-        repeats[token := _identity(value)] += 1
+    for value in list(container):
+        repeats[token := _token(value)] += 1
         entries[token, repeats[token]] = (value, value)
     return entries
 
@@ -71,21 +76,21 @@ class _Tracked:
     def __init__(self, container: Container, first: Any) -> None:
         self.container, self.path, self._is_of_an_instance = container
         self._first = _entries(first)  # These are what imports have put there.
-        self._expected = {token: _identity(value) for token, (_, value) in self._first.items()}
+        # Only the ids are kept of the rest, so that what torch drops from its caches is freed.
+        self._expected = {token: id(value) for token, (_, value) in self._first.items()}
         self._seen: object = None
-        self._differing: list[Any] = []
+        self._differing: dict[Any, Change] = {}
         self._by_the_program: set[Any] = set()
         self._copies: set[Any] = set()
         self._inner: dict[Any, _Tracked] = {}
 
     def suspect(self, key: Any, *, is_copy: bool) -> None:
         """Take an entry that was there from the start for a change."""
-        token = _identity(key) if isinstance(self.container, dict) else (_identity(key), 1)
+        token = _token(key) if isinstance(self.container, dict) else (_token(key), 1)
         self._expected.pop(token, None)
         self._first.pop(token, None)
         self._by_the_program.add(token)
         self._copies.update([token] if is_copy else ())
-        self._seen = None
 
     def refresh(self, *, by_the_program: bool) -> None:
         seen = state_of(self.container, is_of_an_instance=self._is_of_an_instance)
@@ -99,73 +104,69 @@ class _Tracked:
 
     def accept(self, *, is_import: bool) -> None:
         """Take what has changed since the program last ran for the package's own doing."""
-        new = [token for token in self._differing if token not in self._by_the_program]
-        entries = _entries(self.container) if new else {}
-        for token in new:
-            if token == _ORDER:
-                self._expected = {t: self._expected[t] for t in entries if t in self._expected}
-            elif token not in entries:
-                self._expected.pop(token, None)
-                self._first.pop(token, None)
-            elif not has_user_code(entries[token][1]):
-                self._expected[token] = _identity(entries[token][1])
-                self._first.update({token: entries[token]} if is_import else {})
-        if new:
-            self._compare(False)
+        for token in [token for token in self._differing if token not in self._by_the_program]:
+            change = self._differing[token]
+            if token is _ORDER:
+                kept = (it for it in _entries(self.container) if it in self._expected)
+                self._expected = {it: self._expected[it] for it in kept}
+            elif change.value is ABSENT:
+                del self._expected[token], self._first[token]
+            elif has_user_code(change.value):
+                continue
+            else:
+                self._expected[token] = id(change.value)
+                self._first.update({token: (change.path[-1], change.value)} if is_import else {})
+            del self._differing[token]
         for inner in self._inner.values():
             inner.accept(is_import=is_import)
 
     def changes(self) -> Iterator[Change]:
-        entries = _entries(self.container) if self._differing else {}
-        for token in self._differing:
-            is_the_programs = token in self._by_the_program
-            key, was = self._first.get(token, (None, ABSENT))
-            if token == _ORDER:
-                if is_the_programs:
-                    yield Change((*self.path, _ORDER), list(self.container))
-            elif token not in entries:
-                if is_the_programs:
-                    yield Change((*self.path, key), ABSENT, was)
-            elif is_the_programs or has_user_code(entries[token][1]):
-                path = (*self.path, self._step(token, entries))
-                yield Change(path, entries[token][1], was, token in self._copies)
+        for token, change in self._differing.items():
+            if token in self._by_the_program or (
+                token is not _ORDER and has_user_code(change.value)
+            ):
+                yield change
         for inner in self._inner.values():
             yield from inner.changes()
+
+    def _compare(self, by_the_program: bool) -> None:
+        entries, expected, first = _entries(self.container), self._expected, self._first
+        differing, inner = {}, {}
+        for token in [it for it, (_, value) in entries.items() if expected.get(it) != id(value)]:
+            key, value = entries[token][0], without_patches(entries[token][1])
+            was = without_patches(first[token][1]) if token in first else ABSENT
+            known = self._inner.get(token)
+            if known and known.container is value:
+                inner[token] = known
+            elif _is_the_same(value, was) or expected.get(token) == id(value):
+                continue
+            elif type(value) is types.ModuleType and value.__name__ == f"{self.path[0]}.{key}":
+                continue  # Python binds a submodule in its package when the import has ended.
+            elif type(value) in _TABLES and self._may_hold_a_new_table(token, by_the_program):
+                # Its entries count one by one, since the package may add its own to them.
+                inner[token] = _Tracked(Container(value, (*self.path, key)), ())
+            else:
+                path = (*self.path, self._step(token, entries))
+                differing[token] = Change(path, value, was, token in self._copies)
+        for token in expected.keys() - entries:
+            was = without_patches(first[token][1]) if token in first else ABSENT
+            if was is ABSENT:  # To clear what compiles have left is to go back to a new process.
+                del expected[token]
+            else:
+                key = first[token][0] if isinstance(self.container, dict) else ("without", was)
+                differing[token] = Change((*self.path, key), ABSENT, was)
+        if isinstance(self.container, list):
+            kept = [token for token in entries if token in expected]
+            if kept != [token for token in expected if token in entries]:
+                differing[_ORDER] = Change((*self.path, "order"), list(self.container))
+        self._differing, self._inner = differing, inner
 
     def _step(self, token: Any, entries: dict[Any, tuple[Any, Any]]) -> Any:
         if isinstance(self.container, dict):
             return entries[token][0]
-        before = list(entries)[: list(entries).index(token)]
-        is_ordered = isinstance(self.container, list)
-        return Item(sum(other in self._first for other in before) if is_ordered else None)
-
-    def _compare(self, by_the_program: bool) -> None:
-        entries, expected = _entries(self.container), self._expected
-        # To clear what compiles have left behind is to go back to the state of a new process.
-        for token in [token for token in expected.keys() - entries if token not in self._first]:
-            del expected[token]
-        differing = [token for token in expected if token not in entries]
-        inner = {}
-        for token, (key, value) in entries.items():
-            known = self._inner.get(token)
-            if type(value) is types.ModuleType and value.__name__ == f"{self.path[0]}.{key}":
-                continue  # Python binds a submodule in its package when the import has ended.
-            if known and known.container is value:
-                inner[token] = known
-            elif expected.get(token) == _identity(value):
-                continue
-            elif token in self._first and _identity(self._first[token][1]) == _identity(value):
-                expected[token] = _identity(value)
-            elif type(value) in _TABLES and self._may_hold_a_new_table(token, by_the_program):
-                # Its entries count one by one, since the package may add its own to them.
-                inner[token] = _Tracked(Container(value, (*self.path, key)), ())
-                expected.pop(token, None)
-            else:
-                differing.append(token)
-        if isinstance(self.container, list):
-            kept = [token for token in entries if token in expected]
-            differing += [_ORDER] if kept != [t for t in expected if t in entries] else []
-        self._differing, self._inner = differing, inner
+        if isinstance(self.container, set):
+            return Item(None)
+        return Item(sum(it in self._first for it in itertools.takewhile(token.__ne__, entries)))
 
     def _may_hold_a_new_table(self, token: Any, by_the_program: bool) -> bool:
         is_added_to_a_table = len(self.path) > 1 and token not in self._expected

@@ -35,7 +35,6 @@ PATCHES = (
     Patch("hashing", _CODECACHE, "torch's source", "gpt2", _TRACES),
     Patch("gc_tuning", "gc", "imports", "gpt2", _EMPTY),
     Patch("gc_tuning", _FRAMES, "frames", "gpt2", _EMPTY),
-    Patch("inductor_import", "torch._inductor.codegen.common", "", "gpt2", _EMPTY),
     Patch("cpp_header", _CODECACHE, "", "gpt2", _EDITED),
     Patch("graph_breaks", "torch._dynamo.resume_execution", "", "breaks", _TRACES),
     Patch("frame_stack", _FRAMES, "", "gpt2-gpu", _EMPTY),

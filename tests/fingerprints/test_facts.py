@@ -1,3 +1,4 @@
+import shutil
 import types
 
 import pytest
@@ -7,7 +8,7 @@ from torch._dynamo import device_interface
 from torch._subclasses import FakeTensorMode
 
 from cachekit import Refused, plugin_manager
-from cachekit_plugins.fingerprints import custom_ops, host
+from cachekit_plugins.fingerprints import custom_ops, gpu, headers, host
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.layers.graphs.graph_checks import refuse_local_paths
 
@@ -81,23 +82,72 @@ def test_tritons_variables_are_in_a_kernels_key(variable, triton, monkeypatch):
     assert facts("kernel") != before
 
 
-def test_build_settings_are_in_the_cpp_key_and_the_compiler_is_not():
+def test_build_settings_and_flags_are_in_the_cpp_key_and_the_compilers_path_is_not():
     before = facts("cpp")
-    with torch._inductor.config.patch({"cpp.cxx": ("clang++",)}):
+    with torch._inductor.config.patch({"cpp.cxx": (shutil.which("g++"),)}):
         assert facts("cpp") == before
+    with torch._inductor.config.patch({"cpp.cxx": ("g++ -ffast-math",)}):
+        assert facts("cpp") != before
     with torch._inductor.config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
         assert facts("cpp") != before
 
 
-def test_a_tensor_subclass_counts_by_its_code():
-    def with_rule(scale):
+def test_a_tensor_subclass_counts_by_its_data_in_the_key():
+    def with_scale(number):
         class Scaled(torch.Tensor):
-            def rule(self):
-                return scale
+            scale = number
 
         return facts("aot", graph_on(torch.ones(2).as_subclass(Scaled)))
 
-    assert with_rule(1) == with_rule(1) != with_rule(2)
+    assert with_scale(1) == with_scale(1) != with_scale(2)
+
+
+@pytest.mark.parametrize(
+    ("config", "setting", "value", "counts"),
+    [
+        (torch._dynamo.config, "fake_tensor_disable_inference_mode", False, True),
+        (torch._dynamo.config, "do_not_emit_runtime_asserts", True, True),
+        (torch._functorch.config, "custom_op_default_layout_constraint", "flexible_layout", True),
+        (torch._inductor.config, "_fuse_ddp_communication_passes", [], True),
+        (torch._dynamo.config, "recompile_limit", 99, False),
+        (torch._inductor.config, "trace.debug_dir", "elsewhere", False),
+    ],
+)
+def test_a_setting_counts_unless_it_is_harmless(config, setting, value, counts):
+    before = facts("fx", graph_on(torch.ones(2)))
+    with config.patch({setting: value}):
+        assert (facts("fx", graph_on(torch.ones(2))) != before) is counts
+
+
+def test_a_gpus_libraries_count_for_gpu_graphs_alone(monkeypatch):
+    with FakeTensorMode():
+        graphs = [graph_on(torch.empty(2, device=device)) for device in ("cuda", "cpu")]
+    found = [[facts("aot", graph) for graph in graphs]]
+    monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    found.append([facts("aot", graph) for graph in graphs])
+    monkeypatch.setattr(gpu, "_cudnn_version", lambda: "90100")
+    found.append([facts("aot", graph) for graph in graphs])
+    assert [len({str(pair[side]) for pair in found}) for side in (0, 1)] == [3, 1]
+
+
+def test_a_graph_on_an_unknown_accelerator_is_refused():
+    with pytest.raises(Refused, match="runs on mps, an accelerator"):
+        gpu.require_known({"cpu", "mps"})
+
+
+def test_an_edited_header_of_torch_counts_for_the_code_that_includes_it(tmp_path, monkeypatch):
+    (tmp_path / "include" / "vec").mkdir(parents=True)
+    (tmp_path / "include" / "vec" / "all.h").write_text('#include "sin.h"\n#include <cmath>')
+    monkeypatch.setattr(torch, "__path__", [str(tmp_path)])
+
+    def with_header(text):
+        (tmp_path / "include" / "vec" / "sin.h").write_text(text)
+        headers._read.cache_clear(), headers._closure.cache_clear()
+        return [headers.included_by(f"#include <{name}>") for name in ("vec/all.h", "cmath")]
+
+    before, after = with_header("sin"), with_header("cos")
+    assert before[0] != after[0] and before[1] == after[1]
+    headers._read.cache_clear(), headers._closure.cache_clear()
 
 
 def test_a_native_op_counts_by_its_library():

@@ -80,7 +80,8 @@ def play(tag, source):
     }
     with torch.compiler.set_stance("force_eager"):
         findings["eager"] = plain(module.run(getattr(module, "expected", module.f)))
-    runtime._process.layers._seams["traces"].undo()  # It reports traces that are unfinished.
+    if layers := runtime._process.layers:
+        layers._seams["traces"].undo()  # It reports traces that are unfinished.
     stats = cachekit.stats()
     kinds = {kind: stats["kinds"].get(kind, {}) for kind in ("trace", "aot", "fx")}
     return {**findings, **kinds, "faults": stats["faults"]}

@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cachekit.provisional import describe, pristine, without_patches
@@ -50,7 +50,7 @@ _GPU_QUESTIONS = tuple(
 )
 _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
-_MISSING = "(not defined)"
+MISSING = "(not defined)"
 
 
 class Origin(NamedTuple):
@@ -154,7 +154,16 @@ class Walker:
         closure = closure_of(function)
         for reference in references.references(code):
             self.origin = self.origin._replace(line=reference.line)
-            yield _resolve(function, closure, reference)
+            yield _resolve(function, closure, reference, self.attribute)
+
+    def attribute(self, module: Any, name: str) -> Any:
+        if not issubclass(type(module), types.ModuleType) or libraries.is_library(module.__name__):
+            return getattr(module, name, MISSING)
+        members = vars(module)
+        is_computed = name not in members and "__getattr__" in members
+        if is_computed or type(module) is not types.ModuleType:
+            raise Unaccounted(f"{module.__name__}.{name}, which is computed when it is read")
+        return members.get(name, MISSING)
 
     def mention(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self.names):
@@ -237,7 +246,12 @@ def _order_of(name: str) -> str:
     return f"the order of {name}"
 
 
-def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: Reference) -> Any:
+def _resolve(
+    function: types.FunctionType,
+    closure: dict[str, Any],
+    reference: Reference,
+    attribute: Callable[[Any, str], Any],
+) -> Any:
     """The object that a dotted name stands for. Only modules are looked into by name."""
     root, attributes = reference.root, list(reference.attributes)
     value: Any
@@ -246,19 +260,19 @@ def _resolve(function: types.FunctionType, closure: dict[str, Any], reference: R
             members = root.members or ()
             value = importlib.__import__(root.module, function.__globals__, {}, members, root.level)
         except ImportError:
-            return _MISSING
+            return MISSING
     elif reference.is_global:
-        value = function.__globals__.get(root, vars(builtins).get(root, _MISSING))
+        value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
     else:
-        value = closure.get(root, _MISSING)
+        value = closure.get(root, MISSING)
     while attributes and _is_a_namespace(value):
-        value = _attribute(value, attributes.pop(0))
+        value = attribute(value, attributes.pop(0))
     if reference.is_called_bare and not attributes and libraries.is_getter(value):
         return ["the answer", value.__name__, _answer(value)]
     if issubclass(type(value), types.ModuleType) and reference.only_presence:
         return "a module"
     if issubclass(type(value), types.ModuleType) and reference.probed:
-        return _attribute(value, reference.probed) is not _MISSING
+        return attribute(value, reference.probed) is not MISSING
     if value is importlib.util.find_spec and reference.literal and "." not in reference.literal:
         return ["installed", importlib.util.find_spec(reference.literal) is not None]
     is_variable = value is os.getenv or (value is os.environ and attributes in ([], ["get"]))
@@ -278,15 +292,6 @@ def _answer(getter: Any) -> Any:
         return getter()
     except Exception as error:  # noqa: BLE001 - that is its answer, as for a GPU that is not there
         return type(error).__name__
-
-
-def _attribute(module: Any, name: str) -> Any:
-    if not issubclass(type(module), types.ModuleType) or libraries.is_library(module.__name__):
-        return getattr(module, name, _MISSING)
-    members = vars(module)
-    if type(module) is not types.ModuleType or (name not in members and "__getattr__" in members):
-        raise Unaccounted(f"{module.__name__}.{name}, which is computed when it is read")
-    return members.get(name, _MISSING)
 
 
 def _library_parts(name: str) -> Iterator[Any]:

@@ -30,12 +30,23 @@ def require_known(device_types: Set[str]) -> None:
 
 def library_facts() -> dict[str, str]:
     """What decides, beside the card, which operator an attention or a convolution becomes."""
-    try:
-        # This is the library that is loaded, which need not be the one that torch was built with.
-        version = str(sys.modules["torch"].backends.cudnn.version())
-    except RuntimeError:
-        version = "does not fit torch"
-    return {"cudnn": version, **set_variables(_ROCM_VARIABLES)}
+    return {"cudnn": _cudnn_version(), **set_variables(_ROCM_VARIABLES)}
+
+
+def _cudnn_version() -> str:
+    """This is the library that is loaded, which need not be the one that torch was built with."""
+    cudnn = getattr(sys.modules["torch"]._C, "_cudnn", None)
+    return str(cudnn and cudnn.getVersionInt())
+
+
+def link_facts() -> dict[str, str]:
+    """How the current GPU is connected to the others of this machine."""
+    torch = sys.modules["torch"]
+    current, others = torch.cuda.current_device(), range(torch.cuda.device_count())
+    peers = sum(torch.cuda.can_device_access_peer(current, it) for it in others if it != current)
+    symmetric = torch._C._distributed_c10d._SymmetricMemory
+    has_switch = symmetric.has_multicast_support(torch._C._autograd.DeviceType.CUDA, current)
+    return {"links": f"{peers} peers of {len(others) - 1}, multicast {has_switch}"}
 
 
 def _properties() -> list[Any]:

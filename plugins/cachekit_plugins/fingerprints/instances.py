@@ -95,7 +95,7 @@ _NATIVE_STATE: dict[type, Callable[[Any], Iterable[Any]]] = {
 
 
 def without_order(value: Any) -> Any:
-    """A set of plain or named values in a form that is the same in every process. Else `value` itself."""
+    """A set of plain or named values as a list that every process agrees on. Else `value`."""
     if type(value) not in (set, frozenset):
         return value
     is_plain = all(type(item) in ATOMS or _is_whole_in_its_repr(item) for item in value)

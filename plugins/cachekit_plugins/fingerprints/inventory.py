@@ -11,12 +11,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from cachekit import digest_facts
 from cachekit.provisional import op_registrations, origins, pristine
 from cachekit_plugins.fingerprints import custom_ops, libraries, packages, places, torch_settings
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 
 OP, LOWERING = "op ", "lowering of the op "
+_MOST_NAMED = 200
 OPAQUE = "not accounted for, if it runs"
 
 _arguments: ContextVar[Mapping[str, Any] | None] = ContextVar("cachekit_arguments", default=None)
@@ -33,11 +35,17 @@ class Inventory:
         self._copies = {f"patched {name}" for name in found.copies}
         self._patched = patched.keys() - self._copies
         self._places = found
+        self._in_the_key: frozenset[str] = frozenset()
 
     def facts(self) -> dict[str, str]:
         """An untouched torch has none, for a graph with only its own operators."""
-        names = (name for name in self.roots if name not in self._copies)
-        return {name: self._reading(name).surface[:16] for name in names}
+        names = sorted(self.roots.keys() - self._copies)
+        found = {name: self._reading(name).surface[:16] for name in names}
+        # An entry's header has room for only so many.
+        rest = {
+            name: found.pop(name) for name in sorted(self._patched & found.keys())[_MOST_NAMED:]
+        }
+        return found | ({"other patches": digest_facts(rest)} if rest else {})
 
     def in_full(self) -> dict[str, str]:
         """Like `facts`, with all the code, for a key that has no room for conditions."""
@@ -55,6 +63,11 @@ class Inventory:
 
     def with_roots(self, roots: Mapping[str, Any]) -> "Inventory":
         self.roots.update(roots)
+        return self
+
+    def trusting(self, package: str) -> "Inventory":
+        """Take a package's code for known, where the key has its source."""
+        self._in_the_key = frozenset([package])
         return self
 
     def has_the_patches_of(self, other: "Inventory") -> bool:
@@ -75,7 +88,8 @@ class Inventory:
         return [self._reading(name), *([self._reading(name, declared)] if declared else [])]
 
     def _reading(self, name: str, also_vouched: Collection[str] = ()) -> Reading:
-        return Reading(self._value_of(name), {*vouched_for, *also_vouched}, self._places)
+        vouched = {*vouched_for, *also_vouched, *self._in_the_key}
+        return Reading(self._value_of(name), vouched, self._places, self._in_the_key)
 
     def _value_of(self, name: str) -> Any:
         """An entry may name an operator that only its own backward has brought into a graph."""

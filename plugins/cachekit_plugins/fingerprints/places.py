@@ -5,6 +5,7 @@ import types
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from cachekit import digest
 from cachekit.provisional import pristine
 from cachekit_plugins.fingerprints import custom_ops, libraries
 from cachekit_plugins.fingerprints.live_objects import ATOMS, NATIVE_CALLABLES, closure_of
@@ -16,32 +17,42 @@ _RECORDS = re.compile(
     torch\.(_dynamo|_logging|_ops|ops|_library|_guards|_utils|_C\._distributed\w*|jit|random)\b
     | torch\.(accelerator|cuda|mps|mtia|xpu|storage|compiler\._cache|nn\.parallel)\b
     | torch\.distributed(?!\.tensor\.DTensor\b)
-    | torch\.autograd\.(profiler|graph)\b | torch\._export\b | torch\.export\b
+    | torch\.(autograd\.(profiler|graph)|_export|export|_subclasses\.(fake_\w+|meta_utils))\b
     | torch\.utils\.(hooks|_python_dispatch|_device|_traceback|checkpoint|flop_counter|_stats)\b
     | torch\.fx\.(traceback|graph_module|_lazy_graph_module|_compatibility|_symbolic_trace)\b
-    | torch\._subclasses\.(fake_tensor|meta_utils)\b
-    | torch\._higher_order_ops\.\w+\.\w*side_table\b | torch\._functorch\._aot_autograd\.logging_utils
-    | torch\._inductor\.(async_compile|autotune_process|compile_worker|cudagraph_\w+|debug|metrics)\b
-    | torch\._inductor\.(codecache\.(PyCodeCache|\w+\.cache)|triton_bundler|runtime\.autotune_cache)\b
-    | torch\._inductor\.(utils\._registered_caches|select_algorithm\.extern_kernels)\b
-    | torch\._inductor\.codegen\.common\.(device_codegens|device_op_overrides_dict)\b
-    | torch\._inductor\.codegen\.common\.custom_backend_(passes|codegen_configs)\b
+    | torch\.(_higher_order_ops\.\w+\.\w*side_table|_functorch\._aot_autograd\.logging_utils)\b
+    | torch\.(_custom_class_base|_decomp\.decompositions_for_rng|_functorch\.predispatch|nested)\b
+    | torch\.fx\.experimental\.proxy_tensor\._FAKE_TENSOR_ID | [\w.]*(?i:_cache|_counter|_shown)\b
+    | torch\._inductor\.(
+        async_compile | autotune_process | compile_worker | cudagraph_\w+ | debug | metrics
+        | codecache\.(PyCodeCache|\w+\.cache) | triton_bundler | runtime\.autotune_cache
+        | utils\._registered_caches | select_algorithm\.extern_kernels
+        | codegen\.common\.(device_codegens|device_op_overrides_dict|custom_backend_\w+)
+    )\b
     | triton\.(knobs|runtime\.(driver|jit\._triton_jit_function_registry)|backends\.\w+\.driver)\b
     """,
     re.VERBOSE,
 )
+# torch adds its patterns when it first needs them, which need not be in a compile.
+_FILLED_LAZILY = re.compile(
+    r"torch\._inductor\.(fx_passes|pattern_matcher)\.[^\[]*(\[\w+\]\.)?\w*patterns\w*\["
+)
 # Nothing that a compile gives depends on these, whatever they hold.
 _HARMLESS = re.compile(
     r"""
-    torch\.utils\._pytree\.SERIALIZED_TYPE_TO_PYTHON_TYPE  # Its entries are filed under classes too.
-    | torch\.(compile|load|save|Tensor\.(backward|__repr__|__deepcopy__))$  # They run outside it.
+    # What this lists is filed under its classes as well.
+    torch\.utils\._pytree\.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    # These run before a compile or after it, and frameworks wrap them freely.
+    | torch\.(compile|load|save|Tensor\.(backward|__repr__|__deepcopy__))$
     | torch\.cuda\.(_queued_calls|_lazy_seed_tracker|memory\.\w*allocator)
-    | triton\.(runtime\._allocation|knobs\.\w+\.(launch_|kernel_(un)?load_)\w+_hook)  # At launch.
-    | [\w.]*\.(__\w*[^\W_]|\w*_\d+_c\d+|\w+_\d+_[0-9a-f_]{36})$  # Dynamo adds these as it traces.
+    | triton\.(runtime\._allocation|knobs\.\w+\.(launch_|kernel_(un)?load_)\w+_hook)
+    # Dynamo adds these to the modules and classes that it traces, and Python the rest.
+    | [\w.]*\.(__\w*[^\W_]|\w*_\d+_c\d+|\w+_\d+_[0-9a-f_]{36})$
     | .*\.__(slotnames|warningregistry|annotations|annotations_cache|doc)__$
     """,
     re.VERBOSE,
 )
+_LONGEST_KEY = 80
 _METHODS = (staticmethod, classmethod)
 _CODE = (types.FunctionType, *NATIVE_CALLABLES)
 
@@ -54,7 +65,7 @@ class Places(NamedTuple):
     # An entry under a custom operator or a foreign class is no place. It matters only to a compile
     # that meets its key, and so counts as a part of that. These are by the id of the key.
     filed: dict[int, list[Any]]
-    # A patch mostly calls what it has replaced, as torch would have. These are the places, by its id.
+    # A patch mostly calls what it has replaced, as torch would have. This has the place, by its id.
     replaced: dict[int, str]
 
 
@@ -63,10 +74,11 @@ def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
     filed: dict[int, list[Any]] = defaultdict(list)
     originals, replaced = set(), {}
     for change in pristine.changes(packages):
-        name = _name_of(change.path)
         if (owner := _owner_of(change)) is not None:
-            filed[id(owner)].append((name, change.value))
-        elif _counts(name, change):
+            filed[id(owner)].append((_name_of(change.path), change.value))
+        elif not custom_ops.is_about_a_custom_operator(change.path) and _counts(
+            name := _name_of(change.path), change
+        ):
             values[name].append("removed" if change.value is pristine.ABSENT else change.value)
             was = change.was.__func__ if type(change.was) in _METHODS else change.was
             if type(was) in _CODE:
@@ -85,7 +97,8 @@ def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
 def label_of(key: Any) -> str:
     kind = type(key)
     if kind in ATOMS or custom_ops.is_operator(key) or kind.__module__.startswith("torch._C"):
-        return str(key)
+        text = str(key)
+        return text if len(text) <= _LONGEST_KEY else f"{text[:_LONGEST_KEY]} {digest(text)[:8]}"
     if kind is pristine.Item:
         return "in the set" if key.position is None else f"added at {key.position}"
     if issubclass(kind, tuple):
@@ -98,7 +111,8 @@ def label_of(key: Any) -> str:
 
 def _name_of(path: tuple[Any, ...]) -> str:
     owner, name, *keys = path
-    start = pristine.home_of(owner, name) if keys else f"{owner}.{label_of(name)}"
+    is_a_table = keys and not owner.startswith("torch.ops")
+    start = pristine.home_of(owner, name) if is_a_table else f"{owner}.{label_of(name)}"
     is_a_word = (type(key) is str and key.isidentifier() for key in keys)
     return start + "".join(
         f".{key}" if is_word else f"[{label_of(key)}]"
@@ -120,11 +134,11 @@ def _owner_of(change: pristine.Change) -> Any:
 
 def _counts(name: str, change: pristine.Change) -> bool:
     value, was = change.value, change.was
-    if _HARMLESS.match(name) or custom_ops.is_about_a_custom_operator(change.path):
+    if _HARMLESS.match(name):
         return False
     if libraries.has_user_code(value):
         return True
-    if _is_dynamos_wrapper(value, was):
+    if _is_dynamos_wrapper(value, was) or (was is pristine.ABSENT and _FILLED_LAZILY.match(name)):
         return False
     is_rebound = len(change.path) == 2 and (callable(was) or type(was) in _METHODS)
     return is_rebound or not _RECORDS.match(name)

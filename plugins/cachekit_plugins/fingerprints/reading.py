@@ -55,7 +55,10 @@ def _methods_of(cls: type) -> Iterator[Any]:
 class Reading(Walker):
     """One root of the inventory. What it cannot read matters only once some leaf is entered."""
 
-    def __init__(self, root: object, vouched: Set[str], places: Places) -> None:
+    def __init__(
+        self, root: object, vouched: Set[str], places: Places, in_the_key: Set[str]
+    ) -> None:
+        """Of the `vouched` packages, those `in_the_key` need not have their files read."""
         super().__init__(places.filed)
         self._replaced = places.replaced
         self.vouched = vouched
@@ -64,6 +67,7 @@ class Reading(Walker):
         self.packages: set[str] = set()  # These have had a function entered.
         self.reads_variables = False
         self._counted_packages: set[str] = set()
+        self._in_the_key = in_the_key
         self._obstacle = ""
         self._has_entered = False
         self.walk([root])
@@ -91,7 +95,8 @@ class Reading(Walker):
         """It raises if what ran cannot be accounted for."""
         if self._obstacle:
             raise Unaccounted(self._obstacle)
-        return digest(super().digest(), *map(packages.digest_of, sorted(self._counted_packages)))
+        counted = sorted(self._counted_packages - self._in_the_key)
+        return digest(super().digest(), *map(packages.digest_of, counted))
 
     def give_up(self, cause: str) -> None:
         package = self.origin.package
@@ -148,7 +153,7 @@ class Reading(Walker):
                 raise Unaccounted("a node's stack trace")
 
     def _vouched_parts(self, obj: Any, module: str) -> Iterator[Any]:
-        """The package's files stand for its code and its globals. What it was given still counts."""
+        """The package's files stand for its code and globals. What it was given still counts."""
         self.origin, kind = Origin(module), type(obj)
         self._counted_packages.add(self.origin.package)
         yield module

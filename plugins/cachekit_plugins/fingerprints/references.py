@@ -2,12 +2,19 @@
 
 import dis
 import functools
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+# From Python 3.11 on, the lowest bit of the argument of `LOAD_GLOBAL` is a flag.
+_SHIFT_OF_A_GLOBAL = {
+    dis.opmap[name]: int(name == "LOAD_GLOBAL" and sys.version_info >= (3, 11))
+    for name in _GLOBALS
+    if name in dis.opmap
+}
 _NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
 _UNORDERED = ("add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -45,8 +52,14 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
     """Return the globals that the code and its nested code load, except names that start `__`."""
-    steps = (step for nested in nested_code(code) for step in dis.get_instructions(nested))
-    loaded = {step.argval for step in steps if step.opname in _GLOBALS}
+    # `dis` would make an object of each instruction, at ten times the cost.
+    loaded = set()
+    for nested in nested_code(code):
+        extended, raw = 0, nested.co_code
+        for opcode, byte in zip(raw[::2], raw[1::2], strict=True):
+            if (shift := _SHIFT_OF_A_GLOBAL.get(opcode)) is not None:
+                loaded.add(nested.co_names[(extended | byte) >> shift])
+            extended = (extended | byte) << 8 if opcode == dis.EXTENDED_ARG else 0
     return tuple(sorted(name for name in loaded if not name.startswith("__")))
 
 

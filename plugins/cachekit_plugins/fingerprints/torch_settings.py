@@ -33,13 +33,13 @@ _HARMLESS = {
         enable_(remote_)?autograd_cache | strict_autograd_cache | debug_partitioner
         | \w*memory_budget_pareto\w* | torch_compile_graph_format
     """,
-    # The rest of these steer only Dynamo's tracing, whose graph is in the key.
+    # The rest of these steer only Dynamo's guards and what it traces, and its graph is in the key.
     "dynamo": r"""
         log_\w+ | verbose | \w*profiler? | base_dir | debug_dir_root | repro_\w+ | record_\w+
         | pt2_compile_id_prefix | run_gc_after_compile | suppress_errors | error_on_\w+ | disable
         | \w*(recompile|cache_size|cache)_limit\w* | automatic_dynamic_\w+ | \w*guard(s|_\w+|s_\w+)?
-        | \w*logg(ing|er)_\w+ | \w*traceable_tensor_subclasses | skipfiles_\w+ | allowed_functions_\w+
-        | _autograd_backward_strict_mode\w+ | dont_skip_tracing | nested_graph_breaks
+        | \w*logg(ing|er)_\w+ | \w*traceable_tensor_subclasses | skipfiles_\w+ | dont_skip_tracing
+        | allowed_functions_\w+ | _autograd_backward_strict_mode\w+ | nested_graph_breaks
     """,
     "compiler": r"job_id | pgo_\w+ | force_disable_caches | force_cudagraph_gc",
 }
@@ -85,14 +85,6 @@ def _text(value: Any) -> str:
     return repr(sorted(value, key=repr) if type(value) in (set, frozenset) else value)
 
 
-def _settings(kind: str) -> Iterator[tuple[str, str, Any]]:
-    for module_name, section in _MODULES.items():
-        names, config = _counted(module_name), sys.modules[module_name]
-        for name in names:
-            if kind != "fx" or not _SPENT_BEFORE_FX.fullmatch(f"{section} {name}"):
-                yield section, name, getattr(config, name)
-
-
 def facts(kind: str) -> dict[str, str]:
     """The plain values that torch's key for a graph of this kind leaves out."""
     found = {}
@@ -111,22 +103,34 @@ def facts(kind: str) -> dict[str, str]:
     return found | _variables()
 
 
+def _names(module_name: str, kind: str) -> list[str]:
+    section = _MODULES[module_name]
+    is_spent = _SPENT_BEFORE_FX.fullmatch if kind == "fx" else lambda _: False
+    return [name for name in _counted(module_name) if not is_spent(f"{section} {name}")]
+
+
 @functools.cache
 def _left_out_by_torch(module_name: str, kind: str) -> list[str]:
-    section, names, config = _MODULES[module_name], _counted(module_name), sys.modules[module_name]
-    if section in _KEYED_BY_TORCH[kind]:
-        lists = ("_save_config_ignore", "_cache_config_ignore_prefix")
-        ignored = tuple(name for it in lists for name in getattr(config, it, ()))
-        names = [name for name in names if name.startswith(ignored)]
-    is_fx = kind == "fx"
-    return [n for n in names if not (is_fx and _SPENT_BEFORE_FX.fullmatch(f"{section} {n}"))]
+    names, config = _names(module_name, kind), sys.modules[module_name]
+    if _MODULES[module_name] not in _KEYED_BY_TORCH[kind]:
+        return names
+    lists = ("_save_config_ignore", "_cache_config_ignore_prefix")
+    ignored = tuple(name for it in lists for name in getattr(config, it, ()))
+    return [name for name in names if name.startswith(ignored)]
+
+
+@functools.cache
+def _may_hold_code(module_name: str, kind: str) -> list[str]:
+    names, declared = _names(module_name, kind), sys.modules[module_name]._config
+    return [name for name in names if not isinstance(declared[name].default, int | float)]
 
 
 def code(kind: str) -> Iterator[tuple[str, Any]]:
     """The settings that hold more than plain values, such as passes and solvers."""
-    for section, name, value in _settings(kind):
-        if type(value) not in ATOMS and not _is_plain(value):
-            yield f"{section} {name}", value
+    for module_name, section in _MODULES.items():
+        for name in _may_hold_code(module_name, kind):
+            if not _is_plain(value := getattr(sys.modules[module_name], name)):
+                yield f"{section} {name}", value
 
 
 def _variables() -> dict[str, str]:

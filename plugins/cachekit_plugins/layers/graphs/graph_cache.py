@@ -134,8 +134,10 @@ def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
     def iterate_over_candidates(original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         load = graph_loading.current.get()
         candidates = original(*args, **kwargs)
-        if load is None or graph_checks.guards_are_skipped():
+        if load is None:
             return candidates  # type: ignore[no-any-return]
+        if graph_checks.guards_are_skipped():
+            return (it for it in candidates if not graph_conditions.other_code(it[0]))
         return (
             candidate
             for candidate in candidates

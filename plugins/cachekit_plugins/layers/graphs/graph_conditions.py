@@ -149,6 +149,10 @@ def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
     is_backward = getattr(artifact, "fx_kwargs", {}).get("is_backward")
     if is_backward and conditions.get("donated", []) != donation.donated_inputs():
         return "other saved tensors were donated to it"
-    if CODE in conditions and (here := _inventory.get()):
-        return observation.first_unmet(conditions[CODE], here())
-    return None
+    return other_code(artifact)
+
+
+def other_code(artifact: Any) -> str | None:
+    """Why the foreign code in this process might not compile the graph as it was compiled."""
+    conditions, here = of(artifact).get(CODE), _inventory.get()
+    return observation.first_unmet(conditions, here()) if conditions and here else None

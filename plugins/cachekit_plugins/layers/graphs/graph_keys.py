@@ -38,6 +38,7 @@ class GraphRecord:
     inventory: Callable[[], Inventory] | None = None
     observation: Observation | None = None
     count_miss: Callable[[], None] | None = None  # This is set while it may yet be a bypass.
+    is_bypassed: bool = False  # Its lookup has been counted as a bypass.
     unshared: str = ""  # This says why the finished graph cannot be shared.
     is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
     # Hits inside its compile, and a header, make the time measured here unlike a cold compile's.
@@ -53,9 +54,9 @@ _pending_record: ContextVar[GraphRecord | None] = ContextVar("cachekit_graph", d
 _details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
     "cachekit_key_details", default=None
 )
-
-
-_compile_token: ContextVar[str] = ContextVar("cachekit_compile_token", default="")
+_one_compile: ContextVar[tuple[str, list[GraphRecord]] | None] = ContextVar(
+    "cachekit_one_compile", default=None
+)
 
 
 class _Records(dict[str, GraphRecord]):
@@ -63,13 +64,16 @@ class _Records(dict[str, GraphRecord]):
 
 
 @contextlib.contextmanager
-def as_one_compile() -> Iterator[None]:
-    """Let like graphs without facts have one key in this block, where no user's code changes."""
-    reset = _compile_token.set(uuid.uuid4().hex)
+def as_one_compile() -> Iterator[list[GraphRecord]]:
+    """Let like graphs without facts have one key in this block, where no user's code changes.
+
+    It yields the records of the keys that are made in it.
+    """
+    reset = _one_compile.set(block := (uuid.uuid4().hex, list[GraphRecord]()))
     try:
-        yield
+        yield block[1]
     finally:
-        _compile_token.reset(reset)
+        _one_compile.reset(reset)
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -143,7 +147,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
         record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
         # Without facts, the key is made unique, so that torch can still save and load the graph.
-        unique = _compile_token.get() or uuid.uuid4().hex
+        unique, records = _one_compile.get() or (uuid.uuid4().hex, [])
+        records.append(record)
         self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
         _drop_what_only_locates(self)
         if earlier := _details.get():  # Its key was made, and never looked up.

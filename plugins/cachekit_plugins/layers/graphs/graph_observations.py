@@ -20,7 +20,9 @@ def begin(cache: Cache, kind: str, record: GraphRecord, lookup: Lookup) -> None:
         return
     record.observation = observation = Observation(record.inventory())
     # If the compile runs what cannot be accounted for, no entry could have served it.
-    if not observation.is_empty and not cache.settings.require_warm:
+    if lookup.reason in provisional.BYPASSES:
+        record.is_bypassed = True
+    elif not observation.is_empty and not cache.settings.require_warm:
         record.count_miss = provisional.defer_miss(lookup)
     foreign_code.observe(observation, then=functools.partial(_count, cache, kind, record))
 
@@ -40,6 +42,8 @@ def _count(cache: Cache, kind: str, record: GraphRecord) -> Conditions:
     count_miss, record.count_miss = record.count_miss, None
     if (why := conditions.get(UNACCOUNTED)) and not record.unaccounted:
         record.unaccounted, reason = why, Miss.UNACCOUNTED_CODE.value
+        if record.is_bypassed:
+            return conditions
         cache.emit(Event("miss", kind, "", record.name, reason, why))
         with cache.suppress_errors(kind, "record a miss"):
             provisional.record_miss(cache, record.name, reason, why)

@@ -1,7 +1,13 @@
-"""Keeps the garbage collector out of a warm start, where it takes long and frees little."""
+"""Replaces the many collections of a start, which free little, by as few as free the same.
+
+A program may count on those collections without knowing it, as when it has dropped a model that is
+in a reference cycle. So what is put off here is made up for by one full collection.
+"""
 
 import contextlib
 import gc
+import resource
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,29 +16,32 @@ from cachekit import Cache, Layer, Seams, provisional
 from cachekit_plugins.common.dynamo_frames import backend_of, is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
 
-# Python 3.12 starts with a few hundred frozen objects. A user's `gc.freeze()` leaves far more.
-_FROZEN_BY_PYTHON = 10_000
-_RAISED_THRESHOLD = 100_000  # This many new objects between collections are about 15 MB.
+# This many new objects are about 15 MB. Python makes a full collection about once in so many.
+_RAISED_THRESHOLD = 100_000
+_LARGE_PROCESS_KB = 2_000_000
+
+
+def _is_collecting() -> bool:
+    return gc.isenabled() and gc.get_threshold()[0] > 0
+
+
+def _holds_much_memory() -> bool:
+    is_large = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE_PROCESS_KB
+    torch = sys.modules["torch"]
+    return is_large or torch.cuda.is_initialized() or torch.xpu.is_initialized()
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    if not gc.isenabled():
+    if not _is_collecting():
         yield
         return
     gc.disable()
     try:
         yield
     finally:
-        # Counting the frozen objects visits each of them, which a small import is not worth.
-        if (
-            gc.get_count()[0] > _RAISED_THRESHOLD // 10
-            and gc.get_freeze_count() < _FROZEN_BY_PYTHON
-        ):
-            # This moves the new objects to the oldest generation without visiting them. Otherwise
-            # the collections that we skipped would only come later.
-            gc.freeze()
-            gc.unfreeze()
+        if gc.get_count()[0] > max(_RAISED_THRESHOLD, gc.get_threshold()[0]):
+            gc.collect()
         gc.enable()
 
 
@@ -40,29 +49,37 @@ class Threshold:
     """The collector's threshold, which is raised while Dynamo works on a frame."""
 
     def __init__(self) -> None:
-        self._frames: list[None] = []
-        self._usual: list[int] = []
+        self._frames = 0
+        self._usual: int | None = None
+        self._has_made_up = False
 
     @contextlib.contextmanager
     def raised(self) -> Iterator[None]:
-        self._frames.append(None)
+        self._frames += 1
         usual = gc.get_threshold()[0]
         if 0 < usual < _RAISED_THRESHOLD:
-            self._usual = [usual]
+            self._usual = usual
             gc.set_threshold(_RAISED_THRESHOLD)
         try:
             yield
         finally:
-            self._frames.pop()
+            self._frames -= 1
             if not self._frames:
+                # A full collection takes a quarter of a second, which a small process is spared.
                 # This may be the second time: torch 2.16 puts back the threshold that it found.
-                self.restore()
-                self._usual = []
+                self.restore(collect=_holds_much_memory())
+                self._usual = None
 
-    def restore(self) -> None:
+    def restore(self, *, collect: bool = True) -> None:
         """Collect as usual again. A real compile needs that: its garbage may hold large tensors."""
-        if self._usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:  # A user's value stays.
-            gc.set_threshold(*self._usual)
+        # A threshold that the user has set meanwhile stays.
+        if self._usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:
+            gc.set_threshold(self._usual)
+            if collect and gc.isenabled() and not self._has_made_up:
+                self._has_made_up = (
+                    True  # Stock torch's later compiles allocate too little for one.
+                )
+                gc.collect()
 
 
 def _attach_imports(cache: Cache, _: ModuleType, seams: Seams) -> None:

@@ -1,4 +1,4 @@
-"""Tuning also acts on a kernel's arguments: it zeroes some, and calls hooks. A hit does the same."""
+"""Tuning acts on a kernel's arguments: it zeroes some, and calls hooks. A hit does the same."""
 
 import weakref
 from types import ModuleType

@@ -1,130 +1,179 @@
 """What a compiled model depends on, beyond vLLM's own hash.
 
 vLLM drops every guard, and compares only the text of the files that were traced. So it sees
-neither a value that a constructor has set, nor a function that was replaced at run time.
+neither a value that a constructor has set, nor a function that was replaced at run time. This reads
+all that the traced code could have reached from the model, and refuses what it cannot read.
 """
 
-import enum
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from cachekit import Cache, digest
-from cachekit_plugins.fingerprints import distributed
+from cachekit_plugins.fingerprints import distributed, libraries, on_request, tripwires
+from cachekit_plugins.fingerprints.code import MISSING, Origin, Walker
 from cachekit_plugins.fingerprints.code_objects import code_digest
-from cachekit_plugins.fingerprints.graph_facts import GraphSubject
-from cachekit_plugins.fingerprints.libraries import is_library
+from cachekit_plugins.fingerprints.instances import Fields, without_order
+from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, fields_of
 from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 
-_ATOMS = (type(None), bool, int, float, str)
-# These parts of vLLM rewrite the graph without being traced.
-_COMPILER = ("compilation/**/*.py", "ir/**/*.py", "env_override.py")
-_DEEPEST_FIELD = 2
-
-# For each traced module, the names that its traced code mentions.
-Mentions = Mapping[str, list[str]]
-
-
-def of_process(cache: Cache) -> dict[str, str]:
-    """The facts of any graph on this process's device."""
-    import torch
-
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    facts = cache.facts("aot", GraphSubject(None, [on_device := torch.empty(0, device=device)]))
-    root = Path(sys.modules["vllm"].__path__[0])
-    compiler = sorted(str(path) for pattern in _COMPILER for path in root.glob(pattern))
-    return {
-        **facts,
-        **({"signer": cache.signer} if cache.signer else {}),
-        "device": str(on_device.device),
-        distributed.PLACEMENT: distributed.placement(),
-        "vllm": sys.modules["vllm"].__version__,
-        "vllm_compiler": digest(*map(file_digest, compiler)),
-    }
+# Dynamo reads these of a module without tracing any code that names them.
+_OF_A_MODULE = (
+    *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
+    *("forward", "training"),
+)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made is read.
+_TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
+_COMPUTE_A_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
+_STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
-def of_model(model: Any) -> dict[str, str]:
-    """A digest for each class among its modules: of their fields, and of the class's live code."""
-    fields: dict[type, list[str]] = {}
-    for path, module in model.named_modules():
-        # vLLM keeps its bookkeeping, with this machine's paths, on the model itself.
-        own = {name: v for name, v in vars(module).items() if module is not model or name[0] != "_"}
-        own |= {**module._parameters, **module._buffers}
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        fields.setdefault(type(module), []).append(f"{path} {_fields(own, 0)} {_text(hooks, 0)}")
-    return {
-        f"the modules of the class {cls.__module__}.{cls.__qualname__}": digest(*texts, _code(cls))
-        for cls, texts in fields.items()
-    }
+class Traced(NamedTuple):
+    """What Dynamo went through. It consists of plain values."""
+
+    codes: list[str]  # These are digests.
+    names: list[str]  # These are all that the code mentions.
+    modules: list[str]
+    takes_every_field: bool
+
+    @staticmethod
+    def of(codes: Iterable[types.CodeType]) -> "Traced":
+        digests, names, modules = set(), set(_OF_A_MODULE), set()
+        takes_every_field = False
+        for code in codes:
+            digests.add(code_digest(code))
+            mentioned = {name for it in nested_code(code) for name in on_request.names_in(it)}
+            names |= mentioned
+            module = inspect.getmodule(code)
+            if module and not libraries.is_library(module.__name__):
+                modules.add(module.__name__)
+                takes_every_field |= not mentioned.isdisjoint(_TAKE_EVERY_FIELD)
+        return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field)
 
 
-def mentions_of(codes: Iterable[types.CodeType]) -> Mentions:
-    found: dict[str, set[str]] = {}
-    for code in codes:
-        if (module := inspect.getmodule(code)) and not is_library(module.__name__):
-            names = (name for nested in nested_code(code) for name in nested.co_names)
-            found.setdefault(module.__name__, set()).update(names)
-    return {module: sorted(names) for module, names in sorted(found.items())}
+class ModelState(Walker):
+    """The state of a model, as far as the traced code names it. It may raise `Unaccounted`."""
 
-
-def of_sources(mentions: Mentions) -> dict[str, str]:
-    """A digest of each traced file, and one of the live objects that its traced code names."""
-    found = {}
-    for name, mentioned in mentions.items():
-        module = sys.modules.get(name)
-        path = getattr(module, "__file__", None)
-        found[f"the source of {name}"] = file_digest(path) if path else "not imported"
-        found[f"a global of {name}"] = digest(*_members(module, mentioned, nested=True))
-    return found
-
-
-def _members(module: Any, names: list[str], *, nested: bool) -> Iterator[str]:
-    members = getattr(module, "__dict__", {})
-    for name in (name for name in names if name in members and name[:2] != "__"):
-        value = members[name]
-        if not isinstance(value, types.ModuleType):
-            yield f"{name} {_code(value) if isinstance(value, type) else _text(value, 0)}"
-        elif nested and not is_library(value.__name__):
-            yield from _members(value, names, nested=False)
-
-
-def _code(cls: type) -> str:
-    """The live methods of the class and of its bases, but for those of torch and Python."""
-    return digest(
-        *(
-            f"{base.__qualname__}.{name} {_text(member, _DEEPEST_FIELD)}"
-            for base in cls.__mro__
-            if not is_library(str(base.__module__))
-            for name, member in sorted(vars(base).items())
-            if name[:2] != "__" or type(member) is types.FunctionType
+    def __init__(self, model: Any, traced: Traced) -> None:
+        super().__init__()
+        self._traced, self._codes = traced, set(traced.codes)
+        self._computes_names = not _COMPUTE_A_NAME.isdisjoint(traced.names)
+        # `getattr(self, f"scale_{n}")` shows only a part of the name.
+        self._prefixes = tuple(
+            name for name in traced.names if name.endswith("_") and name[0] != "_"
         )
-    )
+        self._suffixes = tuple(
+            name for name in traced.names if name.startswith("_") and name[-1] != "_"
+        )
+        self._labels: list[str] = []
+        self._steps: list[str] = []
+        self._owners: dict[int, str] = {}
+        self.mention(traced.names)
+        for name in traced.modules:
+            path = getattr(sys.modules.get(name), "__file__", None)
+            self.walk([file_digest(path) if path else "not imported"])
+            self._mark(f"the source of {name}")
+        self.walk([model])
+        self._mark("the model")
+
+    def summary(self) -> str:
+        return "".join(self._steps) + self.digest()
+
+    def first_difference(self, summary: str) -> str | None:
+        if summary == self.summary():
+            return None
+        theirs = (summary[start : start + _STEP] for start in range(0, len(summary), _STEP))
+        steps = zip(self._labels, self._steps, theirs, strict=False)
+        return next((label for label, ours, then in steps if ours != then), "the model")
+
+    def parts_of(self, obj: Any) -> Iterator[Any]:
+        for part in self._parts(obj):
+            if type(part) is Fields:
+                self._owners[id(part)] = self._label(obj)
+            elif type(part) is str and self._computes_names:
+                self.mention([part])
+            yield part
+        self._mark(self._label(obj))
+
+    def attribute(self, module: Any, name: str) -> Any:
+        """Dynamo has called a module's `__getattr__`, such as that of vLLM's variables."""
+        return getattr(module, name, MISSING)
+
+    def _parts(self, obj: Any) -> Iterator[Any]:
+        kind, torch = type(obj), sys.modules["torch"]
+        if kind is Fields:
+            self._offer_each(obj)
+        elif kind is _Field:
+            self.origin = Origin(obj.label)
+            yield without_order(obj.value)
+        elif issubclass(kind, torch.Tensor):
+            # Its values are an input of the graph.
+            strides = obj.layout is torch.strided and obj.stride()
+            yield from (kind, f"{obj.dtype} {obj.device} {obj.shape} {strides} {obj.requires_grad}")
+            yield Fields(fields_of(obj))
+        elif kind is types.FunctionType and not libraries.is_library_function(obj):
+            code = tripwires.real_code(obj)
+            yield from super().parts_of(obj) if code_digest(code) in self._codes else [code]
+        elif issubclass(kind, types.ModuleType):
+            yield obj.__name__
+            yield from () if libraries.is_library(obj.__name__) else [Fields(vars(obj))]
+        elif _is_named_in_a_library(obj):
+            # Dynamo traces it or puts it into the graph, and the key has what patches it.
+            yield f"{getattr(obj, '__module__', '')}.{obj.__qualname__}"
+        elif distributed.is_group_or_mesh(obj):
+            yield distributed.describe_group_or_mesh(obj)
+        elif issubclass(kind, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+            yield str(obj)  # Its rules count if they have run.
+        else:
+            if not libraries.is_library(str(kind.__module__)) and not issubclass(kind, type):
+                self.origin = Origin(f"{kind.__module__}.{kind.__qualname__}")
+            yield from super().parts_of(obj)
+
+    def _offer_each(self, fields: Fields) -> None:
+        number = self.number_of(fields)
+        for name, value in fields.items():
+            is_special = name.startswith("__") and type(value) is types.FunctionType
+            is_special &= name not in _CONSTRUCTORS
+            if name.endswith("_hooks") and isinstance(value, dict):
+                value = list(value.values())  # Their keys count all hooks of the process.
+            is_spelt = name.startswith(self._prefixes) or name.endswith(self._suffixes)
+            always = (
+                is_special or self._traced.takes_every_field or (is_spelt and self._computes_names)
+            )
+            field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
+            self.offer(
+                number, on_request.Offer(name, lambda it=field: it, () if always else [name])
+            )
+
+    def _label(self, obj: Any) -> str:
+        if type(obj) is _Field:
+            return obj.label
+        if type(obj) is types.FunctionType:
+            return f"{obj.__qualname__}, or a global of {libraries.module_of(obj)},"
+        named = obj if issubclass(type(obj), type) else type(obj)
+        if libraries.is_library(str(named.__module__)) and self.origin.module:
+            return str(self.origin).rstrip(",")
+        return f"{named.__module__}.{named.__qualname__}"
+
+    def _mark(self, label: str) -> None:
+        self._labels.append(label)
+        self._steps.append(self.digest()[:_STEP])
 
 
-def _fields(fields: Mapping[str, Any], depth: int) -> str:
-    return str([f"{name} {_text(fields[name], depth)}" for name in sorted(fields)])
+class _Field(NamedTuple):
+    """One attribute, with the name by which users would know it."""
+
+    label: str
+    value: Any
 
 
-def _text(value: Any, depth: int) -> str:
-    torch, kind = sys.modules["torch"], type(value)
-    if kind in _ATOMS or isinstance(value, enum.Enum | torch.dtype | torch.device):
-        return repr(value)
-    if isinstance(value, torch.Tensor):
-        strides = value.layout is torch.strided and value.stride()
-        return f"{kind.__qualname__} {value.dtype} {value.device} {value.shape} {strides}"
-    if isinstance(value, list | tuple):
-        return str([_text(item, depth) for item in value])
-    if kind is types.FunctionType:
-        return code_digest(value.__code__)
-    if kind in (types.MethodType, staticmethod, classmethod, property):
-        return _text(value.fget if kind is property else value.__func__, depth)
-    name = f"{kind.__module__}.{kind.__qualname__}"
-    # vLLM's hash has its configs, which also hold what differs between replicas.
-    is_covered = isinstance(value, torch.nn.Module | type) or kind.__name__.endswith("Config")
-    if is_covered or is_library(str(kind.__module__)) or depth >= _DEEPEST_FIELD:
-        return name
-    return f"{name} {_fields(getattr(value, '__dict__', {}), depth + 1)}"
+def _is_named_in_a_library(obj: Any) -> bool:
+    kind = type(obj)
+    if issubclass(kind, type):
+        return libraries.is_library_class(obj)
+    if issubclass(kind, NATIVE_CALLABLES):
+        owner = getattr(obj, "__self__", None)
+        return owner is None or bool(getattr(obj, "__module__", None))
+    return kind is types.FunctionType and not obj.__closure__

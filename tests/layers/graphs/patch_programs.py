@@ -1,0 +1,137 @@
+"""Foreign code inside the compiler. In each program, `expected` is what stock torch computes."""
+
+_WITH_CODE = "torch._inductor.config.fallback_by_default = False\n"
+_SWAP = """
+aten = torch.ops.aten
+def swap(graph, to):
+    for node in graph.find_nodes(op='call_function', target=aten.sin.default): node.target = getattr(aten, to).default
+f = lambda x: x.sin()
+"""
+_PASS = (
+    _SWAP
+    + """
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+class Pass(CustomGraphPass):
+    def __init__(self, to=None): self.to = to
+    def uuid(self): return {uuid}
+    def __call__(self, graph): swap(graph, {to})
+torch._inductor.config.post_grad_custom_post_pass = Pass({argument})
+expected = torch.<<cos|tanh>>
+"""
+)
+_INNER = (
+    _SWAP
+    + """
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+def inner(module, inputs, **options):
+    if {when}: change(module)
+    return compile_fx_inner(module, inputs, **options)
+backend = lambda module, inputs: compile_fx(module, inputs, inner_compile=inner)
+"""
+)
+_SCALED = "\nf = using_backward(lambda _, g: g * {})\nrun = gradient"
+
+
+def _with_pass(to, *, uuid="'constant'", argument=""):
+    return _PASS.format(to=to, uuid=uuid, argument=argument)
+
+
+# The edit changes the result. Without it, the program hits.
+RAN = {
+    "pass with a constant uuid": _with_pass("'<<cos|tanh>>'"),
+    "pass with its file's uuid": _with_pass("self.to", uuid="get_hash_for_files((torch.__file__,))", argument="'<<cos|tanh>>'"),
+    "pass that reads a computed variable": "os.environ['TO_1'] = '<<cos|tanh>>'" + _with_pass("os.environ[f'TO_{len(graph.nodes) > 0:d}']"),
+    "pass that reads an annotation": _with_pass("next(n for n in graph.nodes if n.target is aten.sin.default).meta['custom']['to']") + """
+def f(x):
+    with torch.fx.traceback.annotate({'to': '<<cos|tanh>>'}): return x.sin()
+def run(f):
+    with torch.fx.traceback.preserve_node_meta(): return f(X)""",
+    "pass that reads a module's class": _with_pass("str(next(n for n in graph.nodes if n.target is aten.sin.default).meta['nn_module_stack']).partition('To_')[2].partition(chr(39))[0]") + """
+class To_<<cos|tanh>>(nn.Module):
+    def forward(self, x): return x.sin()
+held = To_<<cos|tanh>>()
+f = lambda x: held(x)""",
+    "pre-grad pass without a uuid": """
+def swap(graph):
+    for node in graph.find_nodes(op='call_function', target=torch.sin): node.target = torch.<<cos|tanh>>
+torch._inductor.config.pre_grad_custom_pass = swap
+f, expected = lambda x: torch.sin(x), torch.<<cos|tanh>>""",
+    "inner_compile": _INNER.format(when=True) + "def change(module): swap(module.graph, '<<cos|tanh>>'); module.recompile()\nOPTIONS, expected = {'backend': backend}, torch.<<cos|tanh>>",
+    "inner_compile, then none": _INNER.format(when=True) + "def change(module): swap(module.graph, 'cos'); module.recompile()\nOPTIONS, expected = <<{'backend': backend}, torch.cos|{}, f>>",
+    "inner_compile, in the backward alone": _INNER.format(when="options.get('is_backward')") + """
+def change(module): swap(module.graph, '<<abs|neg>>'); module.recompile()
+OPTIONS, f, run = {'backend': backend}, lambda x: x.cos(), gradient
+expected = lambda x: x * -X.<<abs|neg>>()""",
+    "wrapped post_grad_passes": _SWAP + """
+from torch._inductor import compile_fx
+def wrapped(module, *args, usual=compile_fx.post_grad_passes): swap(module.graph, 'cos'); return usual(module, *args)
+<<compile_fx.post_grad_passes, expected = wrapped, torch.cos|>>""",
+    "patched C++ override": _WITH_CODE + """
+from torch._inductor.codegen import cpp
+<<cpp.CppVecOverrides.sin, cpp.CppOverrides.sin, expected = staticmethod(lambda x: f'{x}.cos()'), staticmethod(lambda x: f'std::cos({x})'), torch.cos|>>
+f = lambda x: x.sin()""",
+    "torch's own rule in another's place": _WITH_CODE + """
+from torch._inductor.lowering import lowerings
+<<lowerings[torch.ops.aten.sin.default], expected = lowerings[torch.ops.aten.cos.default], torch.cos|>>
+f = lambda x: x.sin()""",
+    "edited defaults": "F.leaky_relu.__defaults__ = (<<0.5|0.25>>, False)\nf = lambda x: F.leaky_relu(x)",
+    "torch's own subclass": """
+from torch.testing._internal.two_tensor import TwoTensor
+def dispatch(cls, op, *rest, usual=TwoTensor.__torch_dispatch__.__func__): return usual(cls, torch.ops.aten.<<cos|tanh>>.default if op is torch.ops.aten.sin.default else op, *rest)
+TwoTensor.__torch_dispatch__ = classmethod(dispatch)
+f = lambda x: x.sin()
+def run(f): return f(TwoTensor(X, X + 1)).a""",
+    "folded custom op": _WITH_CODE + """
+def gain(): return <<2|5>>
+@torch.library.custom_op('cases::scale', mutates_args=(), tags=(torch.Tag.pointwise,))
+def scale(x: torch.Tensor) -> torch.Tensor: return x * gain()
+scale.register_fake(torch.empty_like)
+f = lambda x: x @ scale(torch.ones(4, 4))""",
+    "global module hook": "nn.modules.module.register_module_forward_hook(lambda m, i, o: o * <<2|5>>)\nact = nn.Identity()\nf = using_backward(lambda _, g: act(g))\nrun = gradient",
+    "flush to zero": _WITH_CODE + "torch.set_flush_denormal(<<True|False>>)\nf = lambda x: x @ (torch.full([4, 4], 1e-30) * 1e-10 * 1e30 * 1e10)",
+    "default of a ContextVar": "gain = contextvars.ContextVar('gain', default=<<2|5>>)" + _SCALED.format("gain.get()"),
+    "variable named by a constant": "NAME = 'GAIN'\nos.environ[NAME] = '<<2|5>>'" + _SCALED.format("int(os.environ.get(NAME))"),
+    "a switch of torch.backends": "torch.backends.mha.set_fastpath_enabled(<<True|False>>)" + _SCALED.format("(2 + torch.backends.mha.get_fastpath_enabled())"),
+    "set of operators": _with_pass("'cos' if aten.sin.default in self.to else 'tanh'", argument="{aten.abs.default, aten.neg.default<<, aten.sin.default|>>}"),
+    "set in a local": "def backward(_, g):\n    kinds = {'a', 'b', <<'c'|'d'>>}\n    return g * (2 if 'c' in kinds else 3)\nf = using_backward(backward)\nrun = gradient",
+}  # fmt: skip
+
+_OPAQUE = "def opaque(*args): return eval(open('<<a|b>>').read())\n"
+_PLAIN = "\nn = nn.Linear(4, 4)\nf = lambda x: n(x).tanh()\nrun = gradient"
+# The edit is to code that does not run, so the program hits after it too.
+IDLE = {
+    "lowering": _OPAQUE + "torch._inductor.lowering.lowerings[torch.ops.aten.cumprod.default] = opaque" + _PLAIN,
+    "decomposition": _OPAQUE + "torch._inductor.decomposition.decompositions[torch.ops.aten.erfinv.default] = opaque" + _PLAIN,
+    "pattern": _OPAQUE + """
+from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
+register_graph_pattern(CallFunction(torch.ops.aten.erfinv.default, Arg()), pass_dict=torch._inductor.fx_passes.post_grad.pass_patterns[1])(opaque)""" + _PLAIN,
+    "function": _OPAQUE + "torch.set_num_interop_threads = opaque" + _PLAIN,
+    "object": """
+class Rule:
+    def __init__(self): self.file, self.process = open(os.devnull), os.getpid()
+    def __call__(self, x): return <<1|2>>
+torch._inductor.lowering.lowerings[torch.ops.aten.cumprod.default] = Rule()""" + _PLAIN,
+    "callee in a branch": _OPAQUE + _SCALED.format("(opaque() if g.dim() == 7 else 2)"),
+    "backward, in inference": _OPAQUE + "f = using_backward(opaque)",
+    "pytree node of one side": "class C: pass\n<<|torch.utils._pytree.register_pytree_node(C, lambda c: ([], None), lambda *_: C())>>" + _PLAIN,
+}  # fmt: skip
+
+_READS_A_FILE = """
+# file {module}
+from torch._inductor.custom_graph_pass import CustomGraphPass
+def choice():
+    with open(os.devnull): return os.environ.get('TO', '{to}')
+class Pass(CustomGraphPass):
+    def uuid(self): return 'constant'
+    def __call__(self, graph):
+        for node in graph.find_nodes(op='call_function', target=torch.ops.aten.sin.default): node.target = getattr(torch.ops.aten, choice()).default
+"""
+_USING = "import {module}\ntorch._inductor.config.post_grad_custom_post_pass = {module}.Pass()\nf, expected = lambda x: x.sin(), torch.<<cos|tanh>>"
+_INSTALL = "os.mkdir(info := os.path.dirname(__file__) + '/plugin-1.dist-info'); open(info + '/METADATA', 'w').write('Name: plugin')\n"
+
+
+def opaque_pass(module, *, installed=False, by_variable=False):
+    """A pass in a file of its own, which opens a file. The edit is to that or to a variable."""
+    start = _INSTALL * installed + "os.environ['TO'] = '<<cos|tanh>>'\n" * by_variable
+    source = _USING + _READS_A_FILE
+    return start + source.format(module=module, to="abs" if by_variable else "<<cos|tanh>>")
