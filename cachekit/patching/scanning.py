@@ -24,7 +24,8 @@ PACKAGES = ("torch", "triton")
 # traces them like the program's own code.
 _UNSCANNED = re.compile(
     r"""
-    torch\.(distributions|hub|multiprocessing|onnx|optim|package|profiler|serialization|_numpy)\b
+    torch\.(distributions|hub|multiprocessing|onnx|optim|package|profiler|_numpy)\b
+    | torch\.(serialization|_weights_only_unpickler)\b
     | torch\.(quantization|ao(?!\.quantization\.fx\._decomposed))\b
     | torch\.distributed\.(_shard|algorithms|checkpoint|elastic|launcher|optim|pipelining|rpc)\b
     | torch\.utils\.(benchmark|cpp_extension|data|hipify|model_zoo|tensorboard)\b

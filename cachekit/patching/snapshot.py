@@ -7,7 +7,7 @@ by entry from then on.
 import collections
 import itertools
 import operator
-import types
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -140,7 +140,7 @@ class _Tracked:
                 inner[token] = known
             elif _is_the_same(value, was) or expected.get(token) == id(value):
                 continue
-            elif type(value) is types.ModuleType and value.__name__ == f"{self.path[0]}.{key}":
+            elif len(self.path) == 1 and value is sys.modules.get(f"{self.path[0]}.{key}", ABSENT):
                 continue  # Python binds a submodule in its package when the import has ended.
             elif type(value) in _TABLES and self._may_hold_a_new_table(token, by_the_program):
                 # Its entries count one by one, since the package may add its own to them.

@@ -50,3 +50,31 @@ def test_a_job_without_the_speed_ups_hits_all_the_same(machine, fill_store):
     assert_warm(run)
     assert {"gc_tuning", "hashing"} <= set(run.report["cachekit"]["layers_off"])
     assert run.stderr.count("] hit kind=") == run.report["cachekit"]["hits"] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("torch.__version__ = type(torch.__version__)('2.17.0')", "this is torch 2.17.0"),
+        ("del torch._C._get_nnpack_enabled", "torch._C has no _get_nnpack_enabled"),
+    ],
+    ids=["newer release", "renamed name"],
+)
+def test_an_unknown_torch_shares_binaries_and_no_graph(machine, change, cause):
+    program = f"import torch; {change}\nimport probe; torch.compile(lambda x: x.sin())(torch.ones(3)); probe.report()"
+    first, second = (machine(CACHEKIT_TRACES=1).run(["-c", program]) for _ in range(2))
+    (warning,) = second.warnings
+    assert cause in warning and {"graphs", "traces"} <= set(second.report["cachekit"]["layers_off"])
+    assert [first.count(kind, "uploads") for kind in ("trace", "aot", "fx", "cpp")] == [0, 0, 0, 1]
+    assert second.count("cpp", "hits") == 1
+
+
+def test_what_torch_does_to_itself_is_no_patch_however_late_the_cache_is_turned_on(machine):
+    run = machine(CACHEKIT_URL="", forked=False).play("late_patches")
+    assert run.report["after use"] == run.report["when late"] == []
+    assert run.report["patched before"] == [
+        "torch._inductor.codegen.cpp.CppOverrides.sin",
+        "torch._inductor.lowering.lowerings[aten.erf.default]",
+        "torch.nn.functional.gelu",
+        "torch.sin",
+    ]

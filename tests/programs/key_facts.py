@@ -184,15 +184,17 @@ def custom_pass(changed):
 
 @case
 def registered_lowering(changed):
-    rule = user_module(f"def lower(x): return {changed}").lower
-    with mock.patch.dict(lowering.lowerings, {torch.ops.aten.digamma.default: rule}):
+    rule = user_module("def lower(x): return x").lower
+    with mock.patch.dict(
+        lowering.lowerings, {torch.ops.aten.digamma.default: rule} if changed else {}
+    ):
         yield product
 
 
 @case
 def registered_decomposition(changed):
-    rule = user_module(f"def decompose(x): return {changed}").decompose
-    with mock.patch.dict(decomposition.decompositions, {torch.ops.aten.digamma.default: rule}):
+    rules = {torch.ops.aten.digamma.default: user_module("def decompose(x): return x").decompose}
+    with mock.patch.dict(decomposition.decompositions, rules if changed else {}):
         yield product
 
 

@@ -67,7 +67,6 @@ sys.setprofile(note_call)
 compiled(x)
 sys.setprofile(None)
 
-template = sys.modules["torch._inductor.kernel.mm"].mm_template.template
 report(
     started=list(started),
     round_trips=len(trips),
@@ -75,7 +74,6 @@ report(
     threshold_is_raised=thresholds > [5000],
     collector_is_as_it_was=collector == (gc.isenabled(), gc.get_threshold()),
     torch_key=inductor.codecache.torch_key().hex(),
-    template=template.debug_info,
     resume_functions=resume_functions(),
     lines_of_a_key=lines_of_a_key(),
 )

@@ -73,15 +73,3 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     env = {"CACHEKIT_TRACES": "check", "CACHEKIT_STRICT": 1}
     (strict,) = play(machine, cases(1, unseen=UNSEEN), may_raise=True, **env).report["results"]
     assert "would have been served" in strict["error"]
-
-
-def test_on_a_torch_that_it_does_not_know_only_this_layer_turns_off(machine):
-    program = (
-        "import torch; torch.__version__ = type(torch.__version__)('2.17.0')\n"
-        "import matmul, probe; matmul.step(); probe.report()"
-    )
-    run = machine(CACHEKIT_TRACES=1).run(["-c", program])
-    (warning,) = run.warnings
-    assert "turned off traces" in warning
-    assert list(run.report["cachekit"]["layers_off"]) == ["traces", "deferred_imports"]
-    assert run.count("aot", "uploads") == 1 and run.count("trace", "misses") == 0

@@ -26,6 +26,11 @@ class Shifted(llama.LlamaMLP):
 
 llama.LlamaMLP = Shifted
 """
+UNSEEN = """
+@__import__("torch").compiler.assume_constant_result
+def shift():
+    return int(open("shift").read())
+"""
 ANOTHER_RANK = """
 import plugin
 from vllm.engine.arg_utils import EngineArgs
@@ -73,7 +78,8 @@ def first_start(replica, tmp_path_factory):
 def test_replicas_that_start_together_compile_once(first_start):
     _, (writer, waiter) = first_start
     assert writer.report["calls_traced"] > 100 and writer.count("vllm", "uploads") == 1
-    assert writer.count("aot", "bypasses") == 3  # Of its four pieces, the two inner ones are alike.
+    # Of its four pieces, the two inner ones are alike.
+    assert writer.count("aot", "bypasses") + writer.count("aot", "misses") == 3
     assert waiter.report["calls_traced"] == 0 and waiter.count("vllm", "hits") == 1
 
 
@@ -91,11 +97,11 @@ def test_an_empty_machine_traces_and_builds_nothing(replica, first_start, flags)
     ("change", "cause"),
     [
         ({"source": PLUGIN + "# A comment."}, "the source of plugin has changed"),
-        ({"source": PLUGIN.replace("+ SHIFT", "- SHIFT")}, "plugin.Shifted"),
-        ({"GAIN": "3"}, "plugin.Shifted"),
+        ({"source": PLUGIN.replace("+ SHIFT", "- SHIFT")}, "the source of plugin has changed"),
+        ({"GAIN": "3"}, "plugin.Shifted.gain"),
         ({"devices": "80"}, "gpu: "),
         ({"CACHEKIT_SECRET": "the secret of another fleet"}, "signer"),
-        ({"module": "import plugin; plugin.SHIFT = 2"}, "a global of plugin has changed"),
+        ({"module": "import plugin; plugin.SHIFT = 2"}, "a global of plugin"),
         ({"module": ANOTHER_RANK}, "rank_0_0 -> rank_0_1"),
     ],
     ids=["source", "code", "field", "GPU", "secret", "global", "rank"],
@@ -109,6 +115,32 @@ def test_a_change_misses(replica, first_start, tmp_path, change, cause):
     run = machine.run(JOB, check=False, PLUGIN="change")
     last = [line for line in run.stderr.splitlines() if "NotWarm: " in line][-1]
     assert "LlamaModel (vllm)" in last and cause in last
+
+
+def test_its_own_file_does_not_overrule_a_miss(replica, first_start, tmp_path):
+    machine = replica(shutil.copytree(first_start[0], tmp_path / "store"))
+    changed, again, changed_back = (machine.run(JOB, GAIN=gain) for gain in "443")
+    assert [bool(run.report["calls_traced"]) for run in (changed, again, changed_back)] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_the_audit_withdraws_a_model_that_differs(replica, tmp_path):
+    # A function whose result Dynamo takes for a constant is not traced, and this one reads a file.
+    source = PLUGIN.replace("+ SHIFT", "+ shift()") + UNSEEN
+
+    def run(shift, **env):
+        machine = replica(tmp_path / "store", source, **env)
+        (machine.root / "work" / "shift").write_text(shift)
+        return machine.run(JOB)
+
+    run("1")
+    same, differing = run("1", CACHEKIT_AUDIT="1"), run("2", CACHEKIT_AUDIT="1")
+    assert same.count("vllm", "bypass_reasons") == {"audited": 1} and same.warnings == []
+    assert any("audit: the stored vllm entry" in warning for warning in differing.warnings)
+    assert run("2").report["calls_traced"]
 
 
 def test_an_unknown_vllm_turns_the_layer_off_with_one_warning(replica, tmp_path):

@@ -22,6 +22,7 @@ _SELF_CONTAINED = re.compile(
     | _?(fractions|functools|heapq|itertools|json|math|numbers|operator|re|reprlib|string)\..*
     | _?(struct|textwrap|types|typing|typing_extensions|warnings|sympy)\..*
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
+    | inspect\.(Signature|Parameter|BoundArguments|_empty|_ParameterKind|is[a-z]+)
     | logging\.(debug|info|warning|error|exception)
     | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|get[a-z_]+$)).*
     | triton\.((language|experimental|tools)\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)

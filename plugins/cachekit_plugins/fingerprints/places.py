@@ -88,7 +88,7 @@ def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
         entries.sort(key=lambda entry: entry[0])
     for name, held in values.items():
         if name.endswith("[in the set]"):
-            held.sort(key=label_of)
+            held.sort(key=lambda item: (label_of(item), str(getattr(item, "__module__", ""))))
     copied = {id(value) for name in originals for value in values[name]}
     copies = (name for name in values.keys() - originals if id(values[name][0]) in copied)
     return Places(dict(values), frozenset(copies), dict(filed), replaced)
@@ -124,12 +124,16 @@ def _owner_of(change: pristine.Change) -> Any:
     """The custom operator or the foreign class that it is filed under, if there is one."""
     steps = change.path[2:]
     keys = [key for step in steps for key in (step if type(step) is tuple else [step])]
-    for key in keys:
-        if issubclass(type(key), type) and not libraries.is_library(str(key.__module__)):
-            return key
-    is_a_member = bool(steps) and type(steps[-1]) is pristine.Item
-    candidates = [*keys, change.value] if is_a_member else keys
-    return next(filter(custom_ops.is_custom_operator, candidates), None)
+    if steps and type(steps[-1]) is pristine.Item and steps[-1].position is None:
+        keys.append(change.value)  # The members of a set are its keys.
+    return next(filter(_is_foreign_key, keys), None)
+
+
+def _is_foreign_key(key: Any) -> bool:
+    is_a_foreign_class = issubclass(type(key), type) and not libraries.is_library(
+        str(key.__module__)
+    )
+    return is_a_foreign_class or custom_ops.is_custom_operator(key)
 
 
 def _counts(name: str, change: pristine.Change) -> bool:

@@ -82,7 +82,7 @@ RULES = {
     "ChainMap": ("aot", "options = collections.ChainMap({}, {'gain': <<2|3>>})" + _SCALED.format("options['gain']")),
     "attribute of a dict": ("aot", "class Options(dict): pass\noptions = Options()\noptions.gain = <<2|3>>" + _SCALED.format("options.gain")),
     "singledispatch": ("fx", "gain = functools.singledispatch(lambda _: <<2|3>>)" + _SCALED.format("gain(g)")),
-    "variable through a helper": ("fx", "os.environ['GAIN'] = '<<2|3>>'\nread = lambda name: int(os.environ[name])" + _SCALED.format("read('GAIN')")),
+    "variable through a helper": ("aot", "os.environ['GAIN'] = '<<2|3>>'\nread = lambda name: int(os.environ[name])" + _SCALED.format("read('GAIN')")),
     "module's __getattr__": ("fx", "import knobs" + _SCALED.format("knobs.GAIN") + "\n# file knobs\ndef __getattr__(name):\n    if name == 'GAIN': return <<2|3>>\n    raise AttributeError(name)"),
     "module in a registry": ("fx", "import knobs\nKINDS = [knobs]" + _SCALED.format("KINDS[0].GAIN") + "\n# file knobs\nGAIN = <<2|3>>"),
     "version of a package": ("aot", "import knobs" + _SCALED.format("int(knobs.__version__)") + "\n# file knobs\n__version__ = '<<2|3>>'"),

@@ -101,7 +101,7 @@ _PLAIN = "\nn = nn.Linear(4, 4)\nf = lambda x: n(x).tanh()\nrun = gradient"
 # The edit is to code that does not run, so the program hits after it too.
 IDLE = {
     "lowering": _OPAQUE + "torch._inductor.lowering.lowerings[torch.ops.aten.cumprod.default] = opaque" + _PLAIN,
-    "decomposition": _OPAQUE + "torch._inductor.decomposition.decompositions[torch.ops.aten.erfinv.default] = opaque" + _PLAIN,
+    "decomposition": _OPAQUE + "torch._inductor.decomposition.decompositions[torch.ops.aten.erfinv.default] = opaque\ntorch._inductor.decomposition.fast_random_decomps.cache_clear()" + _PLAIN,
     "pattern": _OPAQUE + """
 from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
 register_graph_pattern(CallFunction(torch.ops.aten.erfinv.default, Arg()), pass_dict=torch._inductor.fx_passes.post_grad.pass_patterns[1])(opaque)""" + _PLAIN,

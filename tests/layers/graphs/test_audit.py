@@ -11,9 +11,15 @@ from tests.layers.graphs.graph_programs import with_pass
 from tests.playing import play, served_by, version
 
 WITH_CODE = "torch._inductor.config.fallback_by_default = False\n"
+# The user vouches for a module, and is wrong: what it returns comes from a file.
+UNSEEN = """
+import unseen
+open('number', 'w').write('<<2|3>>')
+# file unseen
+def number(): return int(open('number').read())"""
 SOURCES = {
-    "late pass": with_pass("<<2|3>>"),
-    "joint pass": WITH_CODE + with_pass("<<2|3>>", "joint_custom_post_pass"),
+    "late pass": with_pass("unseen.number()") + UNSEEN,
+    "joint pass": WITH_CODE + with_pass("unseen.number()", "joint_custom_post_pass") + UNSEEN,
     "unchanged": "n = nn.Linear(4, 4)\nf = lambda x: n(x).tanh()\nrun = gradient",
     "first seen at another size": """
 OPTIONS = {'dynamic': True}
@@ -34,9 +40,11 @@ def stored_keys(url):
     return {row.key for row in rows if row.kind in ("trace", "aot", "fx")}
 
 
-def test_it_finds_a_pass_that_changed_under_its_uuid_and_withdraws_the_entries(machine, server):
+def test_it_finds_a_pass_that_changed_unseen_and_withdraws_the_entries(machine, server):
     def run(*arguments, **env):
-        return play(machine, cases(*arguments), CACHEKIT_URL=server.url, **env)
+        return play(
+            machine, cases(*arguments), CACHEKIT_URL=server.url, CACHEKIT_VOUCH_FOR="unseen", **env
+        )
 
     run(0)
     written = stored_keys(server.url)

@@ -1,44 +1,45 @@
-"""The first release writes, and this one reads."""
+"""An earlier release writes, and this one reads."""
 
 import os
 import subprocess
 
 import pytest
 
+from typer.testing import CliRunner
+
+from cachekit.cli import app
 from scripts.machines import PROJECT
 from tests.conftest import QUICK
-from tests.layers.graphs import graph_programs
+from tests.layers.graphs import graph_programs, patch_programs
 from tests.playing import play, served_by, version
 
-FIRST_RELEASE = "5658386"
-PLAIN = {
-    "inference": "f = lambda x: x.cos() @ x.T",
+RELEASES = ("5658386", "5f9db99")
+SOURCES = {
+    "plain": "torch._inductor.config.fallback_by_default = False\nf = lambda x: x.cos() @ x.T",
     "training": "n = nn.Linear(4, 4)\nf = lambda x: n(x).tanh()\nrun = gradient",
-    "dynamic shapes": "OPTIONS = {'dynamic': True}\nf = lambda x: x.cos().sum(0)",
-    "one of several ranks": graph_programs.FOR_ALL_RANKS["plain graph"],
+    "returned float": graph_programs.CONDITIONS["returned float"][1],
+    # The writer's compiler is patched, and the reader's is not.
+    "patched": patch_programs.RAN["wrapped post_grad_passes"],
 }
-EVERY_CASE = graph_programs.CONDITIONS | graph_programs.RULES | graph_programs.RANKS
-FAULTY = [
-    *("returned float", "float as eps", "frozen 0-d parameter", "another program's size guard"),
-    *("op in a namespace of torch", "override of an ATen kernel", "untraced call in a checkpoint"),
-    *("singledispatch", "nested subclass", "slice of a DTensor", "rank in a pass"),
-]
 
 
-def test_its_plain_graphs_still_hit_and_its_wrong_ones_do_not(machine, tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_entries_open_and_its_graphs_miss_once(machine, tmp_path, release):
     archive = subprocess.run(
-        ["git", "archive", FIRST_RELEASE, "cachekit", "plugins"], cwd=PROJECT, capture_output=True
+        ["git", "archive", release, "cachekit", "plugins"], cwd=PROJECT, capture_output=True
     )
     if archive.returncode:
         pytest.skip("needs the project's git history")
     released = tmp_path / "released"
     released.mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=released, check=True)
-    sources = PLAIN | {name: EVERY_CASE[name][1] for name in FAULTY}
-    before, after = ([(n, version(text, side)) for n, text in sources.items()] for side in (0, 1))
+    before, after = ([(n, version(text, side)) for n, text in SOURCES.items()] for side in (0, 1))
 
     path = os.pathsep.join(map(str, (released, released / "plugins", QUICK["PYTHONPATH"])))
-    play(machine, before, PYTHONPATH=path)
-    results = dict(zip(sources, play(machine, after).report["results"], strict=True))
-    assert [name for name, result in results.items() if result["got"] != result["eager"]] == []
-    assert {name: served_by(results[name]) for name in PLAIN} == dict.fromkeys(PLAIN, "aot")
+    play(machine, before, PYTHONPATH=path, forked=False)
+    verified = CliRunner().invoke(app, ["verify", "--url", str(tmp_path / "store")])
+    assert verified.exit_code == 0 and not verified.output.startswith("0 "), verified.output
+
+    first, second = (play(machine, after).report["results"] for _ in range(2))
+    assert all(result["got"] == result["eager"] for result in first + second)
+    assert not any(map(served_by, first)) and all(map(served_by, second))

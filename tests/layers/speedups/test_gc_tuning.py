@@ -1,6 +1,8 @@
 import gc
+import weakref
 
 import pytest
+import torch  # noqa: F401 - the layer is at work only beside it
 
 from cachekit_plugins.layers.speedups import gc_tuning
 
@@ -29,6 +31,35 @@ def test_what_the_user_froze_stays_frozen():
     with gc_tuning.paused():
         imported = [[] for _ in range(50_000)]
     assert gc.get_freeze_count() > 10_000 and imported
+
+
+class Trainer:
+    def __init__(self):
+        self.callback = self.__init__
+
+
+def dropped_long_ago():
+    trainer = Trainer()
+    gc.collect()
+    return weakref.ref(trainer)
+
+
+def test_what_a_large_import_would_have_freed_is_freed():
+    trainer = dropped_long_ago()
+    with gc_tuning.paused():
+        imported = [[] for _ in range(200_000)]
+        assert trainer()
+    assert trainer() is None and imported
+
+
+@pytest.mark.parametrize("why", ["a miss", "much memory"])
+def test_what_a_first_compile_would_have_freed_is_freed(why, monkeypatch):
+    monkeypatch.setattr(gc_tuning, "_holds_much_memory", lambda: why == "much memory")
+    trainer, threshold = dropped_long_ago(), gc_tuning.Threshold()
+    with threshold.raised():
+        if why == "a miss":
+            threshold.restore()
+    assert trainer() is None
 
 
 def test_frames_nest_and_a_real_compile_collects_as_usual():

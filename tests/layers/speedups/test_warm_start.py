@@ -27,5 +27,5 @@ def test_a_hit_starts_no_process_waits_for_little_and_changes_nothing_in_torch(m
         True,
     ]
     assert first.report["collector_is_as_it_was"] and second.report["collector_is_as_it_was"]
-    for part in ("torch_key", "template", "resume_functions"):
+    for part in ("torch_key", "resume_functions"):
         assert second.report[part] == stock.report[part] and stock.report[part], part

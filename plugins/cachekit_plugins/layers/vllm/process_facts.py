@@ -48,7 +48,9 @@ def inventory_of(vllm_config: Any) -> inventory.Inventory:
     torch, ops = sys.modules["torch"], {}
     for name in sorted(torch.library._defs):
         with contextlib.suppress(RegisteredUnseen):  # A graph with it has no facts, and is refused.
-            op = torch._library.utils.lookup_op(name)
+            op = torch._library.utils.lookup_op(
+                "".join(name.split())
+            )  # A schema may start with spaces.
             if custom_ops.is_custom(op) and custom_ops.describe(op):
                 ops[str(op)] = [op]
     settings = vllm_config.compilation_config.inductor_compile_config
