@@ -266,6 +266,9 @@ def _at_exit() -> None:
             cache.session.close()
         if cache.settings.summary and (line := _process.counters.summary()):
             messages.say(line)
+    # Triton's bindings report a leak for each of their objects that is still held at the exit.
+    while _process.stop_recording:
+        _process.stop_recording.pop()()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from typing import Any
 
 _LIBRARIES = (
     *("torch", "triton", "functorch", "torchgen", "numpy", "sympy", "typing_extensions"),
-    *("cachekit", "cachekit_plugins", "pybind11_builtins"),
+    *("cachekit", "cachekit_plugins", "pybind11_builtins", "nanobind"),
 )
 _HOLD_NO_CODE = frozenset((type(None), bool, int, float, str))
 
@@ -61,6 +61,9 @@ def foreign_module(root: object) -> str | None:
             # `MyFunction.apply` is bound to the user's class, and a pybind11 function to a record.
             if not type(obj.__self__).__name__.startswith("pybind11_detail_function_record"):
                 queue.append(obj.__self__)
+        elif kind.__module__ == "nanobind":  # Its functions are instances of one class.
+            if not is_library(module := getattr(obj, "__module__", None) or "nanobind"):
+                return module
         elif kind is functools._lru_cache_wrapper:
             queue.append(obj.__wrapped__)
         elif not is_library(module := str((obj if issubclass(kind, type) else kind).__module__)):

@@ -193,7 +193,8 @@ class Scanner:
             return False
         source = _source_of(self._module)
         is_named = any(text in source for text in (f"def {name}(", f"import {name}\n"))
-        return is_named and not any(text in source for text in (f"{name} = ", f'"{name}"'))
+        bindings = (f"{name} = ", f"{name}: ", f'"{name}"')
+        return is_named and not any(text in source for text in bindings)
 
 
 @functools.cache

@@ -48,6 +48,10 @@ _GPU_QUESTIONS = tuple(
     f"torch.cuda.{name}"
     for name in ("get_device_capability", "get_device_name", "is_available", "is_bf16_supported")
 )
+_ABOUT_THE_GROUPS = tuple(
+    f"torch.distributed.{name}"
+    for name in ("distributed_c10d.get_world_size", "distributed_c10d.is_initialized", "is_available")
+)
 _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
 MISSING = "(not defined)"
@@ -297,7 +301,9 @@ def _answer(getter: Any) -> Any:
 def _library_parts(name: str) -> Iterator[Any]:
     """A library's code counts by its name, if that settles all that it reads."""
     yield name
-    if name.startswith("torch.distributed."):
+    if name in _ABOUT_THE_GROUPS:
+        yield str(distributed.group_sizes())
+    elif name.startswith("torch.distributed."):
         yield distributed.placement()
     elif name in _GPU_QUESTIONS:
         yield gpu.model_facts()

@@ -31,6 +31,7 @@ _TRITON_FIELDS = (
 _TRITON_CALLBACKS = ("values", "early_config_prune", "perf_model", "configs_top_k", "pre_hook")
 _WHOLE_IN_THEIR_REPR = re.compile(
     r"torch\.(dtype|device|layout|memory_format|qscheme|[fi]info|DispatchKeySet)"
+    r"|torch\.(Sym(Int|Float|Bool)|fx\.node\.Node)"
     r"|types\.(GenericAlias|UnionType)|(typing|typing_extensions|sympy|numpy\.dtypes)\..*"
 )
 # Every key holds what users have put into the tables of rules. The counters decide nothing.

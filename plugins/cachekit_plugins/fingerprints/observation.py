@@ -159,15 +159,20 @@ def first_unmet(conditions: Conditions, inventory: Inventory) -> str | None:
     """Why the code in this process might not do what the writer's did."""
     if UNACCOUNTED in conditions:
         return str(conditions[UNACCOUNTED])
+    changed = first_changed(conditions, inventory)
+    return changed and f"{changed} differs"
+
+
+def first_changed(conditions: Conditions, inventory: Inventory) -> str | None:
     if changed := variables.first_changed(conditions["variables"]):
-        return f"the variable {changed} differs"
+        return f"the variable {changed}"
     for name, condition in conditions["ran"].items():
         try:
             with variables.unseen():
                 if not _is_met(inventory.readings_of(name)[condition["reading"]], condition):
-                    return f"{name} differs"
+                    return str(name)
         except (Unaccounted, LookupError):
-            return f"{name} differs"
+            return str(name)
     return None
 
 

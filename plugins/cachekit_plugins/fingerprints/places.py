@@ -18,7 +18,7 @@ _RECORDS = re.compile(
     | torch\.(accelerator|cuda|mps|mtia|xpu|storage|compiler\._cache|nn\.parallel)\b
     | torch\.distributed(?!\.tensor\.DTensor\b)
     | torch\.(autograd\.(profiler|graph)|_export|export|_subclasses\.(fake_\w+|meta_utils))\b
-    | torch\.utils\.(hooks|_python_dispatch|_device|_traceback|checkpoint|flop_counter|_stats)\b
+    | torch\.utils\.(hooks|_python_dispatch|_device|_traceback|checkpoint|flop_counter|_filelock)\b
     | torch\.fx\.(traceback|graph_module|_lazy_graph_module|_compatibility|_symbolic_trace)\b
     | torch\.(_higher_order_ops\.\w+\.\w*side_table|_functorch\._aot_autograd\.logging_utils)\b
     | torch\.(_custom_class_base|_decomp\.decompositions_for_rng|_functorch\.predispatch|nested)\b

@@ -8,6 +8,7 @@ nothing.
 
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator, Set
@@ -25,6 +26,7 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 _LOOKS_INTO_FUNCTIONS = frozenset(("__code__", "__defaults__", "__kwdefaults__", "__closure__"))
 # A node's stack trace has this machine's paths and line numbers, which are in no key.
 _STACK_TRACE = "stack_trace"
+_PATH = re.compile(r"""(^|["'\s])/[^/\s]+/""")
 _METHODS = (staticmethod, classmethod)
 
 
@@ -106,6 +108,12 @@ class Reading(Walker):
                 self._obstacle += f". CACHEKIT_VOUCH_FOR={package} would share it all the same"
 
     def parts_of(self, obj: Any) -> Iterator[Any]:
+        # A path differs between machines, and what vouched code reads there does not count anyway.
+        for part in self._parts(obj):
+            is_a_path = type(part) is str and self.origin.package in self.vouched and _PATH.search(part)
+            yield "a path" if is_a_path else part
+
+    def _parts(self, obj: Any) -> Iterator[Any]:
         kind, module = type(obj), _module_of(obj)
         if not self.origin.module and not libraries.is_library(module):
             self.origin = Origin(module)

@@ -117,7 +117,12 @@ from torch._inductor.lowering import lowerings
 aten = torch.ops.aten
 lowerings[aten.erf.default] = functools.wraps(lowerings[aten.erf.default])(lambda x: lowerings[aten.<<abs|neg>>.default](x))
 f, expected = lambda x: x.erf(), torch.<<abs|neg>>"""),
-    "decomposition that reads a file": (None, _WITH_CODE + """
+    "lowering that reads a file": (None, _WITH_CODE + """
+from torch._inductor.lowering import lowerings
+open('choice', 'w').write('<<abs|neg>>')
+lowerings[torch.ops.aten.erf.default] = lambda x: lowerings[getattr(torch.ops.aten, open('choice').read()).default](x)
+f, expected = lambda x: x.erf(), torch.<<abs|neg>>"""),
+    "decomposition that reads a file": ("fx", _WITH_CODE + """
 from torch._inductor.decomposition import decompositions, fast_random_decomps
 open('choice', 'w').write('<<abs|neg>>')
 decompositions[torch.ops.aten.erf.default] = lambda x: getattr(x, open('choice').read())()

@@ -1,5 +1,6 @@
 """An earlier release writes, and this one reads."""
 
+import json
 import os
 import subprocess
 
@@ -37,8 +38,9 @@ def test_its_entries_open_and_its_graphs_miss_once(machine, tmp_path, release):
 
     path = os.pathsep.join(map(str, (released, released / "plugins", QUICK["PYTHONPATH"])))
     play(machine, before, PYTHONPATH=path, forked=False)
-    verified = CliRunner().invoke(app, ["verify", "--url", str(tmp_path / "store")])
-    assert verified.exit_code == 0 and not verified.output.startswith("0 "), verified.output
+    verified = CliRunner().invoke(app, ["verify", "--json", "--url", str(tmp_path / "store")])
+    found = json.loads(verified.stdout)
+    assert verified.exit_code == 0 and found["checked"] > len(SOURCES) and not found["damaged"]
 
     first, second = (play(machine, after).report["results"] for _ in range(2))
     assert all(result["got"] == result["eager"] for result in first + second)

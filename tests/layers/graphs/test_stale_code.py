@@ -4,7 +4,8 @@ from tests.helpers import assert_warm, latest_causes
 def test_an_edited_backward_is_not_served_stale_and_an_unchanged_one_hits(machine, tmp_path):
     assert machine().play("edited_op", 5).report["gradient"] == 5
     assert machine().play("edited_op", 2).report["gradient"] == 2
-    assert latest_causes(tmp_path / "store") == ["op demo.scale.default differs"]
+    (cause,) = latest_causes(tmp_path / "store")
+    assert cause.endswith("op demo.scale.default differs")
     unchanged = machine().play("edited_op", 2)
     assert unchanged.report["gradient"] == 2
     assert_warm(unchanged)

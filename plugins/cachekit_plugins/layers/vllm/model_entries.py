@@ -49,4 +49,6 @@ def first_difference(files: Files, model: Any, inventory: Inventory) -> str | No
     except Unaccounted as error:
         return str(error)
     foreign_code = stored["foreign code"]
-    return difference or (foreign_code and observation.first_unmet(foreign_code, inventory)) or None
+    if difference or not foreign_code:
+        return difference
+    return observation.first_changed(foreign_code, inventory)
