@@ -139,14 +139,7 @@ class Scanner:
         return self._function(inner, path)
 
     def _native(self, function: Any, path: Path) -> bool:
-        if not self._is_late or len(path) != 2 or type(path[1]) is not str:
-            return False
-        name, own_name = path[1], function.__name__
-        is_renamed = name not in (own_name, _SPELLING.sub("", own_name))
-        is_public = "_" not in (name[0], own_name[0])
-        return (is_renamed and is_public and path[0] in _NATIVE_NAMESPACES) or (
-            type(function) is types.BuiltinFunctionType and self._other(function, path)
-        )
+        return self._is_late and (self._other(function, path) or _is_misplaced(function, path))
 
     def _class(self, cls: Any, path: Path) -> bool:
         module = str(vars(cls).get("__module__", "builtins"))
@@ -193,8 +186,16 @@ class Scanner:
             return False
         source = _source_of(self._module)
         is_named = any(text in source for text in (f"def {name}(", f"import {name}\n"))
-        bindings = (f"{name} = ", f"{name}: ", f'"{name}"')
-        return is_named and not any(text in source for text in bindings)
+        is_bound = any(text in source for text in (f"{name} = ", f"{name}: ", f'"{name}"'))
+        return (is_named and not is_bound) or _is_misplaced(function, path)
+
+
+def _is_misplaced(function: Any, path: Path) -> bool:
+    """In the namespaces of torch's operators, each public function stands under its own name."""
+    if len(path) != 2 or path[0] not in _NATIVE_NAMESPACES:
+        return False
+    name, own_name = path[1], function.__name__
+    return name not in (own_name, _SPELLING.sub("", own_name)) and "_" not in (name[0], own_name[0])
 
 
 @functools.cache

@@ -50,7 +50,11 @@ _GPU_QUESTIONS = tuple(
 )
 _ABOUT_THE_GROUPS = tuple(
     f"torch.distributed.{name}"
-    for name in ("distributed_c10d.get_world_size", "distributed_c10d.is_initialized", "is_available")
+    for name in (
+        "distributed_c10d.get_world_size",
+        "distributed_c10d.is_initialized",
+        "is_available",
+    )
 )
 _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.

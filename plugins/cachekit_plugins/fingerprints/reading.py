@@ -110,7 +110,9 @@ class Reading(Walker):
     def parts_of(self, obj: Any) -> Iterator[Any]:
         # A path differs between machines, and what vouched code reads there does not count anyway.
         for part in self._parts(obj):
-            is_a_path = type(part) is str and self.origin.package in self.vouched and _PATH.search(part)
+            is_a_path = (
+                type(part) is str and self.origin.package in self.vouched and _PATH.search(part)
+            )
             yield "a path" if is_a_path else part
 
     def _parts(self, obj: Any) -> Iterator[Any]:

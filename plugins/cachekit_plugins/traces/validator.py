@@ -122,7 +122,9 @@ class TraceValidator:
         if at != len(expected):
             return label
         conditions = json.loads(self._dependencies.foreign_code)
-        return observation.first_changed(conditions, self._frame.inventory()) if conditions else None
+        return (
+            observation.first_changed(conditions, self._frame.inventory()) if conditions else None
+        )
 
     def mark_addresses(self) -> None:
         """Leave the marks that a trace would, since later frames take the tensors for fixed too."""

@@ -51,13 +51,13 @@ def test_what_never_ran_costs_no_hit(machine):
 
 def test_what_ran_and_cannot_be_read_is_shared_only_where_it_is_vouched_for(machine, tmp_path):
     sources = {
-        "opaque": patch_programs.opaque_pass("unknown"),
         "vouched for": patch_programs.opaque_pass("known"),
         "vouched for, variable": patch_programs.opaque_pass("known", by_variable=True),
         "installed": patch_programs.opaque_pass("plugin", installed=True),
         "installed, variable": patch_programs.opaque_pass(
             "plugin", installed=True, by_variable=True
         ),
+        "opaque": patch_programs.opaque_pass("unknown"),  # The store keeps the latest misses.
     }
     results = before_and_after(machine, sources, CACHEKIT_VOUCH_FOR="known")
     opaque, _ = results.pop("opaque")

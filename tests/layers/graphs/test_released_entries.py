@@ -5,7 +5,6 @@ import os
 import subprocess
 
 import pytest
-
 from typer.testing import CliRunner
 
 from cachekit.cli import app

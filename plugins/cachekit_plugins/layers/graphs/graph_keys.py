@@ -93,6 +93,11 @@ def record_of(cache: Cache, torch_key: str) -> GraphRecord | None:
     return cache.state(_Records).get(torch_key)
 
 
+def not_yet_looked_up() -> GraphRecord | None:
+    latest = _details.get()
+    return latest[0] if latest else None
+
+
 def finish_lookup(cache: Cache, torch_key: str, *, missed: bool) -> None:
     """Only a miss pays for describing the key's inputs, which explain it and are stored."""
     record, latest = record_of(cache, torch_key), _details.get()

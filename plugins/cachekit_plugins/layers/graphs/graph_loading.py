@@ -57,9 +57,11 @@ class GraphLoad:
 
     def finish(self, *, loaded: bool) -> None:
         cache, lookup, record = self._cache, self.lookup, self._record
-        if record and not loaded and not lookup.is_nested:
+        # A part of a graph that DDP has split gets a key, and is compiled without a search.
+        compiled = record or graph_keys.not_yet_looked_up()
+        if compiled and not loaded and not lookup.is_nested:
             with cache.suppress_errors(self._kind, "watch a compile"):
-                graph_observations.begin(cache, self._kind, record, lookup)
+                graph_observations.begin(cache, self._kind, compiled, lookup)
         with cache.suppress_errors(self._kind, "describe a graph"):
             graph_keys.finish_lookup(cache, self._torch_key, missed=not loaded)
         if not loaded and (lookup.key or self._kind == "fx"):

@@ -19,6 +19,7 @@ def begin(cache: Cache, kind: str, record: GraphRecord, lookup: Lookup) -> None:
     if record.inventory is None:
         return
     record.observation = observation = Observation(record.inventory())
+    record.inventory = None
     # If the compile runs what cannot be accounted for, no entry could have served it.
     if lookup.reason in provisional.BYPASSES:
         record.is_bypassed = True
