@@ -8,7 +8,7 @@ BENCH_ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks lint bench bench-speedups bench-stores bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks idle-packages lint bench bench-speedups bench-stores bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -32,6 +32,10 @@ test-vllm: $(VENV)-vllm/.vllm
 stacks: $(VENV)-vllm/.vllm
 	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[stacks]"
 	@$(VENV)-vllm/bin/python -m scripts.stacks --publish
+
+idle-packages: $(VENV)-vllm/.vllm
+	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[idle-packages]"
+	@$(VENV)-vllm/bin/python -m scripts.idle_packages --publish
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

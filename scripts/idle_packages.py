@@ -36,7 +36,7 @@ _COLUMNS = (
 
 
 def _run(machine: Machine, module: str, **env: str) -> Run:
-    return machine.run(["-c", _PROGRAM, module], **env)
+    return machine.finish(machine.start(["-c", _PROGRAM, module], **env))
 
 
 def _row(module: str, root: Path, disks: tuple[Machine, Machine], repeats: int) -> list[str]:

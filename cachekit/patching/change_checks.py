@@ -99,9 +99,9 @@ class ChangeCheck:
         if (versions := list(map(_value_of, self._tags))) != self._versions:
             same = list(map(operator.eq, versions, self._versions))
             taken += compress(self._labels, map(operator.not_, same))
-            self._labels, self._tags, self._versions = (
-                list(compress(column, same)) for column in (self._labels, self._tags, versions)
-            )
+            self._labels = list(compress(self._labels, same))
+            self._tags = list(compress(self._tags, same))
+            self._versions = list(compress(versions, same))
         groups, self._groups = self._groups, []
         for group in groups:
             if group.is_unchanged():

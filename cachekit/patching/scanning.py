@@ -51,6 +51,11 @@ _NATIVE_NAMESPACES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._VF"),
     *("torch.fft", "torch.linalg", "torch.special", "torch.Tensor"),
 )
+_NATIVE_FUNCTIONS: tuple[type, ...] = (types.BuiltinFunctionType, types.MethodDescriptorType)
+_WRAPPERS: tuple[type, ...] = (
+    *(types.MethodType, property, functools.partial, functools.partialmethod),
+    functools._lru_cache_wrapper,
+)
 _SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
 
 Visit = Callable[["Scanner", Any, Path], bool]
@@ -263,15 +268,7 @@ class _Visits(dict[type, Visit | None]):
         return Scanner._instance if is_open and not issubclass(kind, types.ModuleType) else None
 
 
-_visits = _Visits(
-    {
-        types.FunctionType: Scanner._function,
-        **dict.fromkeys((staticmethod, classmethod), Scanner._method),
-        **dict.fromkeys((types.BuiltinFunctionType, types.MethodDescriptorType), Scanner._native),
-        **dict.fromkeys(
-            (types.MethodType, functools.partial, functools.partialmethod, property),
-            Scanner._other,
-        ),
-        functools._lru_cache_wrapper: Scanner._other,
-    }
-)
+_visits = _Visits({types.FunctionType: Scanner._function})
+_visits.update(dict.fromkeys((staticmethod, classmethod), Scanner._method))
+_visits.update(dict.fromkeys(_NATIVE_FUNCTIONS, Scanner._native))
+_visits.update(dict.fromkeys(_WRAPPERS, Scanner._other))

@@ -61,7 +61,8 @@ def test_a_job_without_the_speed_ups_hits_all_the_same(machine, fill_store):
     ids=["newer release", "renamed name"],
 )
 def test_an_unknown_torch_shares_binaries_and_no_graph(machine, change, cause):
-    program = f"import torch; {change}\nimport probe; torch.compile(lambda x: x.sin())(torch.ones(3)); probe.report()"
+    step = "torch.compile(lambda x: x.sin())(torch.ones(3))"
+    program = f"import probe, torch; {change}; {step}; probe.report()"
     first, second = (machine(CACHEKIT_TRACES=1).run(["-c", program]) for _ in range(2))
     (warning,) = second.warnings
     assert cause in warning and {"graphs", "traces"} <= set(second.report["cachekit"]["layers_off"])

@@ -190,7 +190,7 @@ class Walker:
         for name, value in fields.items():
             yield from (name, unordered := instances.without_order(value))
             if unordered is not value:
-                order = on_request.Offer(name, lambda value=value: value, [_order_of(name)])
+                order = on_request.Offer.of(name, value, [_order_of(name)])
                 self.offer(self.number_of(fields), order)
 
     def _with_extras(self, number: int, obj: Any) -> Iterator[Any]:

@@ -35,6 +35,10 @@ class Offer(NamedTuple):
     read: Callable[[], Any]
     ways: Collection[str]
 
+    @staticmethod
+    def of(name: str, value: object, ways: Collection[str]) -> "Offer":
+        return Offer(name, lambda: value, ways)
+
 
 def offers(obj: Any) -> Iterator[Offer]:
     """Code may compute the name of a plain public value, so such a value always counts."""
@@ -50,7 +54,7 @@ def offers(obj: Any) -> Iterator[Offer]:
         return
     elif instances.is_device_properties(obj):
         for name in sorted(vars(kind)):
-            yield Offer(name, lambda name=name: str(getattr(obj, name)), [name])
+            yield Offer(name, functools.partial(_as_text, obj, name), [name])
         return
     else:
         owners = [obj] if kind is logging.Logger or custom_ops.is_operator(obj) else []
@@ -59,6 +63,10 @@ def offers(obj: Any) -> Iterator[Offer]:
             if not (name.startswith("__") and name.endswith("__")):
                 is_plain = type(value) in ATOMS and not name.startswith("_")
                 yield Offer(name, functools.partial(_if_foreign, value), () if is_plain else [name])
+
+
+def _as_text(obj: object, name: str) -> str:
+    return str(getattr(obj, name))
 
 
 def _if_foreign(value: object) -> object:

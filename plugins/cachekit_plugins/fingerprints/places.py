@@ -72,7 +72,8 @@ class Places(NamedTuple):
 def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
     values: dict[str, list[Any]] = defaultdict(list)
     filed: dict[int, list[Any]] = defaultdict(list)
-    originals, replaced = set(), {}
+    replaced: dict[int, str] = {}
+    originals = set()
     for change in pristine.changes(packages):
         if (owner := _owner_of(change)) is not None:
             filed[id(owner)].append((_name_of(change.path), change.value))

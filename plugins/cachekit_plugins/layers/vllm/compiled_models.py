@@ -186,7 +186,7 @@ def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
                 # vLLM would take its own file without our checks. Our copies serve on this disk.
                 aot_compilation_path = f"{aot_compilation_path}.unchecked"
                 with cache.lookup("vllm") as lookup:
-                    lookup.key_inputs = lambda inputs=slot.inputs: inputs  # type: ignore[misc]
+                    lookup.key_inputs = slot.inputs.copy
                     found = model_entries.find(lookup, slot.key, model, slot.inventory)
                     if found and lookup.key and _is_audited(cache, model):
                         lines = found.files[GRAPHS_FILE].decode().splitlines()

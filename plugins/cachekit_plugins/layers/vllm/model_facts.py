@@ -143,9 +143,7 @@ class ModelState(Walker):
                 is_special or self._traced.takes_every_field or (is_spelt and self._computes_names)
             )
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
-            self.offer(
-                number, on_request.Offer(name, lambda it=field: it, () if always else [name])
-            )
+            self.offer(number, on_request.Offer.of(name, field, () if always else [name]))
 
     def _label(self, obj: Any) -> str:
         if type(obj) is _Field:
