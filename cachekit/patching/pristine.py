@@ -13,13 +13,14 @@ import gc
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from cachekit.errors import CachekitError
 from cachekit.patching.import_watch import around_imports
-from cachekit.patching.origins import has_user_code
-from cachekit.patching.scanning import PACKAGES, Scanner, home_of, is_scanned
+from cachekit.patching.origins import has_user_code, is_library
+from cachekit.patching.scanning import DEPENDENCIES, PACKAGES, Scanner, home_of, is_scanned
 from cachekit.patching.seams import ABSENT
 from cachekit.patching.snapshot import Change, Item
 from cachekit.util.messages import describe
@@ -30,7 +31,9 @@ __all__ = [
     "Change",
     "Item",
     "changes",
+    "edits",
     "home_of",
+    "is_memoised",
     "program_at_work",
     "start_watching",
     "torch_at_work",
@@ -43,7 +46,7 @@ class _Watch:
     def __init__(self, *, is_late: bool) -> None:
         self.scanner = Scanner()
         self.lock = threading.RLock()
-        self.working = self.importing = 0
+        self.working = self.importing = self.pauses = 0
         self.failure = ""
         self.edited: dict[str, list[Change]] = {}  # These functions have other code or defaults.
         with self.looking():
@@ -68,7 +71,7 @@ class _Watch:
         for package in packages:
             self.scanner.snapshots[package].refresh(by_the_program=not self.working)
 
-    def hand_over(self, step: int, *, is_import: bool) -> None:
+    def hand_over(self, step: int, *, is_import: bool, is_over: bool = False) -> None:
         """Where control passes between the program and torch, settle what each has done."""
         with self.looking():
             was_working, scanner = self.working > 0, self.scanner
@@ -78,7 +81,7 @@ class _Watch:
                     self.edited.clear()
                     snapshots = scanner.snapshots.values()
                     for snapshot in snapshots if was_working else ():
-                        snapshot.accept(is_import=is_import)
+                        snapshot.accept(is_import=is_import, is_over=is_over)
             finally:
                 self.working += step
                 self.importing += step if is_import else 0
@@ -95,14 +98,24 @@ def start_watching(*, is_late: bool) -> Callable[[], None]:
     """Returns the function that stops it. `is_late` if the program has run since `import torch`."""
     global _watch
     _watch = _Watch(is_late=is_late)
-    cancel = around_imports(is_scanned, lambda: _handed_over(1, is_import=True))
+    cancels = [
+        around_imports(is_scanned, lambda: _handed_over(1, is_import=True)),
+        around_imports(_is_foreign_to_a_compile, program_at_work),
+    ]
 
     def stop() -> None:
         global _watch
-        cancel()
+        for cancel in cancels:
+            cancel()
         _watch = None
 
     return stop
+
+
+def _is_foreign_to_a_compile(module_name: str) -> bool:
+    is_compiling = _watch is not None and _watch.working > 0 and not _watch.importing
+    is_torchs = module_name.partition(".")[0] in (*DEPENDENCIES, *sys.stdlib_module_names)
+    return is_compiling and not is_torchs and not is_library(module_name)
 
 
 @contextlib.contextmanager
@@ -112,10 +125,12 @@ def _handed_over(step: int, *, is_import: bool = False) -> Iterator[None]:
         yield
         return
     watch.hand_over(step, is_import=is_import)
+    watch.pauses += step < 0
     try:
         yield
     finally:
-        watch.hand_over(-step, is_import=is_import)
+        watch.pauses -= step < 0
+        watch.hand_over(-step, is_import=is_import, is_over=not is_import and not watch.pauses)
 
 
 def torch_at_work() -> contextlib.AbstractContextManager[None]:
@@ -126,6 +141,22 @@ def torch_at_work() -> contextlib.AbstractContextManager[None]:
 def program_at_work() -> contextlib.AbstractContextManager[None]:
     """Wrap a call by which torch hands a whole stage of a compile to the program."""
     return _handed_over(-_watch.working if _watch else 0)
+
+
+def is_memoised(code: types.CodeType) -> bool:
+    """Whether it is that of a function of torch's which keeps its results."""
+    return _watch is not None and id(code) in _watch.scanner.memoised
+
+
+def edits(*, with_unsettled: bool) -> list[Change]:
+    """The changes in namespaces and tables. An unsettled one may be torch's, and undone soon."""
+    found: list[Change] = []
+    if watch := _watch:
+        with watch.looking():
+            watch.refresh()
+            for snapshot in watch.scanner.snapshots.values():
+                found += snapshot.changes(with_unsettled=with_unsettled)
+    return found
 
 
 def changes(packages: tuple[str, ...] = PACKAGES) -> list[Change]:

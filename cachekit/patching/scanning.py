@@ -17,19 +17,20 @@ from pathlib import Path as File
 from typing import Any
 
 from cachekit.patching.origins import foreign_module, is_library, is_mutable
-from cachekit.patching.snapshot import Container, Path, Snapshot
+from cachekit.patching.snapshot import CELL, KERNEL_SOURCE, Container, Path, Snapshot
 
 PACKAGES = ("torch", "triton")
+_ARITHMETIC = ("math", "operator")  # torch works out constants and sizes with these.
 # No compile runs the code of these, or reads their tables. Where a program calls them, Dynamo
 # traces them like the program's own code.
 _UNSCANNED = re.compile(
     r"""
-    torch\.(distributions|hub|multiprocessing|onnx|optim|package|profiler|_numpy)\b
+    torch\.(distributions|hub|multiprocessing|onnx|optim|package|profiler)\b
     | torch\.(serialization|_weights_only_unpickler)\b
     | torch\.(quantization|ao(?!\.quantization\.fx\._decomposed))\b
     | torch\.distributed\.(_shard|algorithms|checkpoint|elastic|launcher|optim|pipelining|rpc)\b
     | torch\.utils\.(benchmark|cpp_extension|data|hipify|model_zoo|tensorboard)\b
-    | torch\._inductor\.runtime\.compile_tasks\. | torch\._dynamo\.polyfills\b
+    | torch\._inductor\.runtime\.compile_tasks\.
     """,
     re.VERBOSE,
 )
@@ -43,7 +44,7 @@ _WITHOUT_TABLES = (
 _OPAQUE_CLASSES = frozenset(
     ("ConfigModule", "JITCallable", "TensorBase", "Module", "Library", "OpOverloadPacket")
 )
-_DEPENDENCIES = ("filelock", "fsspec", "jinja2", "mpmath", "networkx", "setuptools", "tqdm")
+DEPENDENCIES = ("filelock", "fsspec", "jinja2", "mpmath", "networkx", "setuptools", "tqdm")
 _DEEPEST = 6
 _MOST_RECORDS = 64  # In a longer table, an entry counts by its identity and not by its fields.
 _BOOKKEEPING = ("_dir", "_dispatch_cache", "_member_", "_value2member_map_", "_unhashable_values")
@@ -52,10 +53,7 @@ _NATIVE_NAMESPACES = (
     *("torch.fft", "torch.linalg", "torch.special", "torch.Tensor"),
 )
 _NATIVE_FUNCTIONS: tuple[type, ...] = (types.BuiltinFunctionType, types.MethodDescriptorType)
-_WRAPPERS: tuple[type, ...] = (
-    *(types.MethodType, property, functools.partial, functools.partialmethod),
-    functools._lru_cache_wrapper,
-)
+_WRAPPERS = (types.MethodType, property, functools.partial, functools.partialmethod)
 _SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
 
 Visit = Callable[["Scanner", Any, Path], bool]
@@ -72,12 +70,14 @@ class Scanner:
         self.snapshots = {package: Snapshot() for package in PACKAGES}
         self.thread_locals: list[tuple[Path, Any]] = []
         self.foreign: set[int] = set()  # These are the ids of values that are known as patches.
+        self.memoised: set[int] = set()  # These are the ids of the code under an `lru_cache`.
         self._modules: set[str] = set()
         self._seen = _tables_of_python()
         # These are about the module that is being added.
         self._snapshot = self.snapshots[PACKAGES[0]]
         self._globals: dict[str, Any] = {}
         self._functions: list[Any] = []
+        self._wrappers: list[Any] = []
         self._module, self._is_late = "", False
 
     def add_new_modules(self, *, is_late: bool) -> None:
@@ -85,7 +85,7 @@ class Scanner:
         self._is_late = is_late
         new = list(itertools.filterfalse(self._modules.__contains__, sys.modules))
         self._modules.update(new)
-        for name in filter(is_scanned, new):
+        for name in (it for it in new if is_scanned(it) or it in _ARITHMETIC):
             if issubclass(type(module := sys.modules.get(name)), types.ModuleType):
                 self._add_module(name, module)
 
@@ -93,9 +93,25 @@ class Scanner:
         if _is_opaque(type(module)):
             return
         self._module, self._globals, self._functions = name, vars(module), []
-        self._snapshot = self.snapshots[name.partition(".")[0]]
+        self._snapshot = self.snapshots["torch" if name in _ARITHMETIC else name.partition(".")[0]]
         self._walk(Container(self._globals, (name,)))
+        self._add_enclosed()
         self._snapshot.add_functions(self._functions)
+
+    def _add_enclosed(self) -> None:
+        """Most of torch's rules are reached only through the closure of a decorator."""
+        cells, seen = [], self._seen
+        for function in (wrappers := self._wrappers):
+            for cell in function.__closure__:
+                for held in gc.get_referents(cell):
+                    if type(held) is types.FunctionType and id(cell) not in seen:
+                        seen.add(id(cell))
+                        cells.append(cell)
+                        if held.__globals__.get("__name__", "").startswith(PACKAGES):
+                            self._functions.append(held)
+                            wrappers += [held] if held.__closure__ else []
+        self._snapshot.add_functions(cells, (CELL,))
+        wrappers.clear()
 
     def _walk(self, container: Container) -> bool:
         contents, path, _ = container
@@ -108,6 +124,8 @@ class Scanner:
             visit = _visits[type(value)]
             if visit is None or id(value) in seen or (is_long and visit is Scanner._instance):
                 continue
+            if visit is Scanner._function and value.__closure__:
+                self._wrappers.append(value)
             if visit is Scanner._function and value.__globals__ is own_globals:
                 functions.append(value)
                 if not self._is_late:
@@ -143,6 +161,18 @@ class Scanner:
             self._functions.append(inner)
         return self._function(inner, path)
 
+    def _memoising(self, wrapper: Any, path: Path) -> bool:
+        if type(inner := wrapper.__wrapped__) is types.FunctionType:
+            self.memoised.add(id(inner.__code__))
+            self._functions += [inner] if inner.__globals__ is self._globals else []
+        return self._other(wrapper, path)
+
+    def _kernel(self, kernel: Any, path: Path) -> bool:
+        self._seen.add(id(kernel))
+        if KERNEL_SOURCE in vars(kernel):
+            self._snapshot.add_functions([kernel], (KERNEL_SOURCE,))
+        return False
+
     def _native(self, function: Any, path: Path) -> bool:
         return self._is_late and (self._other(function, path) or _is_misplaced(function, path))
 
@@ -177,7 +207,7 @@ class Scanner:
     def _other(self, value: Any, path: Path) -> bool:
         """Whether it is foreign, and not something that torch has imported."""
         module = foreign_module(value)
-        if module is None or (package := module.partition(".")[0]) in _DEPENDENCIES:
+        if module is None or (package := module.partition(".")[0]) in DEPENDENCIES:
             return False
         imported = rf"(?m)^\s*(from|import) {re.escape(package)}\b"
         return id(value) in self.foreign or not re.search(imported, _source_of(self._module))
@@ -262,6 +292,8 @@ class _Visits(dict[type, Visit | None]):
             return Scanner._thread_local
         if issubclass(kind, dict | list | set | tuple):
             return Scanner._table
+        if "JITCallable" in names:
+            return Scanner._kernel
         if "OpOverload" in names or "_OpNamespace" in names:
             return Scanner._operator if "OpOverload" in names else Scanner._operators
         is_open = is_scanned(module) and kind.__dictoffset__ and not _is_opaque(kind)
@@ -272,3 +304,4 @@ _visits = _Visits({types.FunctionType: Scanner._function})
 _visits.update(dict.fromkeys((staticmethod, classmethod), Scanner._method))
 _visits.update(dict.fromkeys(_NATIVE_FUNCTIONS, Scanner._native))
 _visits.update(dict.fromkeys(_WRAPPERS, Scanner._other))
+_visits[functools._lru_cache_wrapper] = Scanner._memoising

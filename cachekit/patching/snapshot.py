@@ -18,6 +18,7 @@ from cachekit.patching.seams import ABSENT, without_patches
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 _TABLES = (dict, list, set, collections.defaultdict, collections.OrderedDict)
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+CELL, KERNEL_SOURCE = "cell_contents", "_src"
 _ORDER = object()  # This is the token of a change in the order of a list.
 
 # A path starts with the name of a module or a class, and goes on with the keys that lead down.
@@ -50,6 +51,11 @@ class Container(NamedTuple):
 def _is_the_same(value: Any, other: Any) -> bool:
     is_plain = type(value) is type(other) and type(value) in _PLAIN
     return value is other or (is_plain and repr(value) == repr(other))
+
+
+def _is_rebound(change: Change) -> bool:
+    was = change.was
+    return was is not ABSENT and (callable(was) or type(was) in (classmethod, staticmethod))
 
 
 def _token(key: Any) -> Any:
@@ -102,10 +108,16 @@ class _Tracked:
         for inner in self._inner.values():
             inner.refresh(by_the_program=by_the_program)
 
-    def accept(self, *, is_import: bool) -> None:
-        """Take what has changed since the program last ran for the package's own doing."""
+    def accept(self, *, is_import: bool, is_over: bool) -> None:
+        """Take what has changed since the program last ran for the package's own doing.
+
+        By the time that a compile `is_over`, torch has put back each function that it had rebound.
+        """
         for token in [token for token in self._differing if token not in self._by_the_program]:
             change = self._differing[token]
+            if is_over and _is_rebound(change):
+                self._by_the_program.add(token)
+                continue
             if token is _ORDER:
                 kept = (it for it in _entries(self.container) if it in self._expected)
                 self._expected = {it: self._expected[it] for it in kept}
@@ -118,16 +130,18 @@ class _Tracked:
                 self._first.update({token: (change.path[-1], change.value)} if is_import else {})
             del self._differing[token]
         for inner in self._inner.values():
-            inner.accept(is_import=is_import)
+            inner.accept(is_import=is_import, is_over=is_over)
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self, with_unsettled: bool) -> Iterator[Change]:
         for token, change in self._differing.items():
-            if token in self._by_the_program or (
-                token is not _ORDER and has_user_code(change.value)
+            if (
+                token in self._by_the_program
+                or (token is not _ORDER and has_user_code(change.value))
+                or (with_unsettled and _is_rebound(change))
             ):
                 yield change
         for inner in self._inner.values():
-            yield from inner.changes()
+            yield from inner.changes(with_unsettled)
 
     def _compare(self, by_the_program: bool) -> None:
         entries, expected, first = _entries(self.container), self._expected, self._first
@@ -196,7 +210,7 @@ class Snapshot:
         self._tracked: list[_Tracked] = []
         # For each part of a function: the functions that have it, and what they had.
         self._parts: dict[str, tuple[list[Any], list[Any]]] = {
-            part: ([], []) for part in _FUNCTION_PARTS
+            part: ([], []) for part in (*_FUNCTION_PARTS, CELL, KERNEL_SOURCE)
         }
 
     def add(self, container: Container) -> None:
@@ -209,8 +223,10 @@ class Snapshot:
         for key, is_copy in keys:
             tracked.suspect(key, is_copy=is_copy)
 
-    def add_functions(self, functions: list[Any]) -> None:
-        for part, (owners, values) in self._parts.items():
+    def add_functions(self, functions: list[Any], parts: tuple[str, ...] = _FUNCTION_PARTS) -> None:
+        """A cell that holds a function, or a Triton kernel, is added with the part that it has."""
+        for part in parts:
+            owners, values = self._parts[part]
             read: Callable[[Any], Any] = operator.attrgetter(part)
             owners += (having := list(filter(read, functions)))
             values += map(read, having)
@@ -225,20 +241,22 @@ class Snapshot:
         for tracked in self._tracked:
             tracked.refresh(by_the_program=by_the_program)
 
-    def accept(self, *, is_import: bool) -> None:
+    def accept(self, *, is_import: bool, is_over: bool) -> None:
         for tracked in self._tracked:
-            tracked.accept(is_import=is_import)
+            tracked.accept(is_import=is_import, is_over=is_over)
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self, *, with_unsettled: bool = False) -> Iterator[Change]:
         """What differed at the last `refresh`."""
         for tracked in self._tracked:
-            yield from tracked.changes()
+            yield from tracked.changes(with_unsettled)
 
     def edited_functions(self) -> Iterator[Change]:
         for part, (owners, values) in self._parts.items():
             read = operator.attrgetter(part)
             if not all(map(operator.is_, map(read, owners), values)):
-                for function, value in zip(owners, values, strict=True):
-                    if read(function) is not value:
+                for owner, value in zip(owners, values, strict=True):
+                    if read(owner) is not value:
+                        function = value if part == CELL else owner
+                        function = function.fn if part == KERNEL_SOURCE else function
                         name = f"{function.__globals__.get('__name__')}.{function.__qualname__}"
-                        yield Change((name, part), read(function))
+                        yield Change((name, part), read(owner))

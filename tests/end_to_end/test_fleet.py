@@ -13,7 +13,9 @@ def test_seven_machines_start_together_the_holder_dies_and_the_six_compile_once(
     machine, server, tmp_path
 ):
     # The timeout is for the test machine, which runs them all on a few cores.
-    fleet = [machine(CACHEKIT_URL=server.url, CACHEKIT_TIMEOUT=60) for _ in range(7)]
+    # The program stalls a build with a patch that reads the file system.
+    settings = {"CACHEKIT_TIMEOUT": 60, "CACHEKIT_VOUCH_FOR": "__main__"}
+    fleet = [machine(CACHEKIT_URL=server.url, **settings) for _ in range(7)]
     started = {member: member.start(["fleet.py", str(tmp_path)]) for member in fleet}
     try:
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == len(fleet), 600)

@@ -26,8 +26,9 @@ def with_plugin(machine):
 
 
 def test_a_graph_carries_its_own_kernels_and_every_plugin_repairs_them(gpu_machine):
-    writer = gpu_machine().play("repairing")
-    machine = with_plugin(gpu_machine())
+    # The program's patches run in the compile, and keep notes that differ between the machines.
+    writer = gpu_machine(CACHEKIT_VOUCH_FOR="__main__").play("repairing")
+    machine = with_plugin(gpu_machine(CACHEKIT_VOUCH_FOR="__main__"))
     reader = machine.play("repairing")
     assert_warm(reader, writer)
     assert counts(reader, "graphs compiled") == counts(reader, "kernel hits") == {}

@@ -121,12 +121,19 @@ def patched_triton():
     return last_launches(lambda: adding[(1,)](empty()))
 
 
+def edited_source():
+    tl.sigmoid._unsafe_update_src(tl.sigmoid.src.replace("1 / (", f"{3 + EDITED} / ("))
+    compiled, x = torch.compile(lambda x: x.sigmoid()), empty()
+    return last_launches(lambda: compiled(x))
+
+
 CASES = {
     "attribute": lambda: last_launches(lambda: by_attribute[(1,)](empty())),
     "constexpr_function": lambda: last_launches(lambda: by_function[(1,)](empty())),
     "argument": lambda: last_launches(lambda: by_argument[(1,)](empty(), by_function)),
     **{case.__name__: case for case in (zeroed_by_triton, zeroed_by_a_hook, zeroed_by_inductor)},
     **{case.__name__: case for case in (pinned_constant, misaligned_parameter, side_stream)},
+    "edited source": edited_source,
     "patched Triton": patched_triton,
 }
 report(cases={name: case() for name, case in CASES.items()})

@@ -11,6 +11,7 @@ import builtins
 import collections
 import hashlib
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -26,6 +27,7 @@ from cachekit_plugins.fingerprints import (
     instances,
     libraries,
     on_request,
+    packages,
     references,
     tripwires,
 )
@@ -37,6 +39,7 @@ from cachekit_plugins.fingerprints.live_objects import (
     NATIVE_CALLABLES,
     closure_of,
 )
+from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.references import Import, Reference
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 
@@ -57,8 +60,12 @@ _ABOUT_THE_GROUPS = tuple(
     )
 )
 _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
+_OPEN_A_DEVICE = re.compile(r"torch\.cuda\.[\w.]*(?<=\.)(current_|get_rng_state)")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
 MISSING = "(not defined)"
+UNKNOWN = "as the graph records it"
+_LOGGERS = "any logger"
+_LOG_LEVELS = frozenset(("isEnabledFor", "getEffectiveLevel", "level", "handlers", "disabled"))
 
 
 class Origin(NamedTuple):
@@ -74,7 +81,7 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         where = f", line {self.line} of {os.path.basename(self.file)}," if self.line else ""
-        return f"{self.module}{where}"
+        return f"{self.module}{where}" or "it"
 
 
 class Walker:
@@ -117,9 +124,7 @@ class Walker:
         return self._numbers[id(obj)]
 
     def give_up(self, cause: str) -> None:
-        raise Unaccounted(
-            f"{self.origin} reaches {cause}" if self.origin.module else f"it holds {cause}"
-        )
+        raise Unaccounted(f"{self.origin} reaches {cause}")
 
     def parts_of(self, obj: Any) -> Iterator[Any]:
         kind = type(obj)
@@ -150,6 +155,8 @@ class Walker:
             self.mention(on_request.names_in(nested))
             if names := _REFLECTION.intersection(nested.co_names):
                 raise Unaccounted(min(names))
+        if "getLogger" in self.names and not self.names.isdisjoint(_LOG_LEVELS):
+            raise Unaccounted("the level of a logger that it looks up by name")
         self.mention(_order_of(name) for name in references.shows_order_of(code))
         yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
@@ -162,7 +169,29 @@ class Walker:
         closure = closure_of(function)
         for reference in references.references(code):
             self.origin = self.origin._replace(line=reference.line)
-            yield _resolve(function, closure, reference, self.attribute)
+            if isinstance(root := reference.root, Import):
+                local = LocalImport(function, root, reference)
+                yield self.foreign_import(local) if local.is_foreign() else self.imported(local)
+            elif reference.is_global:
+                value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
+                yield _resolve(value, reference, self.attribute)
+            else:
+                yield _resolve(closure.get(root, MISSING), reference, self.attribute)
+
+    def foreign_import(self, local: LocalImport) -> Any:
+        # An installed package imports its own modules like this to get out of circles.
+        is_its_own = local.package == self.origin.package and packages.is_installed(local.package)
+        return self.imported(local) if is_its_own or local.is_loaded() else self.not_loaded(local)
+
+    def not_loaded(self, local: LocalImport) -> Any:
+        raise Unaccounted(f"the module {local.module}, which is not imported yet")
+
+    def imported(self, local: LocalImport) -> Any:
+        try:
+            module = local.run()
+        except ImportError:
+            return MISSING
+        return _resolve(module, local.reference, self.attribute)
 
     def attribute(self, module: Any, name: str) -> Any:
         if not issubclass(type(module), types.ModuleType) or libraries.is_library(module.__name__):
@@ -247,32 +276,16 @@ def fingerprint_if_known(root: object) -> str:
     try:
         return fingerprint(root)
     except Unaccounted:
-        return "as the graph records it"
+        return UNKNOWN
 
 
 def _order_of(name: str) -> str:
     return f"the order of {name}"
 
 
-def _resolve(
-    function: types.FunctionType,
-    closure: dict[str, Any],
-    reference: Reference,
-    attribute: Callable[[Any, str], Any],
-) -> Any:
+def _resolve(value: Any, reference: Reference, attribute: Callable[[Any, str], Any]) -> Any:
     """The object that a dotted name stands for. Only modules are looked into by name."""
-    root, attributes = reference.root, list(reference.attributes)
-    value: Any
-    if isinstance(root, Import):
-        try:
-            members = root.members or ()
-            value = importlib.__import__(root.module, function.__globals__, {}, members, root.level)
-        except ImportError:
-            return MISSING
-    elif reference.is_global:
-        value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
-    else:
-        value = closure.get(root, MISSING)
+    attributes = list(reference.attributes)
     while attributes and _is_a_namespace(value):
         value = attribute(value, attributes.pop(0))
     if reference.is_called_bare and not attributes and libraries.is_getter(value):
@@ -281,6 +294,8 @@ def _resolve(
         return "a module"
     if issubclass(type(value), types.ModuleType) and reference.probed:
         return attribute(value, reference.probed) is not MISSING
+    if value is logging.getLogger:
+        return _LOGGERS
     if value is importlib.util.find_spec and reference.literal and "." not in reference.literal:
         return ["installed", importlib.util.find_spec(reference.literal) is not None]
     is_variable = value is os.getenv or (value is os.environ and attributes in ([], ["get"]))
@@ -292,10 +307,14 @@ def _resolve(
 def _is_a_namespace(value: object) -> bool:
     """The switches in `torch.backends` are attributes of objects that stand for modules."""
     kind = type(value)
-    return issubclass(kind, types.ModuleType) or str(kind.__module__).startswith("torch.backends")
+    is_of_settings = str(kind.__module__).startswith(("torch.backends", "torch.utils._config_mod"))
+    return issubclass(kind, types.ModuleType) or is_of_settings
 
 
 def _answer(getter: Any) -> Any:
+    opens_a_device = _OPEN_A_DEVICE.match(f"{getter.__module__}.{getter.__name__}")
+    if opens_a_device and not sys.modules["torch"].cuda.is_initialized():
+        return "CUDA has not started"
     try:
         return getter()
     except Exception as error:  # noqa: BLE001 - that is its answer, as for a GPU that is not there

@@ -54,7 +54,9 @@ class Inventory:
             reading = self._reading(name)
             reading.enter_all()
             try:
-                found[name] = OPAQUE if reading.reads_variables else reading.digest()[:16]
+                found[name] = (
+                    OPAQUE if reading.reads_variables or reading.leaves else reading.digest()[:16]
+                )
             except RegisteredUnseen:
                 raise
             except Unaccounted:

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from cachekit.provisional import describe
-from cachekit_plugins.fingerprints import tripwires, variables
+from cachekit.provisional import describe, pristine
+from cachekit_plugins.fingerprints import places, tripwires, variables
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -15,6 +17,9 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 # They consist of plain values, so that a torch without cachekit can load a graph that has them.
 Conditions = dict[str, Any]
 UNACCOUNTED = "unaccounted"
+
+# These have run under a function of torch's that keeps its result for later compiles.
+_remembered_by_torch: dict[int, Any] = {}
 
 
 class Observation:
@@ -28,7 +33,11 @@ class Observation:
         self._waiting: dict[int, list[tuple[Reading, int]]] = collections.defaultdict(list)
         self._triggers: dict[int, Any] = {}
         self._known: dict[Reading, set[int]] = collections.defaultdict(set)
-        self._used: dict[int, Any] = {}
+        self._used = dict(_remembered_by_torch)
+        self._imported: set[str] = set()
+        self._edits = (
+            places.edits(is_whole=not is_traced) if is_traced or not self.is_empty else None
+        )
         self._queue: collections.deque[Any] = collections.deque()
         self._busy = threading.Lock()
         self.is_watching = self._sees_variables = False
@@ -38,11 +47,12 @@ class Observation:
 
     @property
     def is_empty(self) -> bool:
-        return not any(reading.leaves or reading.steps for reading in self._each())
+        return not any(it.leaves or it.steps or it.is_unwatchable for it in self._each())
 
     @property
     def what_ran(self) -> list[str]:
-        return [name for name, readings in self._readings.items() if readings[0].steps]
+        firsts = ((name, readings[0]) for name, readings in self._readings.items())
+        return [name for name, reading in firsts if reading.steps or reading.is_unwatchable]
 
     def start(self) -> None:
         self.is_watching = True
@@ -70,8 +80,19 @@ class Observation:
     def refuse(self, why: str) -> None:
         self._failure = self._failure or why
 
+    def _refuse_if_patched(self) -> None:
+        """A hit would not make a patch that the compile has made, and the key does not have it."""
+        if self._edits is not None:
+            new = places.edits(is_whole=not self._is_traced) - self._edits
+            if new:
+                self.refuse(f"{min(new)[0]} was patched after its compile had begun")
+
     def conditions(self) -> Conditions:
         """What a reader has to match. With `UNACCOUNTED` among them, no reader does."""
+        with self._busy, self._keeping_errors(), variables.unseen():
+            for reading in self._each():
+                self._enter_late_imports(reading)
+        self._refuse_if_patched()
         ran = {}
         try:
             ran = {name: self._condition(name, self._readings[name]) for name in self.what_ran}
@@ -79,7 +100,16 @@ class Observation:
             self.refuse(str(error))
         if self._failure:
             return {UNACCOUNTED: self._failure}
-        return {"ran": ran, "variables": self._variables.digests()} if ran else {}
+        more = {"variables": self._variables.digests(), "imported": sorted(self._imported)}
+        return {"ran": ran, **more} if ran else {}
+
+    def _enter_late_imports(self, reading: Reading) -> None:
+        """A module that the compile has imported was not watched, so all that it offers counts."""
+        if late := reading.loaded_imports():
+            reading.enter_all(but=reading.leaves.keys() - late)
+            self._imported.update(late.values())
+            if reading.reads_variables:
+                self._blind.add(reading)
 
     def _condition(self, name: str, readings: list[Reading]) -> dict[str, Any]:
         errors = []
@@ -109,6 +139,8 @@ class Observation:
             )
 
     def _watch_new_leaves(self, reading: Reading) -> None:
+        for number in sorted(reading.loaded_imports().keys() - self._known[reading]):
+            reading.enter(number)
         for number in sorted(reading.leaves.keys() - self._known[reading]):
             self._known[reading].add(number)
             leaf = reading.leaves[number]
@@ -128,6 +160,10 @@ class Observation:
             self._queue.append(trigger)
 
     def _on_use(self, trigger: object) -> None:
+        if any(
+            pristine.is_memoised(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
+            _remembered_by_torch[id(trigger)] = trigger
         self._queue.append(trigger)
         self._work_off()
 
@@ -146,9 +182,9 @@ class Observation:
         for reading, number in self._waiting.pop(id(trigger), ()):
             if number in reading.leaves:
                 reading.enter(number)
+                self._watch_new_leaves(reading)
                 if reading.reads_variables and self._is_traced and not self._sees_variables:
                     self._blind.add(reading)
-                self._watch_new_leaves(reading)
 
     def _on_variable(self, package: str, name: str | None) -> None:
         if any(package in reading.packages for reading in self._each()):
@@ -166,14 +202,20 @@ def first_unmet(conditions: Conditions, inventory: Inventory) -> str | None:
 def first_changed(conditions: Conditions, inventory: Inventory) -> str | None:
     if changed := variables.first_changed(conditions["variables"]):
         return f"the variable {changed}"
+    # Where the writer's compile has imported a module, the same code here would do so too.
+    imported = conditions["imported"]
+    edits = places.edits() if imported else None
     for name, condition in conditions["ran"].items():
         try:
             with variables.unseen():
-                if not _is_met(inventory.readings_of(name)[condition["reading"]], condition):
+                reading = inventory.readings_of(name)[condition["reading"]]
+                reading.may_import = imported
+                if not _is_met(reading, condition):
                     return str(name)
         except (Unaccounted, LookupError):
             return str(name)
-    return None
+    new = None if edits is None else places.edits() - edits
+    return min(new)[0] if new else None
 
 
 def _is_met(reading: Reading, condition: dict[str, Any]) -> bool:

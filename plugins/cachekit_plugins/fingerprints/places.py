@@ -70,11 +70,25 @@ class Places(NamedTuple):
 
 
 def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
+    return _places_of(pristine.changes(packages))
+
+
+def edits(*, is_whole: bool = False) -> set[tuple[str, int]]:
+    """Each place with the id of its value, to tell later whether another has been patched.
+
+    If it `is_whole`, it also has the functions that the compile under way has rebound.
+    """
+    found = _places_of(pristine.edits(with_unsettled=is_whole))
+    names = found.values.keys() - found.copies
+    return {(name, id(value)) for name in names for value in found.values[name]}
+
+
+def _places_of(changes: list[pristine.Change]) -> Places:
     values: dict[str, list[Any]] = defaultdict(list)
     filed: dict[int, list[Any]] = defaultdict(list)
     replaced: dict[int, str] = {}
     originals = set()
-    for change in pristine.changes(packages):
+    for change in changes:
         if (owner := _owner_of(change)) is not None:
             filed[id(owner)].append((_name_of(change.path), change.value))
         elif not custom_ops.is_about_a_custom_operator(change.path) and _counts(

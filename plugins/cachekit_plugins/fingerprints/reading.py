@@ -11,23 +11,39 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator, Set
 from typing import Any
 
 from cachekit import digest
-from cachekit_plugins.fingerprints import instances, libraries, packages, tripwires
-from cachekit_plugins.fingerprints.code import Origin, Walker, fingerprint, members_of
+from cachekit_plugins.fingerprints import instances, libraries, packages, tags, tripwires
+from cachekit_plugins.fingerprints.code import (
+    UNKNOWN,
+    Origin,
+    Walker,
+    fingerprint,
+    fingerprint_if_known,
+    members_of,
+)
 from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of
+from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.places import Places
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 # Code that names one of these may depend on a function without calling it.
 _LOOKS_INTO_FUNCTIONS = frozenset(("__code__", "__defaults__", "__kwdefaults__", "__closure__"))
-# A node's stack trace has this machine's paths and line numbers, which are in no key.
-_STACK_TRACE = "stack_trace"
+# A graph leads by these to the program's paths, variables and real tensors, which are in no key.
+_BEHIND_THE_GRAPH = frozenset(
+    ("stack_trace", "from_node", "_dynamo_source", "grapharg", "real_inputs", "params_flat")
+)
+# A rule mostly draws on fake tensors, and the draw becomes a node. A pass draws real numbers.
+_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|(normal|bernoulli)_?|uniform_|multinomial")
+_HAS_REAL_TENSORS = frozenset(
+    ("item", "tolist", "numpy", "unset_fake_temporarily", "_disable_current_modes", "get_attr")
+)
 _PATH = re.compile(r"""(^|["'\s])/[^/\s]+/""")
 _METHODS = (staticmethod, classmethod)
+_BY_NAME = (type, types.FunctionType, *NATIVE_CALLABLES)
 
 
 def _module_of(obj: object) -> str:
@@ -41,9 +57,12 @@ def _module_of(obj: object) -> str:
 
 def _is_plain_python(cls: type) -> bool:
     """Whether each read of an instance's state goes through `__getattribute__`."""
-    return not libraries.is_library(str(cls.__module__)) and not any(
-        map(libraries.is_native, cls.__mro__[:-1])
-    )
+    is_foreign = cls.__module__ == "unittest.mock" or not libraries.is_library(str(cls.__module__))
+    return is_foreign and not any(map(libraries.is_native, cls.__mro__[:-1]))
+
+
+def _is_to_come(leaf: Any) -> bool:
+    return type(leaf) is LocalImport and not leaf.is_loaded()
 
 
 def _methods_of(cls: type) -> Iterator[Any]:
@@ -68,10 +87,13 @@ class Reading(Walker):
         self.steps: list[tuple[int, str]] = []  # Each leaf that was entered, and the digest then.
         self.packages: set[str] = set()  # These have had a function entered.
         self.reads_variables = False
+        self.is_unwatchable = False  # It may run without a sign, so it is taken to have run.
+        self.may_import: Collection[str] = ()
         self._counted_packages: set[str] = set()
         self._in_the_key = in_the_key
         self._obstacle = ""
         self._has_entered = False
+        self._at: Any = None
         self.walk([root])
         self.surface = super().digest()
 
@@ -81,29 +103,47 @@ class Reading(Walker):
             return [leaf]
         if type(leaf) is functools.partial:
             return [leaf.func]
+        if type(leaf) is LocalImport:
+            return []
         return [*_methods_of(type(leaf)), *([leaf] if with_reads else [])]
 
     def enter(self, number: int) -> None:
         leaf, self._has_entered = self.leaves.pop(number), True
-        self.origin = Origin(_module_of(leaf.func if type(leaf) is functools.partial else leaf))
+        inner = leaf.func if type(leaf) is functools.partial else leaf
+        self.origin = Origin(_module_of(leaf.function if type(leaf) is LocalImport else inner))
         self.walk(self._entered(number, leaf))
         self.steps.append((number, super().digest()[:8]))
 
-    def enter_all(self) -> None:
-        while self.leaves and not self._obstacle:
-            self.enter(min(self.leaves))
+    def enter_all(self, but: Set[int] = frozenset()) -> None:
+        """It leaves out the imports that have not run."""
+        while not self._obstacle and (
+            ready := [it for it in self.leaves.keys() - but if not _is_to_come(self.leaves[it])]
+        ):
+            self.enter(min(ready))
+
+    def loaded_imports(self) -> dict[int, str]:
+        """The module of each leaf that is an import, and has been loaded."""
+        imports = ((number, it) for number, it in self.leaves.items() if type(it) is LocalImport)
+        return {number: it.module for number, it in imports if it.is_loaded()}
+
+    def foreign_import(self, local: LocalImport) -> Any:
+        return local
 
     def digest(self) -> str:
         """It raises if what ran cannot be accounted for."""
         if self._obstacle:
             raise Unaccounted(self._obstacle)
         counted = sorted(self._counted_packages - self._in_the_key)
-        return digest(super().digest(), *map(packages.digest_of, counted))
+        tagged = tags.named_in(self.names) if "target" in self.names else ()
+        more = [fingerprint(tagged, "a value on an operator")] if tagged else []
+        return digest(super().digest(), *map(packages.digest_of, counted), *more)
 
     def give_up(self, cause: str) -> None:
         package = self.origin.package
+        if package not in self.vouched and not self._has_entered:
+            self.is_unwatchable |= callable(self._at) and not issubclass(type(self._at), _BY_NAME)
         if package not in self.vouched and not self._obstacle:
-            self._obstacle = f"{self.origin or 'it'} reaches {cause}"
+            self._obstacle = f"{self.origin} reaches {cause}"
             if package:
                 self._obstacle += f". CACHEKIT_VOUCH_FOR={package} would share it all the same"
 
@@ -116,13 +156,13 @@ class Reading(Walker):
             yield "a path" if is_a_path else part
 
     def _parts(self, obj: Any) -> Iterator[Any]:
-        kind, module = type(obj), _module_of(obj)
+        kind, module, self._at = type(obj), _module_of(obj), obj
         if not self.origin.module and not libraries.is_library(module):
             self.origin = Origin(module)
         if self._is_a_leaf(obj):
             self.leaves[self.number_of(obj)] = obj
             yield "a leaf"
-            if self._has_entered:  # What has run may read these without a call.
+            if self._has_entered and kind is not LocalImport:  # These are read without a call.
                 yield from (obj.__name__, vars(obj))
         elif id(obj) in self._replaced and not libraries.has_user_code(obj):
             yield f"what torch had at {self._replaced[id(obj)]}"
@@ -143,13 +183,24 @@ class Reading(Walker):
         if kind is types.FunctionType:
             return not libraries.is_library_function(obj)
         if self._has_entered:
-            return False
+            return kind is LocalImport
+        if issubclass(kind, types.ModuleType):
+            return not libraries.is_library(_module_of(obj))
+        if instances.is_kernel(obj):
+            return fingerprint_if_known(obj) is UNKNOWN
         if kind is functools.partial:
             return type(obj.func) is types.FunctionType and self._is_a_leaf(obj.func)
         return not issubclass(kind, type) and _is_plain_python(kind)
 
     def _entered(self, number: int, leaf: Any) -> Iterator[Any]:
         yield number
+        if type(leaf) is LocalImport:
+            if not leaf.is_loaded() and leaf.module not in self.may_import:
+                self.not_loaded(leaf)
+            yield self.imported(leaf)
+            return
+        if instances.is_kernel(leaf):
+            yield fingerprint(leaf, "a Triton kernel")
         if type(leaf) is types.FunctionType:
             self.packages.add(self.origin.package)
         if self.origin.package in self.vouched:
@@ -159,8 +210,10 @@ class Reading(Walker):
         if type(leaf) is types.FunctionType:
             if names := self.names & _LOOKS_INTO_FUNCTIONS:
                 raise Unaccounted(min(names))
-            if _STACK_TRACE in self.names:
-                raise Unaccounted("a node's stack trace")
+            if names := self.names & _BEHIND_THE_GRAPH:
+                raise Unaccounted(f"a graph's {min(names)}")
+            if self.names & _HAS_REAL_TENSORS and any(map(_DRAWS.fullmatch, self.names)):
+                raise Unaccounted("torch's random numbers")
 
     def _vouched_parts(self, obj: Any, module: str) -> Iterator[Any]:
         """The package's files stand for its code and globals. What it was given still counts."""

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ _SHIFT_OF_A_GLOBAL = {
 }
 _NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
 _UNORDERED = ("add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset")
+_TESTS = re.compile(r"CONTAINS_OP|TO_BOOL|UNARY_NOT|POP_JUMP_\w*IF_(TRUE|FALSE)")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -150,11 +152,10 @@ def _start_of(steps: Sequence[dis.Instruction], index: int) -> int:
 
 
 def _hides_order(steps: Sequence[dis.Instruction], first: int, last: int) -> bool:
-    """Whether the value that these instructions load is only searched, added to or sorted."""
+    """Whether the value that these instructions load is only tested, added to or sorted."""
     before, after = steps[first - 1], steps[last + 1]
-    if after.opname == "CONTAINS_OP" or (
-        after.opname in _ATTRIBUTES and after.argval in _UNORDERED
-    ):
+    is_method = after.opname in _ATTRIBUTES and after.argval in _UNORDERED
+    if is_method or _TESTS.fullmatch(after.opname):
         return True
     is_sole_argument = after.opname in ("CALL", "CALL_FUNCTION") and after.arg == 1
     return is_sole_argument and before.opname in _GLOBALS and before.argval in ("len", "sorted")

@@ -24,6 +24,15 @@ _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_I
 _lock = threading.RLock()
 
 
+class _WatchedModule(types.ModuleType):
+    """A module has this class while its tripwire is set."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__"):  # Whatever goes through `sys.modules` asks for those.
+            trip(self)
+        return types.ModuleType.__getattribute__(self, name)
+
+
 class _Wire:
     """The tripwire of one function or object."""
 
@@ -34,13 +43,17 @@ class _Wire:
         self._trampoline = self.code and _trampoline(self.code, self)
 
     def set(self) -> None:
-        if self.code is None:
+        if type(self.target) is types.ModuleType:
+            self.target.__class__ = _WatchedModule
+        elif self.code is None:
             _watch_reads(type(self.target))
         elif self.target.__code__ is self.code:
             self.target.__code__ = self._trampoline
 
     def lift(self) -> None:
-        if self.code is None:
+        if type(self.target) is _WatchedModule:
+            self.target.__class__ = types.ModuleType
+        elif self.code is None:
             _unwatch_reads(type(self.target))
         elif self.target.__code__ is self._trampoline:
             self.target.__code__ = self.code

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from cachekit import Cache
-from cachekit_plugins.fingerprints import observation
+from cachekit.provisional import origins
+from cachekit_plugins.fingerprints import observation, places
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import captured_graph, guards, pickling
@@ -142,7 +143,12 @@ class TraceValidator:
     def _import(self, name: str) -> None:
         if name in self._unimported:
             add = self.installation.add if name in self.names else self.installation.add_alias
-            add(name, importlib.import_module(self._unimported.pop(name)))
+            module = self._unimported.pop(name)
+            is_new = module not in sys.modules and not origins.is_library(module)
+            edits = places.edits() if is_new else set()
+            add(name, importlib.import_module(module))
+            if is_new and (patched := places.edits() - edits):
+                raise Unaccounted(f"{min(patched)[0]}, which {module} patches,")
 
     def _about_sources(self) -> Iterator[Line]:
         values, state = self.values, self.recipe.state

@@ -93,6 +93,9 @@ f = lambda x: x @ scale(torch.ones(4, 4))""",
     "variable named by a constant": "NAME = 'GAIN'\nos.environ[NAME] = '<<2|5>>'" + _SCALED.format("int(os.environ.get(NAME))"),
     "a switch of torch.backends": "torch.backends.mha.set_fastpath_enabled(<<True|False>>)" + _SCALED.format("(2 + torch.backends.mha.get_fastpath_enabled())"),
     "set of operators": _with_pass("'cos' if aten.sin.default in self.to else 'tanh'", argument="{aten.abs.default, aten.neg.default<<, aten.sin.default|>>}"),
+    "value on an operator": "torch.ops.aten.sin.default.instead = '<<cos|tanh>>'" + _with_pass("next(n.target.instead for n in graph.nodes if hasattr(n.target, 'instead'))"),
+    "pass that imports its helper": _with_pass("choice()") + "def choice():\n    from late import to\n    return to()\n# file late\ndef to(): return '<<cos|tanh>>'",
+    "code under a decorator": _WITH_CODE + "def hardswish(self): return self * <<2|3>>\ninspect.unwrap(torch._decomp.decompositions.hardswish).__code__ = hardswish.__code__\nf, expected = lambda x: F.hardswish(x), hardswish",
     "set in a local": "def backward(_, g):\n    kinds = {'a', 'b', <<'c'|'d'>>}\n    return g * (2 if 'c' in kinds else 3)\nf = using_backward(backward)\nrun = gradient",
 }  # fmt: skip
 
@@ -113,7 +116,78 @@ class Rule:
 torch._inductor.lowering.lowerings[torch.ops.aten.cumprod.default] = Rule()""" + _PLAIN,
     "callee in a branch": _OPAQUE + _SCALED.format("(opaque() if g.dim() == 7 else 2)"),
     "backward, in inference": _OPAQUE + "f = using_backward(opaque)",
+    "import in a branch": """
+def backward(_, g):
+    if g.is_cuda:
+        import gpu_only
+        return gpu_only.fast(g)
+    return g * 2
+f, run = using_backward(backward), gradient
+# file gpu_only
+sys.exit('<<a|b>>')""",
+    "mock": "from unittest import mock\nmock.patch('torch.cuda.synchronize', return_value=<<1|2>>).start()" + _PLAIN,
+    "module": "import other\ntorch._inductor.codegen.memory_planning.pprint = other" + _PLAIN + "\n# file other\nN = <<1|2>>",
     "pytree node of one side": "class C: pass\n<<|torch.utils._pytree.register_pytree_node(C, lambda c: ([], None), lambda *_: C())>>" + _PLAIN,
+}  # fmt: skip
+
+_PATCHING = "\n# file patching\nfrom torch._inductor.lowering import lowerings\naten = torch.ops.aten\n<<{0}|{1}>>"
+_COSINE = "lowerings[aten.sin.default] = lowerings[aten.cos.default]"
+_LAZY_FAKE = (
+    _WITH_CODE
+    + """
+@torch.library.custom_op('cases::lazy', mutates_args=())
+def op(x: torch.Tensor) -> torch.Tensor: return x.clone()
+@op.register_fake
+def _(x):
+    import patching
+    return torch.empty_like(x)
+def run(f):
+    torch.compile(lambda x: op(x))(X)
+    return f(X)
+f = lambda x: x.sin()
+"""
+)
+_IMPORTING = _WITH_CODE + "def f(x):\n    import patching\n    return x.sin()\n"
+# The edit changes the result, in a way that may cost the hit.
+ELUSIVE = {
+    "writer's rule imports a patch": _LAZY_FAKE + "expected = torch.<<cos|sin>>" + _PATCHING.format(_COSINE, ""),
+    "reader's rule imports a patch": _LAZY_FAKE + "expected = torch.<<sin|cos>>" + _PATCHING.format("", _COSINE),
+    "writer's model imports a patch": _IMPORTING + "expected = torch.<<cos|sin>>" + _PATCHING.format(_COSINE, ""),
+    "reader's model imports a patch": _IMPORTING + "expected = torch.<<sin|cos>>" + _PATCHING.format("", _COSINE),
+    "pass that edits a table": _WITH_CODE + _with_pass("edit()") + """
+def edit():
+    lowerings = torch._inductor.lowering.lowerings
+    lowerings[aten.sinh.default] = lowerings[aten.<<cos|tanh>>.default]
+def run(f):
+    torch.compile(lambda x: x.abs())(X)
+    torch._inductor.config.post_grad_custom_post_pass = None
+    return f(X)
+f = lambda x: x.sinh()""",
+    "module for a module": _WITH_CODE + """
+import other
+torch._decomp.decompositions.torch = other
+f, expected = lambda x: F.hardswish(x), lambda x: F.hardswish(x) * <<4|9>>
+# file other
+def __getattr__(name): return getattr(torch, name)
+def clamp(x, min=None, max=None): return torch.clamp(x, min, max) * (1 if max is None else <<4|9>>)""",
+    "pass that reads a weight": _with_pass("'sin'") + """
+def scale(graph):
+    for node in graph.find_nodes(op='call_function', target=torch.mul):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            node.update_arg(1, node.args[1].meta['grapharg'].example.max().item())
+class Early(Pass):
+    def __call__(self, graph): scale(graph)
+torch._inductor.config.pre_grad_custom_pass = Early()
+w = torch.ones(3, 4) * <<2|5>>
+f = expected = lambda x: torch.mul(x, w)""",
+    "backward that draws": """
+def backward(_, g):
+    with torch.utils._python_dispatch._disable_current_modes(): gain = torch.randint(1, 1000, ()).item()
+    return g * gain
+f = using_backward(backward)
+def run(f):
+    torch.manual_seed(<<2|5>>)
+    return gradient(f)""",
 }  # fmt: skip
 
 _READS_A_FILE = """

@@ -43,6 +43,11 @@ def test_what_ran_counts_with_traces_and_without(machine):
     assert layers == {name: "aot" if "inner_compile" in name else "trace" for name in layers}
 
 
+def test_what_acts_behind_the_graph_or_on_the_compiler_itself_is_never_served_wrongly(machine):
+    results = before_and_after(machine, patch_programs.ELUSIVE)
+    assert [name for name, (old, new) in results.items() if old["eager"] == new["eager"]] == []
+
+
 def test_what_never_ran_costs_no_hit(machine):
     results = before_and_after(machine, patch_programs.IDLE)
     layers = {name: served_by(edited) for name, (_, edited) in results.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from typing import Any
 from cachekit import Cache, Event, Key, Layer, Miss, SeamMismatch, Seams, digest_facts, provisional
 from cachekit_plugins.common import torch_names
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.fingerprints import extensions
+from cachekit_plugins.fingerprints import extensions, tripwires
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject, inventory_of
 from cachekit_plugins.fingerprints.inventory import Inventory
@@ -164,7 +165,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
             record.name, record.family = graph_inputs.name_of(self), graph_inputs.family_of(gm)
 
     def prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-        key_info, cache_info = original(*args, **kwargs)
+        with tripwires.lifted():  # The `uuid` of a pass may hash its bytecode.
+            key_info, cache_info = original(*args, **kwargs)
         if key_info is None:
             _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
         else:
@@ -172,6 +174,8 @@ def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         return key_info, cache_info
 
     def dumps(original: Any, self: Any, obj: Any) -> Any:
+        # pickle would name the first module that has imported torch, which differs between jobs.
+        self.dispatch_table[sys.modules["torch"].memory_format] = lambda it: (str, (str(it),))
         latest = _details.get()
         if latest and latest[1] is obj and latest[0].is_for_any_gpu:
             self._device_id_agnostic = True
@@ -189,7 +193,8 @@ def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
     def autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
         _pending_record.set(None)
         try:
-            result = original(*args, **kwargs)
+            with tripwires.lifted():
+                result = original(*args, **kwargs)
         except Exception as error:
             _count_uncacheable(cache, "aot", str(error))
             raise

@@ -16,6 +16,7 @@ from cachekit_plugins.fingerprints.code import MISSING, Origin, Walker
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, without_order
 from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, fields_of
+from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 
@@ -100,6 +101,10 @@ class ModelState(Walker):
     def attribute(self, module: Any, name: str) -> Any:
         """Dynamo has called a module's `__getattr__`, such as that of vLLM's variables."""
         return getattr(module, name, MISSING)
+
+    def not_loaded(self, local: LocalImport) -> Any:
+        """Dynamo has imported what the traced branches do."""
+        return "not imported"
 
     def _parts(self, obj: Any) -> Iterator[Any]:
         kind, torch = type(obj), sys.modules["torch"]
