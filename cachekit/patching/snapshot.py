@@ -241,7 +241,7 @@ class Snapshot:
         for tracked in self._tracked:
             tracked.refresh(by_the_program=by_the_program)
 
-    def accept(self, *, is_import: bool, is_over: bool) -> None:
+    def accept(self, *, is_import: bool, is_over: bool = False) -> None:
         for tracked in self._tracked:
             tracked.accept(is_import=is_import, is_over=is_over)
 

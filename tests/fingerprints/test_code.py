@@ -94,7 +94,7 @@ def test_a_value_that_is_hung_on_a_librarys_object_counts(owner, read, monkeypat
 
 
 def test_a_logger_that_is_looked_up_as_the_code_runs_is_not_accounted_for():
-    with pytest.raises(Unaccounted, match=r"logging\.getLogger"):
+    with pytest.raises(Unaccounted, match="the level of a logger"):
         digest_of("import logging\ndef f(x): return x * logging.getLogger().level")
 
 

@@ -98,3 +98,12 @@ def test_our_own_patches_show_what_they_have_wrapped():
     owner.method = patch = lambda self: 3
     Seams().wrap(owner, "method", lambda original, self: 2)
     assert changes(snapshot) == {("method",): patch}
+
+
+def test_a_function_that_a_compile_leaves_rebound_is_the_programs_doing():
+    snapshot = watching(table := {"rule": len, "count": 1})
+    snapshot.refresh(by_the_program=True)
+    table.update(rule=abs, count=2)
+    snapshot.refresh(by_the_program=False)
+    snapshot.accept(is_import=False, is_over=True)
+    assert changes(snapshot) == {("rule",): abs}

@@ -155,8 +155,6 @@ class Walker:
             self.mention(on_request.names_in(nested))
             if names := _REFLECTION.intersection(nested.co_names):
                 raise Unaccounted(min(names))
-        if "getLogger" in self.names and not self.names.isdisjoint(_LOG_LEVELS):
-            raise Unaccounted("the level of a logger that it looks up by name")
         self.mention(_order_of(name) for name in references.shows_order_of(code))
         yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
@@ -169,14 +167,20 @@ class Walker:
         closure = closure_of(function)
         for reference in references.references(code):
             self.origin = self.origin._replace(line=reference.line)
-            if isinstance(root := reference.root, Import):
-                local = LocalImport(function, root, reference)
-                yield self.foreign_import(local) if local.is_foreign() else self.imported(local)
-            elif reference.is_global:
-                value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
-                yield _resolve(value, reference, self.attribute)
-            else:
-                yield _resolve(closure.get(root, MISSING), reference, self.attribute)
+            yield (value := self._value_of(function, closure, reference))
+            self.mention([_LOGGERS] if value is _LOGGERS else ())
+        if _LOGGERS in self.names and not self.names.isdisjoint(_LOG_LEVELS):
+            raise Unaccounted("the level of a logger that it looks up by name")
+
+    def _value_of(self, function: Any, closure: dict[str, Any], reference: Reference) -> Any:
+        if isinstance(root := reference.root, Import):
+            local = LocalImport(function, root, reference)
+            return self.foreign_import(local) if local.is_foreign() else self.imported(local)
+        if reference.is_global:
+            value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
+        else:
+            value = closure.get(root, MISSING)
+        return _resolve(value, reference, self.attribute)
 
     def foreign_import(self, local: LocalImport) -> Any:
         # An installed package imports its own modules like this to get out of circles.

@@ -5,7 +5,6 @@ To run it for a fingerprint could change the job, or end it.
 
 import importlib.util
 import sys
-import types
 from typing import Any, NamedTuple
 
 from cachekit_plugins.fingerprints import libraries
@@ -15,7 +14,7 @@ from cachekit_plugins.fingerprints.references import Import, Reference
 class LocalImport(NamedTuple):
     """One use of a name that such a statement binds."""
 
-    function: types.FunctionType
+    function: Any
     statement: Import
     reference: Reference
 

@@ -52,7 +52,7 @@ class _Wire:
 
     def lift(self) -> None:
         if type(self.target) is _WatchedModule:
-            self.target.__class__ = types.ModuleType
+            self.target.__class__ = types.ModuleType  # type: ignore[assignment]
         elif self.code is None:
             _unwatch_reads(type(self.target))
         elif self.target.__code__ is self._trampoline:

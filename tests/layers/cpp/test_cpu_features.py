@@ -26,8 +26,11 @@ def test_cpp_for_one_vector_width_is_never_built_for_another(machine, tmp_path):
         if "+default+cpp+" in entry.name or "+default+isa_probe+" in entry.name:
             entry.unlink()
     fails_probes = (
-        "from torch._inductor.cpu_vec_isa import VecISA\n"
-        "VecISA.check_build = lambda self, code: False\n"
+        "import subprocess, sys\n"
+        "def refuse(event, arguments):\n"
+        "    if event == 'subprocess.Popen' and 'LoadLibrary' in str(arguments[1]):\n"
+        "        raise subprocess.CalledProcessError(1, 'the probe')\n"
+        "sys.addaudithook(refuse)\n"
         "import pointwise"
     )
     run = machine(**PROBING).run(["-c", fails_probes])

@@ -168,6 +168,7 @@ import other
 torch._decomp.decompositions.torch = other
 f, expected = lambda x: F.hardswish(x), lambda x: F.hardswish(x) * <<4|9>>
 # file other
+del types
 def __getattr__(name): return getattr(torch, name)
 def clamp(x, min=None, max=None): return torch.clamp(x, min, max) * (1 if max is None else <<4|9>>)""",
     "pass that reads a weight": _with_pass("'sin'") + """

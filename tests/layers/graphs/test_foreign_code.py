@@ -71,7 +71,7 @@ def test_what_ran_and_cannot_be_read_is_shared_only_where_it_is_vouched_for(mach
         results, "trace"
     )
     details = [it.miss.detail for it in recent_misses(Target.open(str(tmp_path / "store")), 32)]
-    named = "unknown, line 18 of unknown.py, reaches "
+    named = "unknown, line 19 of unknown.py, reaches "
     assert any(named in text and "CACHEKIT_VOUCH_FOR=unknown" in text for text in details), details
 
 
