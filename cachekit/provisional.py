@@ -22,7 +22,7 @@ from cachekit.format.hints import purpose_of as hint_purpose
 from cachekit.format.key import STORABLE, Key
 from cachekit.handles import current_signer
 from cachekit.patching import op_registrations, origins, pristine
-from cachekit.patching.import_watch import around_compiler_imports
+from cachekit.patching.import_watch import around_compiler_imports, around_imports
 from cachekit.patching.seams import without_patches
 from cachekit.patching.torch_switches import block_torch_redis
 from cachekit.reporting.explanation import INPUTS_FILE, KEY_PART, MissRecord, inputs_file
@@ -49,6 +49,7 @@ __all__ = [
     "WorkerContext",
     "add_owner",
     "around_compiler_imports",
+    "around_imports",
     "block_torch_redis",
     "credit_once",
     "current_signer",

@@ -1,6 +1,7 @@
 """PyTorch's own remote cache switches: what turns us on, and what they must not reach."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,29 +15,46 @@ _SWITCHES = (
     ("torch._inductor.config", "autotune_remote_cache"),
     ("torch._functorch.config", "enable_remote_autograd_cache"),
 )
+_COMPILES = (
+    ("torch._dynamo.convert_frame", "_compile"),
+    ("torch._inductor.compile_fx", "compile_fx"),
+)
 
 
 def on_torch_switch(start: Callable[[], None]) -> Callable[[], None]:
     """Call `start` before the first compile with a switch on. Returns a function that cancels."""
     seams = Seams()
 
-    # With `options=`, torch applies them and calls this function again.
-    def compile_fx(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(getattr(sys.modules.get(config), name, None) for config, name in _SWITCHES):
-            seams.undo()
+    def start_if(is_on: bool) -> bool:
+        if is_on:
+            cancel()
             start()
-        return original(*args, **kwargs)
+        return is_on
 
-    def attach(module: ModuleType) -> None:
+    def guard(name: str, module: ModuleType) -> None:
+        def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+            switches = (getattr(sys.modules.get(config), it, None) for config, it in _SWITCHES)
+            # The layers have to see the whole of a compile, so it begins again under their seams.
+            return (getattr(module, name) if start_if(any(switches)) else original)(*args, **kwargs)
+
         with contextlib.suppress(SeamMismatch):
-            seams.wrap(module, "compile_fx", compile_fx)
+            seams.wrap(module, name, call)
 
-    stop_watching = when_imported("torch._inductor.compile_fx", attach)
+    def apply_options(original: Any, self: Any, options: Any) -> Any:
+        result = original(self, options)
+        start_if(any(self.config.get(name) for _, name in _SWITCHES))
+        return result
 
     def cancel() -> None:
-        stop_watching()
+        for stop in stops:
+            stop()
         seams.undo()
 
+    with contextlib.suppress(SeamMismatch):
+        seams.wrap(
+            sys.modules["torch"]._TorchCompileInductorWrapper, "apply_options", apply_options
+        )
+    stops = [when_imported(module, functools.partial(guard, name)) for module, name in _COMPILES]
     return cancel
 
 

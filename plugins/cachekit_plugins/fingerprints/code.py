@@ -175,7 +175,10 @@ class Walker:
     def _value_of(self, function: Any, closure: dict[str, Any], reference: Reference) -> Any:
         if isinstance(root := reference.root, Import):
             local = LocalImport(function, root, reference)
-            return self.foreign_import(local) if local.is_foreign() else self.imported(local)
+            if local.is_foreign():
+                return self.foreign_import(local)
+            is_idle = reference.is_unused and reference.only_presence
+            return None if is_idle and libraries.is_library(local.package) else self.imported(local)
         if reference.is_global:
             value = function.__globals__.get(root, vars(builtins).get(root, MISSING))
         else:
@@ -195,6 +198,8 @@ class Walker:
             module = local.run()
         except ImportError:
             return MISSING
+        if local.reference.is_unused and local.reference.only_presence:
+            return "imported"
         return _resolve(module, local.reference, self.attribute)
 
     def attribute(self, module: Any, name: str) -> Any:

@@ -67,6 +67,12 @@ def is_custom_operator(obj: object) -> bool:
     return is_operator(obj) and is_custom(obj)
 
 
+def defined() -> set[str]:
+    """The names of all operators outside torch's namespaces."""
+    names = sys.modules["torch"]._C._dispatch_get_all_op_names()
+    return {name for name in names if name.partition("::")[0] not in TORCH_NAMESPACES}
+
+
 def used_by(nodes: Iterable[Any]) -> dict[str, list[Any]]:
     # An operator is an argument when it is wrapped, as by `auto_functionalized`.
     candidates = {

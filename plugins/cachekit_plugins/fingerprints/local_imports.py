@@ -3,12 +3,40 @@
 To run it for a fingerprint could change the job, or end it.
 """
 
+import contextlib
 import importlib.util
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from cachekit.provisional import around_imports
 from cachekit_plugins.fingerprints import libraries
 from cachekit_plugins.fingerprints.references import Import, Reference
+
+# torch never imports these itself, and they change its settings when they are.
+_TEST_UTILITIES = "torch.testing._internal"
+
+_attempted: set[str] = set()
+_is_our_search: ContextVar[bool] = ContextVar("cachekit_own_module_search", default=False)
+
+
+def watch() -> Callable[[], None]:
+    """Note each module that the program asks for. Returns the function that stops it."""
+
+    def note(name: str) -> bool:
+        _attempted.update(() if _is_our_search.get() else [name])
+        return False
+
+    return around_imports(note, contextlib.nullcontext)
+
+
+def _exists(module: str) -> bool:
+    reset = _is_our_search.set(True)
+    try:
+        return importlib.util.find_spec(module) is not None
+    finally:
+        _is_our_search.reset(reset)
 
 
 class LocalImport(NamedTuple):
@@ -30,8 +58,18 @@ class LocalImport(NamedTuple):
     def is_foreign(self) -> bool:
         """A package that is not installed has no code to run."""
         if libraries.is_library(self.package):
-            return False
-        return self.package in sys.modules or importlib.util.find_spec(self.package) is not None
+            return self.module.startswith(_TEST_UTILITIES)
+        if self.package in sys.modules:
+            return sys.modules[self.package] is not None
+        return _exists(self.package)
+
+    def has_failed(self) -> bool:
+        """Whether the program has tried it in vain, which need not be so on another machine."""
+        parts = self.module.split(".")
+        parents = (".".join(parts[: count + 1]) for count in range(len(parts)))
+        members = (f"{self.module}.{name}" for name in self.statement.members or ())
+        tried = _attempted.intersection((*parents, *members))
+        return not self.is_loaded() and not tried <= sys.modules.keys()
 
     def is_loaded(self) -> bool:
         """Whether the statement would run no module."""
@@ -39,7 +77,7 @@ class LocalImport(NamedTuple):
         if module is None or "__path__" not in vars(module):
             return module is not None
         absent = (name for name in self.statement.members or () if name not in vars(module))
-        return not any(importlib.util.find_spec(f"{self.module}.{name}") for name in absent)
+        return not any(_exists(f"{self.module}.{name}") for name in absent)
 
     def run(self) -> Any:
         name, members, level = self.statement

@@ -5,11 +5,11 @@ import contextlib
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cachekit.provisional import describe, pristine
-from cachekit_plugins.fingerprints import places, tripwires, variables
+from cachekit_plugins.fingerprints import custom_ops, local_imports, places, tripwires, variables
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -34,10 +34,11 @@ class Observation:
         self._triggers: dict[int, Any] = {}
         self._known: dict[Reading, set[int]] = collections.defaultdict(set)
         self._used = dict(_remembered_by_torch)
-        self._imported: set[str] = set()
+        self._stop_watching_imports: Callable[[], None] = lambda: None
         self._edits = (
             places.edits(is_whole=not is_traced) if is_traced or not self.is_empty else None
         )
+        self._operators: set[str] | None = None
         self._queue: collections.deque[Any] = collections.deque()
         self._busy = threading.Lock()
         self.is_watching = self._sees_variables = False
@@ -56,6 +57,9 @@ class Observation:
 
     def start(self) -> None:
         self.is_watching = True
+        if not self.is_empty:
+            self._stop_watching_imports = local_imports.watch()
+            self._operators = None if self._is_traced else custom_ops.defined()
         with self._busy, self._keeping_errors():
             for trigger in list(self._triggers.values()):
                 self._listen(trigger)
@@ -74,6 +78,7 @@ class Observation:
 
     def stop(self) -> None:
         self.is_watching = False
+        self._stop_watching_imports()
         tripwires.stop_listening(self._on_use)
         self.see_variables(False)
 
@@ -86,6 +91,8 @@ class Observation:
             new = places.edits(is_whole=not self._is_traced) - self._edits
             if new:
                 self.refuse(f"{min(new)[0]} was patched after its compile had begun")
+        if self._operators is not None and (added := custom_ops.defined() - self._operators):
+            self.refuse(f"the op {min(added)} was defined after its compile had begun")
 
     def conditions(self) -> Conditions:
         """What a reader has to match. With `UNACCOUNTED` among them, no reader does."""
@@ -100,14 +107,13 @@ class Observation:
             self.refuse(str(error))
         if self._failure:
             return {UNACCOUNTED: self._failure}
-        more = {"variables": self._variables.digests(), "imported": sorted(self._imported)}
-        return {"ran": ran, **more} if ran else {}
+        return {"ran": ran, "variables": self._variables.digests()} if ran else {}
 
     def _enter_late_imports(self, reading: Reading) -> None:
         """A module that the compile has imported was not watched, so all that it offers counts."""
         if late := reading.loaded_imports():
+            reading.may_import |= late
             reading.enter_all(but=reading.leaves.keys() - late)
-            self._imported.update(late.values())
             if reading.reads_variables:
                 self._blind.add(reading)
 
@@ -119,7 +125,11 @@ class Observation:
                     raise Unaccounted("it reads a variable whose name is computed")
                 if copied := self._variables.copied_by & reading.packages - reading.vouched:
                     raise Unaccounted(f"{min(copied)} goes through all of os.environ")
-                return {"reading": choice, "steps": list(reading.steps), "digest": reading.digest()}
+                digest = reading.digest()
+                if not reading.packages & reading.vouched:
+                    _require_no_memory(reading, self.inventory.readings_of(name)[choice])
+                done = {"steps": list(reading.steps), "imports": sorted(reading.may_import)}
+                return {"reading": choice, **done, "digest": digest}
             except Unaccounted as error:
                 errors.append(f"{name}: {error}")
         raise Unaccounted(errors[-1])
@@ -139,7 +149,7 @@ class Observation:
             )
 
     def _watch_new_leaves(self, reading: Reading) -> None:
-        for number in sorted(reading.loaded_imports().keys() - self._known[reading]):
+        for number in sorted(reading.loaded_imports() - self._known[reading]):
             reading.enter(number)
         for number in sorted(reading.leaves.keys() - self._known[reading]):
             self._known[reading].add(number)
@@ -191,6 +201,17 @@ class Observation:
             self._variables.note(package, name)
 
 
+def _require_no_memory(before: Reading, after: Reading) -> None:
+    """A hit runs no code, so later compiles would go by a state that the code has left behind."""
+    after.may_import = before.may_import
+    with variables.unseen(), tripwires.lifted(), contextlib.suppress(LookupError):
+        for number, _ in before.steps:
+            after.enter(number)
+    for name in sorted(before.consulted & before.state.keys() & after.state.keys()):
+        if before.state[name] != after.state[name]:
+            raise Unaccounted(f"it has changed {name}, which it also goes by")
+
+
 def first_unmet(conditions: Conditions, inventory: Inventory) -> str | None:
     """Why the code in this process might not do what the writer's did."""
     if UNACCOUNTED in conditions:
@@ -203,13 +224,12 @@ def first_changed(conditions: Conditions, inventory: Inventory) -> str | None:
     if changed := variables.first_changed(conditions["variables"]):
         return f"the variable {changed}"
     # Where the writer's compile has imported a module, the same code here would do so too.
-    imported = conditions["imported"]
-    edits = places.edits() if imported else None
+    edits = places.edits() if any(it["imports"] for it in conditions["ran"].values()) else None
     for name, condition in conditions["ran"].items():
         try:
             with variables.unseen():
                 reading = inventory.readings_of(name)[condition["reading"]]
-                reading.may_import = imported
+                reading.may_import = set(condition["imports"])
                 if not _is_met(reading, condition):
                     return str(name)
         except (Unaccounted, LookupError):

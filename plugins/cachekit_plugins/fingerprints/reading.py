@@ -6,16 +6,24 @@ it was before the code could change it. A reader enters the same leaves, by thei
 nothing.
 """
 
+import collections
 import functools
 import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Iterator, Set
 from typing import Any
 
 from cachekit import digest
-from cachekit_plugins.fingerprints import instances, libraries, packages, tags, tripwires
+from cachekit_plugins.fingerprints import (
+    instances,
+    libraries,
+    packages,
+    references,
+    tags,
+    tripwires,
+)
 from cachekit_plugins.fingerprints.code import (
     UNKNOWN,
     Origin,
@@ -24,9 +32,16 @@ from cachekit_plugins.fingerprints.code import (
     fingerprint_if_known,
     members_of,
 )
-from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of
+from cachekit_plugins.fingerprints.live_objects import (
+    ATOMS,
+    HOLDERS,
+    NATIVE_CALLABLES,
+    closure_of,
+    fields_of,
+)
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.places import Places
+from cachekit_plugins.fingerprints.references import Reference
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
@@ -66,11 +81,29 @@ def _is_to_come(leaf: Any) -> bool:
 
 
 def _methods_of(cls: type) -> Iterator[Any]:
-    for base in cls.__mro__:
-        for member in members_of(base).values():
-            function = member.__func__ if type(member) in _METHODS else member
-            if type(function) is types.FunctionType and not libraries.is_library_function(function):
-                yield function
+    """Its foreign functions, also those under a decorator."""
+    members = (member for base in cls.__mro__ for member in members_of(base).values())
+    queue, seen = [it for it in members if callable(it) or hasattr(type(it), "__get__")], set()
+    for obj in queue:
+        kind = type(obj)
+        if id(obj) in seen or issubclass(kind, (type, types.ModuleType, *NATIVE_CALLABLES)):
+            continue
+        seen.add(id(obj))
+        if kind is types.FunctionType and not libraries.is_library_function(obj):
+            yield obj
+            continue
+        if kind is types.FunctionType:
+            held = list(closure_of(obj).values())
+        else:
+            held = [*fields_of(obj).values(), *(getattr(obj, it) for it in HOLDERS.get(kind, ()))]
+            held += [vars(base).get(it) for base in kind.__mro__ for it in ("__call__", "__get__")]
+        queue += filter(callable, held)
+
+
+def _summary(value: Any) -> Any:
+    if type(value) in ATOMS:
+        return repr(value)
+    return len(value) if isinstance(value, list | dict | set) else type(value).__name__
 
 
 class Reading(Walker):
@@ -88,7 +121,10 @@ class Reading(Walker):
         self.packages: set[str] = set()  # These have had a function entered.
         self.reads_variables = False
         self.is_unwatchable = False  # It may run without a sign, so it is taken to have run.
-        self.may_import: Collection[str] = ()
+        self.may_import: set[int] = set()  # The writer's compile has run these imports.
+        # The values that each attribute or variable had, and those that the code's course rests on.
+        self.state: dict[str, list[Any]] = collections.defaultdict(list)
+        self.consulted: set[str] = set()
         self._counted_packages: set[str] = set()
         self._in_the_key = in_the_key
         self._obstacle = ""
@@ -121,16 +157,19 @@ class Reading(Walker):
         ):
             self.enter(min(ready))
 
-    def loaded_imports(self) -> dict[int, str]:
-        """The module of each leaf that is an import, and has been loaded."""
+    def loaded_imports(self) -> set[int]:
         imports = ((number, it) for number, it in self.leaves.items() if type(it) is LocalImport)
-        return {number: it.module for number, it in imports if it.is_loaded()}
+        return {number for number, it in imports if it.is_loaded()}
 
     def foreign_import(self, local: LocalImport) -> Any:
         return local
 
     def digest(self) -> str:
         """It raises if what ran cannot be accounted for."""
+        for leaf in self.leaves.values():
+            if type(leaf) is LocalImport and leaf.has_failed():
+                self.origin = Origin(_module_of(leaf.function))
+                self.give_up(f"an import of {leaf.module} that has failed")
         if self._obstacle:
             raise Unaccounted(self._obstacle)
         counted = sorted(self._counted_packages - self._in_the_key)
@@ -159,6 +198,8 @@ class Reading(Walker):
         kind, module, self._at = type(obj), _module_of(obj), obj
         if not self.origin.module and not libraries.is_library(module):
             self.origin = Origin(module)
+        for name, value in obj.items() if kind is instances.Fields else ():
+            self.state[name].append(_summary(value))
         if self._is_a_leaf(obj):
             self.leaves[self.number_of(obj)] = obj
             yield "a leaf"
@@ -195,14 +236,13 @@ class Reading(Walker):
     def _entered(self, number: int, leaf: Any) -> Iterator[Any]:
         yield number
         if type(leaf) is LocalImport:
-            if not leaf.is_loaded() and leaf.module not in self.may_import:
-                self.not_loaded(leaf)
-            yield self.imported(leaf)
+            yield from self._import_parts(leaf, is_late=number in self.may_import)
             return
         if instances.is_kernel(leaf):
             yield fingerprint(leaf, "a Triton kernel")
         if type(leaf) is types.FunctionType:
             self.packages.add(self.origin.package)
+            self.consulted |= references.consulted_names(tripwires.real_code(leaf))
         if self.origin.package in self.vouched:
             yield from self._vouched_parts(leaf, self.origin.module)
             return
@@ -214,6 +254,23 @@ class Reading(Walker):
                 raise Unaccounted(f"a graph's {min(names)}")
             if self.names & _HAS_REAL_TENSORS and any(map(_DRAWS.fullmatch, self.names)):
                 raise Unaccounted("torch's random numbers")
+
+    def _import_parts(self, local: LocalImport, *, is_late: bool) -> Iterator[Any]:
+        if not is_late and not local.is_loaded():
+            self.not_loaded(local)
+        yield self.imported(local)
+        if is_late:  # The module's own statements have run in the compile.
+            path = getattr(sys.modules.get(local.module), "__file__", None)
+            yield path and file_digest(path)
+            is_known = local.package in self.vouched or packages.is_installed(local.package)
+            if local.reference.is_unused and not is_known:
+                raise Unaccounted(f"whatever the import of {local.module} does")
+
+    def _value_of(self, function: Any, closure: dict[str, Any], reference: Reference) -> Any:
+        value = super()._value_of(function, closure, reference)
+        if type(name := reference.root) is str:
+            self.state[name].append(_summary(value))
+        return value
 
     def _vouched_parts(self, obj: Any, module: str) -> Iterator[Any]:
         """The package's files stand for its code and globals. What it was given still counts."""

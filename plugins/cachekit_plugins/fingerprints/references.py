@@ -1,5 +1,6 @@
 """What a function's bytecode reads from outside itself, as dotted names such as `helpers.scale`."""
 
+import collections
 import dis
 import functools
 import re
@@ -19,6 +20,9 @@ _SHIFT_OF_A_GLOBAL = {
 _NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
 _UNORDERED = ("add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset")
 _TESTS = re.compile(r"CONTAINS_OP|TO_BOOL|UNARY_NOT|POP_JUMP_\w*IF_(TRUE|FALSE)")
+_ADD = ("append", "add", "extend", "update")
+_STORE_AN_ITEM = ("STORE_SUBSCR", "COPY", "DUP_TOP_TWO")  # The last two start `table[key] += 1`.
+_IN_PLACE = re.compile(r"[-+*|]=")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -42,6 +46,7 @@ class Reference(NamedTuple):
     literal: str | None  # It is at once called or indexed with this string.
     only_presence: bool  # It is only compared with None.
     probed: str | None  # It is only asked, by `hasattr`, whether it has this attribute.
+    is_unused: bool = False  # It is an import whose function does nothing with the name.
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -71,8 +76,15 @@ def references(code: types.CodeType) -> list[Reference]:
     steps = _steps(code)
     imported = _imported_names(steps)
     lines = _lines(code)
+    used = {name for step in steps for name in _loaded_names(step)}
     found = []
     for index, step in enumerate(steps):
+        if step.opname.startswith("STORE_") and (name := _names(step)[0]) in imported:
+            # Other functions may use a global, and an import may be there only for its effect.
+            is_a_global = step.opname == "STORE_GLOBAL"
+            for statement, path in imported[name] if is_a_global or name not in used else ():
+                bare = (False, False, None, not is_a_global, None)
+                found.append(Reference(statement, False, path, lines[index], *bare, True))
         names = _loaded_names(step)
         for name in names:
             roots: list[tuple[str | Import, tuple[str, ...]]] = [*imported.get(name, ())]
@@ -131,6 +143,24 @@ def shows_order_of(code: types.CodeType) -> frozenset[str]:
         shown
         | {step.argval for step in steps if type(step.argval) is str and step.opname in _CONSTANTS}
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def consulted_names(code: types.CodeType) -> frozenset[str]:
+    """The attributes and variables that it reads for more than to count in them or add to them."""
+    steps = _steps(code)
+    reads: collections.Counter[str] = collections.Counter()
+    for index, step in enumerate(steps[:-1]):
+        is_an_attribute = step.opname in _ATTRIBUTES
+        following = steps[index + 1 : index + 4]
+        is_added_to = following[0].opname in _ATTRIBUTES and following[0].argval in _ADD
+        is_stored_in = any(later.opname in _STORE_AN_ITEM for later in following[1:2])
+        if not is_added_to and not is_stored_in:
+            reads.update([step.argval] if is_an_attribute else _loaded_names(step))
+        if step.opname.startswith("INPLACE_") or _IN_PLACE.fullmatch(step.argrepr):
+            store = next((later for later in following if later.opname.startswith("STORE_")), None)
+            reads.subtract(_names(store)[:1] if store else ())
+    return frozenset(+reads)
 
 
 def _end_of_set(steps: Sequence[dis.Instruction], index: int, is_a_call: bool) -> int:
