@@ -43,6 +43,7 @@ _SELF_CONTAINED = re.compile(
     """,
     re.VERBOSE,
 )
+_NUMBERS_THE_GRAPHS = "torch._functorch._aot_autograd.logging_utils."
 
 
 def module_of(function: types.FunctionType) -> str:
@@ -55,6 +56,8 @@ def is_library_function(function: types.FunctionType) -> bool:
 
 
 def is_self_contained(qualified_name: str) -> bool:
+    if qualified_name.startswith(_NUMBERS_THE_GRAPHS):
+        return False
     return is_library(qualified_name) and _SELF_CONTAINED.fullmatch(qualified_name) is not None
 
 

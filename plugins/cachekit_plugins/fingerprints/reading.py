@@ -100,6 +100,13 @@ def _methods_of(cls: type) -> Iterator[Any]:
         queue += filter(callable, held)
 
 
+def _is_a_note(name: str, value: Any) -> bool:
+    """Vouched code may keep for its messages when it ran, or from where it was called."""
+    lines = value if type(value) in (list, tuple) else ()
+    is_a_stack = any(type(line) is str and line.startswith('  File "') for line in lines[:1])
+    return is_a_stack or name.endswith(("start_time", "end_time"))
+
+
 def _summary(value: Any) -> Any:
     if type(value) in ATOMS:
         return repr(value)
@@ -200,6 +207,10 @@ class Reading(Walker):
             self.origin = Origin(module)
         for name, value in obj.items() if kind is instances.Fields else ():
             self.state[name].append(_summary(value))
+        is_vouched = self.origin.package in self.vouched
+        if is_vouched and kind is instances.Fields:
+            for name in [name for name, value in obj.items() if _is_a_note(name, value)]:
+                del obj[name]
         if self._is_a_leaf(obj):
             self.leaves[self.number_of(obj)] = obj
             yield "a leaf"
@@ -256,9 +267,7 @@ class Reading(Walker):
                 raise Unaccounted("torch's random numbers")
 
     def _import_parts(self, local: LocalImport, *, is_late: bool) -> Iterator[Any]:
-        if not is_late and not local.is_loaded():
-            self.not_loaded(local)
-        yield self.imported(local)
+        yield self.imported(local) if is_late else super().foreign_import(local)
         if is_late:  # The module's own statements have run in the compile.
             path = getattr(sys.modules.get(local.module), "__file__", None)
             yield path and file_digest(path)

@@ -93,6 +93,8 @@ f = lambda x: x @ scale(torch.ones(4, 4))""",
     "variable named by a constant": "NAME = 'GAIN'\nos.environ[NAME] = '<<2|5>>'" + _SCALED.format("int(os.environ.get(NAME))"),
     "a switch of torch.backends": "torch.backends.mha.set_fastpath_enabled(<<True|False>>)" + _SCALED.format("(2 + torch.backends.mha.get_fastpath_enabled())"),
     "set of operators": _with_pass("'cos' if aten.sin.default in self.to else 'tanh'", argument="{aten.abs.default, aten.neg.default<<, aten.sin.default|>>}"),
+    "call under a decorator": _with_pass("'<<cos|tanh>>'").replace("    def __call__", "    @torch.no_grad()\n    def __call__"),
+    "pass that keeps a count": _with_pass("self.note() or '<<cos|tanh>>'") + "def note(self): self.calls += 1\nPass.note, Pass.calls = note, 0",
     "value on an operator": "torch.ops.aten.sin.default.instead = '<<cos|tanh>>'" + _with_pass("next(n.target.instead for n in graph.nodes if hasattr(n.target, 'instead'))"),
     "pass that imports its helper": _with_pass("choice()") + "def choice():\n    from late import to\n    return to()\n# file late\ndef to(): return '<<cos|tanh>>'",
     "code under a decorator": _WITH_CODE + "def hardswish(self): return self * <<2|3>>\ninspect.unwrap(torch._decomp.decompositions.hardswish).__code__ = hardswish.__code__\nf, expected = lambda x: F.hardswish(x), hardswish",
@@ -171,6 +173,39 @@ f, expected = lambda x: F.hardswish(x), lambda x: F.hardswish(x) * <<4|9>>
 del types
 def __getattr__(name): return getattr(torch, name)
 def clamp(x, min=None, max=None): return torch.clamp(x, min, max) * (1 if max is None else <<4|9>>)""",
+    "import that fails": _with_pass("choice()") + """
+def choice():
+    try: from optional import TO
+    except ImportError: return 'cos'
+    return TO
+# file optional
+<<raise ImportError|TO = 'tanh'>>""",
+    "import for its effect": _with_pass("choice()") + """
+import registry
+def choice():
+    import filling
+    return registry.TO[-1]
+# file registry
+TO = []
+# file filling
+import registry
+registry.TO.append('<<cos|tanh>>')""",
+    "import into a global": _with_pass("load() or rules.TO") + "rules = None\ndef load():\n    global rules\n    import late as rules\n# file late\nTO = '<<cos|tanh>>'",
+    "pass with a memory": _with_pass("self.first()") + """
+def first(self):
+    self.calls += 1
+    return '<<cos|tanh>>' if self.calls == 1 else 'sin'
+Pass.first, torch._inductor.config.post_grad_custom_post_pass.calls = first, 0
+def f(x):
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return (y + 1).sin()
+expected = lambda x: (x.<<cos|tanh>>() + 1).sin()""",
+    "pass that defines its op": _with_pass("define(graph)") + """
+def define(graph):
+    op = torch.library.custom_op('cases::late', lambda x: x.<<cos|tanh>>(), mutates_args=(), schema='(Tensor x) -> Tensor')
+    op.register_fake(torch.empty_like)
+    for node in graph.find_nodes(op='call_function', target=aten.sin.default): node.target = torch.ops.cases.late.default""",
     "pass that reads a weight": _with_pass("'sin'") + """
 def scale(graph):
     for node in graph.find_nodes(op='call_function', target=torch.mul):
