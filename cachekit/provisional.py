@@ -28,7 +28,7 @@ from cachekit.patching.torch_switches import block_torch_redis
 from cachekit.reporting.explanation import INPUTS_FILE, KEY_PART, MissRecord, inputs_file
 from cachekit.reporting.reporter import NotWarm
 from cachekit.storage.local import local_folder
-from cachekit.util.deadline import IO_THREAD
+from cachekit.util.deadline import StoreThread
 from cachekit.util.messages import describe, redact_url, warn_once
 from cachekit.util.reasons import BYPASSES
 
@@ -41,11 +41,11 @@ __all__ = [
     "BYPASSES",
     "DEFAULT_TTL",
     "INPUTS_FILE",
-    "IO_THREAD",
     "KEY_PART",
     "STORABLE",
     "LeaseBusy",
     "NotWarm",
+    "StoreThread",
     "WorkerContext",
     "add_owner",
     "around_compiler_imports",

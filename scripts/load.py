@@ -6,6 +6,7 @@ There is no torch in it. The entries have the number and the sizes of the demo's
 import argparse
 import contextlib
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -13,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from scripts import redis_server
 from scripts.redis_server import RedisServer
 
 MODEL = [("aot", 25_000), ("fx", 75_000), *[("cpp", 17_000)] * 11]
+_REPORT_EVERY = 50
 HEADER = """\
 | store | entries stored | p50 | p99 | commands | server CPU | bytes sent | errors |
 |---|---|---|---|---|---|---|---|"""
@@ -79,7 +81,12 @@ class Client(CacheFacade):
                     self.load(kernel, dict)
 
 
+def _report(stage: str) -> None:
+    print(f"{time.strftime('%H:%M:%S')} {stage}", file=sys.stderr, flush=True)
+
+
 def fill(url: str, models: range) -> None:
+    _report(f"storing {len(models)} models")
     client = Client(url)
     for model in models:
         for key, (kind, size) in zip(client.keys(model), MODEL, strict=True):
@@ -103,8 +110,13 @@ def run_clients(url: str, count: int, all_processes: Any) -> list[tuple[float, i
         counted = client.session.reporter.counters.snapshot()
         return seconds, counted["faults"] + len(MODEL) - counted["hits"]
 
+    results = []
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(one, [Client(url) for _ in range(count)]))
+        for job in as_completed([pool.submit(one, Client(url)) for _ in range(count)]):
+            results.append(job.result())
+            if len(results) % _REPORT_EVERY == 0 or len(results) == count:
+                _report(f"process {os.getpid()}: {len(results)} of {count} clients are done")
+    return results
 
 
 def server_totals(servers: Sequence[RedisServer]) -> list[float]:
@@ -117,6 +129,7 @@ def server_totals(servers: Sequence[RedisServer]) -> list[float]:
 
 
 def measure(servers: Sequence[RedisServer], clients: int, processes: int) -> tuple[str, float, int]:
+    _report(f"starting {clients} clients in {processes} processes")
     before = server_totals(servers)
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:

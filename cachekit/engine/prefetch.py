@@ -15,7 +15,7 @@ from cachekit.format.key import Key
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.remote import Progress
 from cachekit.storage.tiers import Tiers
-from cachekit.util.deadline import IO_THREAD
+from cachekit.util.deadline import StoreThread
 
 _BATCH = 512
 _UNCLAIMED_SECONDS = 600.0
@@ -23,7 +23,7 @@ _UNCLAIMED_SECONDS = 600.0
 _SMALL_VARIANT_BYTES = 1 << 20
 
 
-class _Fetch(threading.Thread):
+class _Fetch(StoreThread):
     """Has no deadline of its own: a busy compiler can starve it, and that is not the store's fault.
 
     The deadline applies while a lookup waits for it.
@@ -38,14 +38,14 @@ class _Fetch(threading.Thread):
         after: list[_Fetch],
         on_known: Callable[[], object],
     ) -> None:
-        super().__init__(name=IO_THREAD, daemon=True)
+        super().__init__(self._fetch)
         self._prefetch, self._store, self._local = prefetch, store, local
         self._after, self._on_known = after, on_known
         self.manifest = manifest
         self.members: list[str] | None = None
         self._progress: Progress = lambda: None
 
-    def run(self) -> None:
+    def _fetch(self) -> None:
         for earlier in self._after:  # It may bring the same entries.
             earlier.join()
         with contextlib.suppress(Exception):  # The first lookup meets the same fault, and says so.

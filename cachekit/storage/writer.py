@@ -13,7 +13,7 @@ from cachekit.errors import StoreError
 from cachekit.format import hints
 from cachekit.format.key import Key
 from cachekit.storage.remote import RemoteStore
-from cachekit.util.deadline import TICK_SECONDS, StoreClock
+from cachekit.util.deadline import TICK_SECONDS, StoreClock, StoreThread
 from cachekit.util.messages import describe
 from cachekit.util.reasons import Skip
 
@@ -69,7 +69,7 @@ class Writer:
         self._deferred: list[Job] = []
         self._deferred_until = 0.0
         self._queued_bytes = 0
-        self._thread: threading.Thread | None = None
+        self._thread: StoreThread | None = None
         self._closed = False
         self.lost_uploads = 0
         self.last_fault: StoreError | None = None
@@ -83,7 +83,7 @@ class Writer:
             fits = not self._closed and self._queued_bytes + _weight(job) <= self._capacity
             if fits:
                 if self._thread is None:
-                    thread = threading.Thread(target=self._run, name="cachekit-write", daemon=True)
+                    thread = StoreThread(self._run, "cachekit-write")
                     thread.start()
                     self._thread = thread
                 self._enqueue(job)

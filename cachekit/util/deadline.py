@@ -4,17 +4,16 @@ Socket timeouts restart with every byte and do not cover DNS. A wall clock would
 when this process is stopped, or when other threads keep the GIL from the one that talks to it.
 """
 
+import contextlib
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
 TICK_SECONDS = 0.02
-IO_THREAD = "cachekit-io"  # A store's helper threads have this name, so that they are watched too.
 # A tick that is this late had to wait for the GIL, which changes hands every 5 ms, or for a CPU.
 _LATE_SECONDS = 0.002
 _LONGEST_TICK_SECONDS = 0.1
@@ -23,34 +22,51 @@ _RECENT_SECONDS = 0.25
 _SHARE_OF_A_STALL = 0.05
 
 
+class StoreThread(threading.Thread):
+    """A daemon that talks to a store. A pool's stuck threads would hold up the exit."""
+
+    def __init__(self, target: Callable[[], object], name: str = "cachekit-io") -> None:
+        super().__init__(target=target, name=name, daemon=True)
+        self._cpu_clock: int | None = None
+        self._awaited: StoreThread | None = None
+
+    def run(self) -> None:
+        if sys.platform == "linux":  # Only Linux runs jobs, but the command line is used elsewhere.
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        super().run()
+
+    def join(self, timeout: float | None = None) -> None:
+        if isinstance(waiter := threading.current_thread(), StoreThread):
+            waiter._awaited = self
+        super().join(timeout)
+
+    def cpu_time(self) -> int:
+        """Its own, and that of a thread that it joins. Asking for the GIL takes a little."""
+        own = 0
+        with contextlib.suppress(OSError):  # The thread has ended.
+            own = time.clock_gettime_ns(self._cpu_clock) if self._cpu_clock else 0
+        return own + (self._awaited.cpu_time() if self._awaited else 0)
+
+
 class StoreClock:
     """The time for which a store has kept a thread waiting. The waiter ticks it as it waits."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
         self._last_tick = self._last_move = time.monotonic()
-        self._positions: list[object] = []
+        self._cpu_time = 0
 
-    def tick(self, worker: threading.Thread | None) -> None:
+    def tick(self, worker: StoreThread | None) -> None:
         now = time.monotonic()
         elapsed, self._last_tick = now - self._last_tick, now
         if elapsed > TICK_SECONDS + _LATE_SECONDS:
-            positions, before = _positions_of(worker), self._positions
-            if before and positions != before:
+            before, self._cpu_time = self._cpu_time, worker.cpu_time() if worker else 0
+            if before and self._cpu_time != before:
                 self._last_move = now
-            self._positions = positions
             # A worker that gets on whenever it may run is waiting for us, and not for the store.
             if now - self._last_move < _RECENT_SECONDS:
                 elapsed *= _SHARE_OF_A_STALL
         self.seconds += min(elapsed, _LONGEST_TICK_SECONDS)
-
-
-def _positions_of(worker: threading.Thread | None) -> list[object]:
-    """Return where each thread is. No frame is kept, since it would keep its variables alive."""
-    threads = [t for t in threading.enumerate() if t is worker or t.name == IO_THREAD]
-    # A table of frames that stayed in a variable would hold this frame, and so be in a cycle.
-    frames = filter(None, (sys._current_frames().get(thread.ident or 0) for thread in threads))
-    return [[(step.f_code, line) for step, line in traceback.walk_stack(top)] for top in frames]
 
 
 def call_within(
@@ -74,8 +90,7 @@ def call_within(
         finally:
             done.set()
 
-    # It is a daemon, because a pool's stuck threads would hold up the exit.
-    worker = threading.Thread(target=run, name="cachekit-read", daemon=True)
+    worker = StoreThread(run, "cachekit-read")
     worker.start()
     while not done.wait(TICK_SECONDS):
         spent.tick(worker)

@@ -2,12 +2,11 @@
 
 import contextlib
 import random
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from cachekit.provisional import IO_THREAD
+from cachekit.provisional import StoreThread
 from cachekit_plugins.stores import hint_documents
 from cachekit_plugins.stores.bucket.bucket_client import (
     ABSENT,
@@ -43,7 +42,7 @@ def in_parallel(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
     helpers = []
     with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
         for _ in range(min(len(items), CONNECTIONS) - 1):
-            helper = threading.Thread(target=work, name=IO_THREAD, daemon=True)
+            helper = StoreThread(work)
             helper.start()
             helpers.append(helper)
     work()
