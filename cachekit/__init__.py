@@ -9,18 +9,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cachekit.api.cache import Cache, Leases, Lookup, Snapshot, Stage
+    from cachekit.api.cache import Cache, Claim, Gate, Leases, Lookup, Snapshot
     from cachekit.api.events import Event
+    from cachekit.api.kind import Kind, Stage
     from cachekit.api.layer import Layer
+    from cachekit.api.patches import Patch, Patches
     from cachekit.api.store import Store
     from cachekit.codec import dumps, loads
     from cachekit.config.settings import Settings
+    from cachekit.engine.leases import LeaseBusy
     from cachekit.errors import CachekitError, EntryError, Refused, SettingsError, StoreError
     from cachekit.format.entry import Entry, Files
     from cachekit.format.key import Key, digest, digest_facts
     from cachekit.handles import Token
     from cachekit.hookspecs import hookimpl
     from cachekit.patching.seams import PassThrough, SeamMismatch, Seams
+    from cachekit.reporting.reporter import NotWarm
     from cachekit.runtime import disable, enable, flush, stats
     from cachekit.util.reasons import Miss, Skip
     from cachekit.util.version import __version__ as __version__
@@ -28,16 +32,23 @@ if TYPE_CHECKING:
 __all__ = [
     "Cache",
     "CachekitError",
+    "Claim",
     "Entry",
     "EntryError",
     "Event",
     "Files",
+    "Gate",
     "Key",
+    "Kind",
     "Layer",
+    "LeaseBusy",
     "Leases",
     "Lookup",
     "Miss",
+    "NotWarm",
     "PassThrough",
+    "Patch",
+    "Patches",
     "Refused",
     "SeamMismatch",
     "Seams",
@@ -61,18 +72,22 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "api.cache": ("Cache", "Leases", "Lookup", "Snapshot", "Stage"),
+    "api.cache": ("Cache", "Claim", "Gate", "Leases", "Lookup", "Snapshot"),
+    "api.kind": ("Kind", "Stage"),
     "api.events": ("Event",),
     "api.layer": ("Layer",),
+    "api.patches": ("Patch", "Patches"),
     "api.store": ("Store",),
     "codec": ("dumps", "loads"),
     "config.settings": ("Settings",),
+    "engine.leases": ("LeaseBusy",),
     "errors": ("CachekitError", "EntryError", "Refused", "SettingsError", "StoreError"),
     "format.entry": ("Entry", "Files"),
     "format.key": ("Key", "digest", "digest_facts"),
     "handles": ("Token",),
     "hookspecs": ("hookimpl",),
     "patching.seams": ("PassThrough", "SeamMismatch", "Seams"),
+    "reporting.reporter": ("NotWarm",),
     "runtime": ("disable", "enable", "flush", "stats"),
     "util.reasons": ("Miss", "Skip"),
     "util.version": ("__version__",),

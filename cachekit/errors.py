@@ -7,6 +7,10 @@ class CachekitError(Exception):
     """The base of every cachekit error. In strict mode, a fault of the cache."""
 
 
+class NoCache(CachekitError):
+    """The cache cannot be on, and the job has asked not to go on without it."""
+
+
 class SettingsError(CachekitError, ValueError):
     """A setting cannot be understood. The message names it and never holds a secret."""
 

@@ -13,6 +13,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from cachekit.api.events import Event
+    from cachekit.api.kind import Kind
     from cachekit.api.layer import Layer
     from cachekit.api.store import Store
     from cachekit.config.settings import Settings
@@ -44,6 +45,16 @@ def cachekit_fingerprint(kind: str, subject: Any) -> Mapping[str, str] | None:
     If this raises, the artifact is neither loaded nor stored. It also runs once at start-up with
     the kind `host`; raising then turns the cache off.
     """
+
+
+@hookspec(firstresult=True)
+def cachekit_facts(topic: str, subject: Any) -> Mapping[str, str] | None:
+    """Return the facts of a topic that kinds name in `depends_on`, or None if it is not yours."""
+
+
+@hookspec
+def cachekit_switched_off(kind: Kind) -> bool | None:
+    """Return True if the user has turned off the caches that would hold this kind."""
 
 
 @hookspec(firstresult=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from cachekit import hookspecs
+from cachekit.api.kind import Kind
 from cachekit.errors import CachekitError, SettingsError
 from cachekit.util.messages import describe, redact_url, warn_once
 
@@ -82,12 +83,34 @@ class PluginManager:
             )
         return store
 
+    @functools.cached_property
     def layers(self) -> list[Layer]:
         return [layer for layers in reversed(self._hooks.cachekit_layers()) for layer in layers]
 
-    def fingerprint(self, kind: str, subject: object) -> dict[str, str]:
+    @functools.cached_property
+    def kinds(self) -> dict[str, Kind]:
+        return {kind.name: kind for layer in self.layers for kind in layer.kinds}
+
+    def kind_named(self, name: str) -> Kind:
+        """Nothing is known of a kind that no layer has declared, so it is tied to this host."""
+        return self.kinds.get(name) or Kind(name, ("host",), is_explained=False)
+
+    def is_switched_off(self, kind: Kind) -> bool:
+        return any(self._hooks.cachekit_switched_off(kind=kind))
+
+    def facts(self, topic: str, subject: object = None) -> Mapping[str, str]:
+        facts: Mapping[str, str] | None = self._hooks.cachekit_facts(topic=topic, subject=subject)
+        if facts is None:
+            raise CachekitError(f"no plugin knows the topic {topic!r}")
+        return facts
+
+    def fingerprint(self, kind: Kind | str, subject: object) -> dict[str, str]:
+        kind = self.kind_named(kind) if isinstance(kind, str) else kind
+        declared: dict[str, str] = {}
+        for topic in kind.depends_on:
+            declared.update(self.facts(topic, subject))
         facts: dict[str, str] = {}
-        for found in self._hooks.cachekit_fingerprint(kind=kind, subject=subject):
+        for found in (*self._hooks.cachekit_fingerprint(kind=kind.name, subject=subject), declared):
             for name, value in found.items():
                 # Two plugins may pick one name, and neither fact may be lost.
                 facts[name] = f"{facts[name]} | {value}" if name in facts else str(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import getpass
+import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from cachekit.config import settings
 from cachekit.config.settings import Settings
-from cachekit.errors import CachekitError, SettingsError, StoreError
+from cachekit.errors import CachekitError, NoCache, SettingsError, StoreError
 from cachekit.patching import op_registrations, pristine, torch_switches
 from cachekit.patching.import_watch import COMPILER_PACKAGES, before_compiler_import, when_imported
 from cachekit.reporting.counters import Counters
@@ -41,6 +42,7 @@ class _Process:
 
 
 _process = _Process()
+_DISABLED = "CACHEKIT_DISABLE is set"
 
 
 def enable(
@@ -66,6 +68,7 @@ def enable(
     vouch_for: Collection[str] | str | None = None,
     log: str | os.PathLike[str] | bool | None = None,
     require_warm: bool | None = None,
+    tolerate: Collection[str] | str | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> bool:
     """Turn the cache on, before or after `import torch`, and return whether it is on.
@@ -82,12 +85,13 @@ def enable(
     original = {**os.environ, **_process.replaced_variables}
     environ = {name: value for name, value in original.items() if value is not None}
     if settings.is_disabled(environ):
+        _fail_if(_DISABLED, require_warm=require_warm, strict=False)
         return False
     try:
         chosen = settings.load(environ, arguments)
     except settings.UnsafeEnvironment as error:
         disable()
-        _stay_off(str(error), is_gated=bool(require_warm))
+        _stay_off(str(error), require_warm=require_warm, strict=strict)
         return False
     if url is not None:
         try:
@@ -107,6 +111,8 @@ def enable(
 def disable() -> None:
     """Finish the uploads and detach from torch. Processes that are already running keep going."""
     _process.decided = True
+    if _process.cache and _process.cache.settings.require_warm:
+        _process.cache.session.reporter.run.gate_failures.append("The job turned the cache off.")
     _stop()
     _restore_variables()
     while _process.stop_recording:
@@ -143,7 +149,10 @@ def start_from_environment() -> None:
     """Read the settings now, but load nothing more until a compiler is imported."""
     if sys.argv and sys.argv[0].endswith(os.path.join("compile_worker", "__main__.py")):
         messages.mute()
-    if _process.decided or settings.is_disabled(os.environ):
+    if _process.decided:
+        return
+    if settings.is_disabled(os.environ):
+        _fail_if(_DISABLED, strict=False)
         return
     asked = settings.asks_for_cache(os.environ)
     try:
@@ -167,7 +176,10 @@ def start_from_environment() -> None:
     else:
         _process.cancel_waiting.append(before_compiler_import(start))
         # An import that is nested in another watched one is noticed only when that has ended.
-        _process.cancel_waiting += [when_imported(name, start) for name in COMPILER_PACKAGES]
+        triggers = importlib.metadata.entry_points(group="cachekit.triggers").names
+        _process.cancel_waiting += [
+            when_imported(it, start) for it in {*COMPILER_PACKAGES, *triggers}
+        ]
 
 
 def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> CacheFacade | None:
@@ -194,10 +206,10 @@ def _start(chosen: Settings) -> None:
         found.require_all_loaded()
         found.fingerprint("host", None)
         cache = CacheFacade(chosen, found, _process.counters)
-        layers = AttachedLayers(cache, found.layers())
+        layers = AttachedLayers(cache, found.layers)
     except Exception as error:  # noqa: BLE001 - this may run inside the user's import
         cause = str(error) if isinstance(error, CachekitError) else messages.describe(error)
-        _stay_off(cause, is_gated=chosen.require_warm)
+        _stay_off(cause, require_warm=chosen.require_warm, strict=chosen.strict)
         return
     cache.session.tiers.synchronous |= _process.forked
     _process.cache, _process.layers = cache, layers
@@ -215,9 +227,15 @@ def _stop() -> None:
         cache.close()
 
 
-def _stay_off(cause: str, *, is_gated: bool = False) -> None:
-    if is_gated or settings.requires_warm(os.environ):
-        raise CachekitError(f"CACHEKIT_REQUIRE_WARM is set, and the cache cannot be on: {cause}.")
+def _fail_if(cause: str, **given: bool | None) -> None:
+    """A gated or a strict job must not go on without its cache. Arguments beat variables."""
+    for name in ("require_warm", "strict"):
+        if settings.is_on(os.environ, name) if given.get(name) is None else given[name]:
+            raise NoCache(f"{settings.variable(name)} is set, and the cache cannot be on: {cause}.")
+
+
+def _stay_off(cause: str, **given: bool | None) -> None:
+    _fail_if(cause, **given)
     messages.warn_once("off", f"{cause}. The cache is off.")
     if settings.has_torch_switch(os.environ) or settings.has_torch_address(os.environ):
         torch_switches.block_torch_redis_for_good()

@@ -156,10 +156,13 @@ def new_cache(tmp_path, monkeypatch):
         if not same_disk:
             monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"disk{len(caches)}"))
         chosen = cache_settings.load({}, {"url": url or tmp_path / "store", **arguments})
-        from cachekit_plugins import handles, stores
+        from cachekit_plugins import fingerprints, handles, stores
 
         caches.append(
-            CacheFacade(chosen, plugin_manager.PluginManager([stores, handles, *extra_plugins]))
+            CacheFacade(
+                chosen,
+                plugin_manager.PluginManager([stores, handles, fingerprints, *extra_plugins]),
+            )
         )
         return caches[-1]
 

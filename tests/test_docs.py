@@ -46,7 +46,7 @@ DOCUMENTED_IN = {
         *(str(code.value) for code in Exit),
     ],
     "traces.md": [why.value for why in BypassReason],
-    "architecture.md": [layer.name for layer in plugin_manager.installed().layers()],
+    "architecture.md": [layer.name for layer in plugin_manager.installed().layers],
 }
 
 

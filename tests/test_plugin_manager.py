@@ -8,6 +8,8 @@ import cachekit
 from cachekit import plugin_manager
 from tests.helpers import FILES, counters, key_of, load, save
 
+KIND = cachekit.Kind("test", ())
+
 
 def plugin(**hooks):
     module = types.ModuleType(f"plugin_{uuid.uuid4().hex}")
@@ -33,13 +35,13 @@ def test_an_argument_with_a_default_is_passed_all_the_same():
     facts = plugin(
         cachekit_fingerprint=lambda kind, subject=None, own=1: {kind: f"{subject} {own}"}
     )
-    assert plugin_manager.PluginManager([facts]).fingerprint("test", "it") == {"test": "it 1"}
+    assert plugin_manager.PluginManager([facts]).fingerprint(KIND, "it") == {"test": "it 1"}
 
 
 def test_two_plugins_that_name_one_fact_both_count():
     def facts(*values):
         found = [plugin(cachekit_fingerprint=lambda v=v: {"x": v}) for v in values]
-        return plugin_manager.PluginManager(found).fingerprint("test", None)["x"]
+        return plugin_manager.PluginManager(found).fingerprint(KIND, None)["x"]
 
     assert len({facts("a", "b"), facts("a", "c"), facts("c", "b")}) == 3
 

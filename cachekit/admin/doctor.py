@@ -196,31 +196,45 @@ def _bytecode() -> Iterator[Check]:
         )
 
 
+def _attach(chosen: Settings) -> tuple[AttachedLayers, dict[str, str], dict[str, str]]:
+    """Try each layer. Also return why one is off, and the package that an idle one waits for."""
+    from cachekit import runtime
+
+    runtime.disable()  # Otherwise importing torch would attach a second set of layers.
+    importlib.import_module("torch")
+    found, off, idle = plugin_manager.installed(), {}, {}
+    for layer in found.layers:
+        installed = [it for it in layer.modules if importlib.util.find_spec(it.partition(".")[0])]
+        if layer.modules and not installed:
+            idle[layer.name] = layer.modules[0].partition(".")[0]
+        try:
+            for module in installed:
+                importlib.import_module(module)
+        except Exception as error:  # noqa: BLE001 - the caller reports it
+            off[layer.name] = describe(error)
+    attached = AttachedLayers(CacheFacade(chosen, found), found.layers)
+    attached.attach()
+    attached.detach()
+    return attached, off | attached.turned_off, idle
+
+
+def patches() -> list[dict[str, str]]:
+    """Every patch of every layer, whatever the settings are."""
+    attached = _attach(Settings(traces="on", disable_layers=("programs",)))[0]  # It would prefetch.
+    return [
+        {"layer": layer.name, "target": it.target, "reason": it.reason, "upstream": it.upstream}
+        for layer in plugin_manager.installed().layers
+        for it in attached.patches_of(layer)
+    ]
+
+
 def _layers(chosen: Settings) -> Iterator[Check]:
     if importlib.util.find_spec("torch") is None:
         yield Check("layers", "warning", "torch is not installed here", "Run this where jobs run")
         return
-    from cachekit import runtime
-
-    runtime.disable()  # Otherwise importing torch would attach a second set of layers.
-    found = plugin_manager.installed()
-    layers = found.layers()
-    attached = AttachedLayers(CacheFacade(chosen, found), layers)
-    idle, missing = [], {}
     with messages.collected() as warnings:
-        version = importlib.import_module("torch").__version__
-        for layer in layers:
-            for module in layer.attach:
-                if importlib.util.find_spec(module.partition(".")[0]) is None:
-                    idle.append(layer.name)
-                    continue
-                try:
-                    importlib.import_module(module)
-                except Exception as error:  # noqa: BLE001 - reported below
-                    missing[layer.name] = describe(error)
-        attached.attach()
-        attached.detach()
-    off = missing | attached.turned_off
+        attached, off, idle = _attach(chosen)
+    layers, version = plugin_manager.installed().layers, sys.modules["torch"].__version__
     groups: dict[str, list[str]] = {}
     for layer in layers:
         if layer.name not in {*off, *idle}:
@@ -233,8 +247,9 @@ def _layers(chosen: Settings) -> Iterator[Check]:
             yield Check("settings", "warning", warning, "Correct it")
     if disabled := [layer.name for layer in layers if layer.name in attached.disabled]:
         yield Check("layers", "ok", f"off by CACHEKIT_DISABLE_LAYERS: {', '.join(disabled)}")
-    if idle:
-        yield Check("layers", "ok", f"idle without Triton: {', '.join(dict.fromkeys(idle))}")
+    for package in sorted(set(idle.values())):
+        names = [name for name in idle if idle[name] == package]
+        yield Check("layers", "ok", f"idle without {package}: {', '.join(names)}")
     fix = "Upgrade cachekit, or use a release that it knows"
     for name, cause in off.items():
         if name not in attached.disabled:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cachekit import plugin_manager
 from cachekit.admin.target import Progress, Target, batches, no_progress, unique
 from cachekit.errors import EntryError
 from cachekit.format import entry, hints
@@ -15,7 +16,6 @@ from cachekit.reporting.explanation import as_texts
 
 _USUAL_HEADER_BYTES = 4096
 _TORCH_PREFIX = "pt2:"
-_ALWAYS_GPU = ("triton", "triton_module", "kernel", "best_config", "triton_autotune")
 
 
 class Row(NamedTuple):
@@ -138,7 +138,9 @@ def _a_time(value: object) -> float | None:
 def _device(kind: str, facts: dict[str, str]) -> str | None:
     if facts.get("gpu", "none") != "none":
         return facts["gpu"]
-    return "cpu" if "cpu_flags" in facts else "gpu" if kind in _ALWAYS_GPU else None
+    if "cpu_flags" in facts:
+        return "cpu"
+    return "gpu" if plugin_manager.installed().kind_named(kind).is_for_gpu else None
 
 
 def _is_version(version: str, wanted: str) -> bool:

@@ -1,12 +1,12 @@
 """The interfaces through which a layer uses the cache. `cachekit.engine` implements them."""
 
-import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from cachekit.api.events import Event
+from cachekit.api.kind import Kind, Stage
 from cachekit.config.settings import Settings
 from cachekit.format.entry import Entry, Files
 from cachekit.format.key import Key
@@ -21,16 +21,49 @@ class Snapshot:
 
     files: Files
     stripped: Mapping[str, int] = field(default_factory=dict)
+    inputs: Mapping[str, str] | None = None  # `explain` compares a miss's `key_inputs` with these.
+    parts: Sequence[Key] = ()  # Loading this entry loads these, so they are prefetched.
 
 
-class Stage(enum.IntEnum):
-    """The kind of work that a lease covers. Work may need a later stage, never an earlier one."""
+class Claim(Protocol):
+    """One artifact, from its lookup to its save. Entering it opens a lease scope, and begins."""
 
-    TRACING = 0
-    COMPILING = 1
-    CHOOSING = 2  # Several kernels are timed, to pick one.
-    TUNING = 3  # The configurations of one kernel are timed.
-    BUILDING = 4
+    key: Key | None  # This is None if caches are switched off, or its facts are not known.
+    hit: bool
+    value: Any  # This is what `restore` has returned.
+
+    def __enter__(self) -> "Claim": ...
+
+    def __exit__(self, *error: Any) -> None: ...
+
+    def begin(self) -> bool:
+        """Restore the entry, or wait for the process that is making it. Return `hit`.
+
+        After False the work is the caller's: its miss is counted, and the gate has let it through.
+        Call it directly where the work outlasts the call. The enclosing scope then ends the lease.
+        """
+
+    def load(self) -> bool:
+        """Only look, where no work would follow yet. Return `hit`, and count no miss."""
+
+    def store(self, snapshot: Callable[[], Files | Snapshot], seconds: float | None = None) -> None:
+        """Save the result. Unless `seconds` are given, the work took the time since `begin`."""
+
+    def touch(self) -> None:
+        """Record that the compiler's own copy was used, and upload ours if the store lacks it."""
+
+
+class Gate(Protocol):
+    """Fails a job that compiles, builds or times anything while `CACHEKIT_REQUIRE_WARM` is set."""
+
+    def begin_work(self, name: str, *kinds: str, otherwise: Miss | None = None) -> None:
+        """Announce work that has no claim. It may raise `NotWarm`, and it counts as progress.
+
+        Its reason is the latest miss of one of the `kinds`, and `otherwise` if there was none.
+        """
+
+    def enforced(self) -> AbstractContextManager[None]:
+        """Wrap a call that would swallow a `NotWarm`. It is raised again at the end."""
 
 
 class Lookup(Protocol):
@@ -64,10 +97,16 @@ class Lookup(Protocol):
         saved `for_guards` of, before any seal is checked, so `accept` must check it again.
         """
 
+    def find_or_lease(self, key: Key, search: Callable[[], object]) -> None:
+        """Call `search` until it finds an entry, or until the work is this process's to do."""
+
+    def defer_miss(self) -> Callable[[], None]:
+        """Count a plain miss only if the returned function is called, once its work is known."""
+
     def miss(self, reason: Miss, detail: str = "") -> None:
         """Drop the entry, and count a miss for this reason."""
 
-    def reject(self, reason: Miss, detail: str) -> None:
+    def reject(self, reason: Miss, detail: str | Exception) -> None:
         """Like `miss`, for an entry that is faulty. It warns, or in strict mode raises."""
 
 
@@ -77,7 +116,7 @@ class Leases(Protocol):
     def scope(self, *, blocking: bool = True) -> AbstractContextManager[None]:
         """Wrap a call that compiles or tunes. Leases are taken only inside one, and end with it.
 
-        In a scope that is not `blocking`, a wait for a build raises `provisional.LeaseBusy`.
+        In a scope that is not `blocking`, a wait for a build raises `LeaseBusy`.
         """
 
     def try_acquire(self, key: Key, *, stage: Stage) -> None:
@@ -105,7 +144,7 @@ class Leases(Protocol):
         """Whether any thread of this process holds a lease."""
 
     def heartbeat(self) -> None:
-        """Report progress. A `TUNING` lease lapses after 30 s without any."""
+        """Report progress that cannot be seen from outside. Leases end after 6 s without any."""
 
     def release_all(self) -> None:
         """End every lease now, because the work needs the processes that wait for it."""
@@ -130,6 +169,26 @@ class Cache(Protocol):
     def leases(self) -> Leases:
         """The leases of this process."""
 
+    @property
+    def gate(self) -> Gate:
+        """The gate of this process."""
+
+    def claim(
+        self,
+        kind: Kind,
+        name: str,
+        identify: Callable[[], Iterable[str | bytes]],
+        restore: Callable[[Files], object] = dict,
+        *,
+        subject: object = None,
+        facts: Mapping[str, str] | None = None,
+    ) -> Claim:
+        """Look up an artifact, or else have it built once for the fleet. Use it with `with`.
+
+        Its key covers the parts from `identify`, the facts of its kind, and any further `facts`.
+        If `restore` raises, that is a miss, and unless the error is `Refused` a fault as well.
+        """
+
     def state(self, kind: type[T]) -> T:
         """Return this cache's one instance of `kind`. It is dropped when the cache is turned off.
 
@@ -147,7 +206,7 @@ class Cache(Protocol):
         identify: Callable[[], Iterable[str | bytes]],
         subject: object = None,
     ) -> Key | None:
-        """Return a key over the parts from `identify` and the facts, or None if either failed."""
+        """Return a key over the parts from `identify` and the facts, or None for no caching."""
 
     def make_key(
         self, kind: str, name: str, parts: Iterable[str | bytes], facts: Mapping[str, str]
@@ -175,8 +234,8 @@ class Cache(Protocol):
     def deserialize(self, files: Files) -> Any:
         """Rebuild the object in files from `serialize`, with new handles."""
 
-    def emit(self, event: Event) -> None:
-        """Count an event, log it, and pass it to the plugins."""
+    def emit(self, event: Event, *, explain: bool = False) -> None:
+        """Count an event, log it, pass it to the plugins, and perhaps record it for `explain`."""
 
     def report_fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
         """Count a fault and warn once for each `topic`. In strict mode it raises instead."""

@@ -1,10 +1,12 @@
 """The description of a layer, which a plugin returns from `cachekit_layers`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from cachekit.api.cache import Cache
+from cachekit.api.kind import Kind
+from cachekit.api.patches import Patch
 from cachekit.patching.seams import Seams
 
 Attach = Callable[[Cache, ModuleType, Seams], None]
@@ -14,12 +16,22 @@ Attach = Callable[[Cache, ModuleType, Seams], None]
 class Layer:
     """A set of patches to torch or Triton that are turned on and off together.
 
-    `attach` maps a module's name to `function(cache, module, seams)`, which is called once that
-    module is loaded. `needs` names the layers without which this one would be unsafe: when one of
-    them is turned off, so is this one. `group` is the heading under which `doctor` lists it.
+    Each of the `patches` is applied once its module is loaded. For other set-up, `attach` maps a
+    module's name to `function(cache, module, seams)`, which is called just before that.
+
+    `needs` names the layers without which this one would be unsafe: when one of them is turned
+    off, so is this one. `group` is the heading under which `doctor` lists it.
     """
 
     name: str
-    attach: Mapping[str, Attach]
+    attach: Mapping[str, Attach] = field(default_factory=dict)
     needs: Sequence[str] = ()
     group: str = "other"
+    patches: Sequence[Patch] = ()
+    kinds: Sequence[Kind] = ()
+    enforces_gate: bool = False  # With the gate on, the job fails if this layer is off.
+
+    @property
+    def modules(self) -> list[str]:
+        patched = (patch.module for patch in self.patches if patch.function)
+        return list(dict.fromkeys([*self.attach, *patched]))

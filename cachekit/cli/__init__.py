@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 COMMANDS = (
     *(viewing.ls, viewing.show, viewing.stats, viewing.explain, history.runs, history.report),
-    *(changing.evict, checking.verify, changing.copy, checking.doctor),
+    *(changing.evict, checking.verify, changing.copy, checking.check, checking.doctor),
 )
 for command in COMMANDS:
     app.command()(command)

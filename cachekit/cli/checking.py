@@ -1,11 +1,11 @@
-"""The commands that look for trouble: verify and doctor."""
+"""The commands that look for trouble: verify, check and doctor."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from cachekit.admin import verification
+from cachekit.admin import gate_check, verification
 from cachekit.cli import options, output
 from cachekit.cli.output import Exit
 
@@ -38,16 +38,37 @@ def verify(
         raise typer.Exit(Exit.FINDING)
 
 
+def check(
+    report: Annotated[list[str], typer.Argument(help="What CACHEKIT_REPORT was set to.")],
+) -> None:
+    """Check that a job ran with the gate on, and compiled, built and timed nothing."""
+    problems = [problem for pattern in report for problem in gate_check.problems(pattern)]
+    for line in problems or ["The job started warm."]:
+        output.line(line)
+    if problems:
+        raise typer.Exit(Exit.FINDING)
+
+
 def doctor(
-    json: options.Json = False, url: options.Url = None, namespace: options.Namespace = None
+    patches: Annotated[
+        bool, typer.Option("--patches", help="List what the layers patch, and why, instead.")
+    ] = False,
+    json: options.Json = False,
+    url: options.Url = None,
+    namespace: options.Namespace = None,
 ) -> None:
     """Check the settings, the store, the plugins and this torch."""
-    from cachekit.admin.doctor import examine, setting_sources  # It loads all that a job does.
+    from cachekit.admin import doctor  # It loads all that a job does.
 
+    if patches:
+        found = doctor.patches()
+        cells = ([it["layer"], it["target"], f"{it['reason']} {it['upstream']}"] for it in found)
+        output.as_json(found) if json else output.table(("layer", "target", "reason"), cells)
+        return
     url = options.invocation.url if url is None else url
-    chosen, checks = examine(url, namespace)
+    chosen, checks = doctor.examine(url, namespace)
     flags = {name for name, value in (("url", url), ("namespace", namespace)) if value}
-    settings = list(setting_sources(chosen, flags)) if chosen else []
+    settings = list(doctor.setting_sources(chosen, flags)) if chosen else []
     if json:
         by_name = {name: {"value": value, "source": source} for name, value, source in settings}
         output.as_json({"settings": by_name, "checks": [asdict(check) for check in checks]})

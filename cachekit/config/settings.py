@@ -10,6 +10,7 @@ from cachekit.config import parsing
 from cachekit.errors import SettingsError
 from cachekit.format import key
 from cachekit.util.messages import warn_once
+from cachekit.util.reasons import BYPASSES, FOUND_LATE
 
 PREFIX = "CACHEKIT_"
 DEFAULT_TTL = 14 * 86400
@@ -47,6 +48,7 @@ class Settings:
     vouch_for: tuple[str, ...] = ()
     log: str = ""  # This is "stderr", "stdout", an absolute path, or empty for no log.
     require_warm: bool = False
+    tolerate: tuple[str, ...] = ()  # Work for these reasons passes the gate.
     report: str = ""  # This is an absolute path, or empty for no file.
 
     @property
@@ -72,6 +74,14 @@ def _namespace(value: object) -> str:
     return namespace
 
 
+def _reasons(value: object) -> tuple[str, ...]:
+    known = sorted(BYPASSES | FOUND_LATE)
+    typed = tuple(name.lower().replace("-", "_") for name in parsing.names(value))
+    if unknown := [name for name in typed if name not in known]:
+        raise ValueError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+    return typed
+
+
 PARSERS: dict[str, Callable[[object], Any]] = {
     "url": _url,
     "mode": parsing.mode,
@@ -94,6 +104,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "vouch_for": parsing.packages,
     "log": parsing.log_destination,
     "require_warm": parsing.boolean,
+    "tolerate": _reasons,
     "report": parsing.file_path,
 }
 # A default in place of one of these would be weaker than what the user asked for.
@@ -136,17 +147,18 @@ def has_torch_switch(environ: Mapping[str, str]) -> bool:
     )
 
 
-def requires_warm(environ: Mapping[str, str]) -> bool:
+def is_on(environ: Mapping[str, str], name: str) -> bool:
+    """One switch alone, for when the other settings cannot be read."""
     try:
-        return parsing.boolean(_read(environ, variable("require_warm")) or "0")
+        return parsing.boolean(_read(environ, variable(name)) or "0")
     except ValueError:
-        return True
+        return name in _WHEN_NOT_UNDERSTOOD
 
 
 def asks_for_cache(environ: Mapping[str, str]) -> bool:
     """A gate asks for it too, since without the cache it would pass any job."""
     has_url = bool(_read(environ, variable("url")))
-    return has_url or has_torch_switch(environ) or requires_warm(environ)
+    return has_url or has_torch_switch(environ) or is_on(environ, "require_warm")
 
 
 def _torch_url(environ: Mapping[str, str]) -> str:
@@ -249,6 +261,7 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
         "secret_file": parsing.absolute_path(file) if file else "",
         "disable_layers": ",".join(settings.disable_layers),
         "vouch_for": ",".join(settings.vouch_for),
+        "tolerate": ",".join(settings.tolerate),
         "labels": ",".join(f"{name}={text}" for name, text in labels.items()),
         "ttl": settings.ttl or "never",
         "max_entry_size": f"{settings.max_entry_size}B",

@@ -6,16 +6,16 @@ from types import ModuleType
 
 from cachekit.api.cache import Cache
 from cachekit.api.events import Event
-from cachekit.api.layer import Attach, Layer
+from cachekit.api.layer import Layer
+from cachekit.api.patches import Patch
 from cachekit.config.parsing import did_you_mean
-from cachekit.errors import CachekitError, Refused
+from cachekit.errors import CachekitError, NoCache, Refused
 from cachekit.patching.import_watch import when_imported
 from cachekit.patching.seams import SeamMismatch, Seams
 from cachekit.util.messages import describe, warn_once
 from cachekit.util.reasons import Skip
 
 _DISABLED = "CACHEKIT_DISABLE_LAYERS names it"
-_RETIRED = "key_listing"  # Users of earlier releases may still turn this layer off.
 
 
 class AttachedLayers:
@@ -40,8 +40,8 @@ class AttachedLayers:
         for layer in self._layers:
             if missing := [name for name in layer.needs if name not in self._seams]:
                 self._fail(layer.name, f"it needs the layer {missing[0]}")
-            for module_name, attach in layer.attach.items():
-                callback = functools.partial(self._attach_one, layer, attach)
+            for module_name in layer.modules:
+                callback = functools.partial(self._attach_one, layer, module_name)
                 self._cancel.append(when_imported(module_name, callback))
 
     def detach(self) -> None:
@@ -49,6 +49,9 @@ class AttachedLayers:
             cancel()
         for seams in reversed(self._seams.values()):
             seams.undo()
+
+    def patches_of(self, layer: Layer) -> list[Patch]:
+        return [*layer.patches, *self._seams[layer.name].declared]
 
     def _named_by_user(self) -> list[str]:
         """Where a layer and a group have the same name, it means the layer."""
@@ -58,18 +61,23 @@ class AttachedLayers:
             found = found or [
                 layer.name for layer in self._layers if _same_name(layer.group, typed)
             ]
-            if not found and not _same_name(_RETIRED, typed):
+            if not found:
                 hint = did_you_mean(typed, [*self._seams, *(layer.group for layer in self._layers)])
                 text = f"CACHEKIT_DISABLE_LAYERS: there is no layer {typed!r}{hint}. It is ignored."
                 warn_once(f"disable {typed}", text)
             names += found
         return names
 
-    def _attach_one(self, layer: Layer, attach: Attach, module: ModuleType) -> None:
+    def _attach_one(self, layer: Layer, name: str, module: ModuleType) -> None:
         if layer.name in self.turned_off:
             return
+        seams = self._seams[layer.name]
         try:
-            attach(self._cache, module, self._seams[layer.name])
+            if name in layer.attach:
+                layer.attach[name](self._cache, module, seams)
+            for patch in layer.patches:
+                if patch.module == name:
+                    patch.apply(self._cache, module, seams)
         except Exception as error:  # noqa: BLE001 - this runs inside the user's import
             cause = str(error) if isinstance(error, SeamMismatch) else describe(error)
             self._fail(layer.name, cause)
@@ -96,6 +104,10 @@ class AttachedLayers:
         self._seams[name].undo()
         names = [name]
         for layer in self._layers:
+            if layer.name == name and layer.enforces_gate and self._cache.settings.require_warm:
+                raise NoCache(
+                    f"CACHEKIT_REQUIRE_WARM is set, and the layer {name} is off: {cause}."
+                )
             if name in layer.needs:
                 names += self._turn_off(layer.name, f"it needs the layer {name}")
         return names

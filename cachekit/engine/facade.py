@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from cachekit import handles
-from cachekit.api.cache import Leases, Lookup, Snapshot
+from cachekit.api.cache import Claim, Gate, Leases, Lookup, Snapshot
 from cachekit.api.events import Event
+from cachekit.api.kind import Kind
 from cachekit.config.settings import Settings
+from cachekit.engine.claim import FleetClaim
 from cachekit.engine.session import Session
 from cachekit.format import seal
 from cachekit.format.entry import Files
 from cachekit.format.key import Key, digest, digest_facts
 from cachekit.plugin_manager import PluginManager
 from cachekit.reporting.counters import Counters
+from cachekit.reporting.explanation import KEY_PART, MissRecord
 from cachekit.storage.relay import Address
 from cachekit.util.messages import describe
 from cachekit.util.reasons import Miss
@@ -37,6 +41,10 @@ class CacheFacade:
     def leases(self) -> Leases:
         return self.session.leases
 
+    @property
+    def gate(self) -> Gate:
+        return self.session.gate
+
     def state(self, kind: type[T]) -> T:
         state: T = self._states[kind] if kind in self._states else kind()
         return self._states.setdefault(kind, state)  # type: ignore[no-any-return]
@@ -51,13 +59,33 @@ class CacheFacade:
         identify: Callable[[], Iterable[str | bytes]],
         subject: object = None,
     ) -> Key | None:
+        return self.claim(self.plugins.kind_named(kind), name, identify, subject=subject).key
+
+    def claim(
+        self,
+        kind: Kind,
+        name: str,
+        identify: Callable[[], Iterable[str | bytes]],
+        restore: Callable[[Files], object] = dict,
+        *,
+        subject: object = None,
+        facts: Mapping[str, str] | None = None,
+    ) -> Claim:
+        key = bypass = None
         try:
-            facts = self.facts(kind, subject)
-            return self.make_key(kind, name, [*identify(), digest_facts(facts)], facts)
+            if self.plugins.is_switched_off(kind):
+                bypass = Event("miss", kind.name, "", name, Miss.SWITCHED_OFF.value)
+            else:
+                facts = {**self.plugins.fingerprint(kind, subject), **(facts or {})}
+                parts = list(identify())
+                key = self.make_key(kind.name, name, [*parts, digest_facts(facts)], facts)
         except Exception as error:  # noqa: BLE001 - the result is a miss, never a weaker key
-            self.emit(Event("miss", kind, "", name, Miss.NO_KEY_FACTS.value, describe(error)))
-            self.session.reporter.missing_facts(kind, error)
-            return None
+            self.emit(Event("miss", kind.name, "", name, Miss.NO_KEY_FACTS.value, describe(error)))
+            self.session.reporter.missing_facts(kind.name, error)
+        if key and kind.is_explained:
+            digests = {f"{KEY_PART}{n}": digest(part)[:12] for n, part in enumerate(parts, 1)}
+            key = replace(key, facts={**key.facts, **digests}, family=digest(name)[:16])
+        return FleetClaim(lambda: self.session, kind, key, bypass, restore)
 
     def make_key(
         self, kind: str, name: str, parts: Iterable[str | bytes], facts: Mapping[str, str]
@@ -71,13 +99,15 @@ class CacheFacade:
                 try:
                     return restore(found.files)
                 except Exception as error:  # noqa: BLE001 - the caller builds it instead
-                    lookup.reject(Miss.UNLOADABLE, describe(error))
+                    lookup.reject(Miss.UNLOADABLE, error)
         return None
 
     def lookup(self, kind: str, *, counted: bool = True) -> AbstractContextManager[Lookup]:
         return self.session.lookup(kind, counted=counted)
 
     def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
+        if key.kind not in self.plugins.kinds:  # No claim has shown this work to the gate.
+            self.gate.begin_work(key.name, key.kind)
         self.session.saver.save(key, snapshot, seconds)
 
     def touch(self, key: Key) -> None:
@@ -94,8 +124,12 @@ class CacheFacade:
     def deserialize(self, files: Files) -> Any:
         return handles.rehydrate(files[handles.STATE_FILE], self.plugins, self.signer)
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: Event, *, explain: bool = False) -> None:
         self.session.reporter.emit(event)
+        if explain:
+            with self.suppress_errors(event.kind, "record a miss"):
+                miss = MissRecord("", event.name, "", event.reason, event.detail)
+                self.session.stats_publisher.record_miss(miss)
 
     def report_fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
         self.session.reporter.fault(topic, kind, text, reason)

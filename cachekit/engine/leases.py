@@ -1,13 +1,15 @@
 """One compile for a fleet: the first process to miss takes a lease, and the others wait for it.
 
-It cannot deadlock. A lease ends with the call that took it, whatever became of its work.
-A thread waits only while it holds no lease of the same or a later stage, and stages are ordered.
-And every wait is bounded.
+A lease ends with the call that took it, or as soon as its holder makes no progress: it may be
+blocked on the very process that waits for it. A thread waits only while it holds no lease of the
+same or a later stage, so leases form no circle. And every wait is bounded.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import itertools
 import os
 import random
@@ -19,9 +21,10 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from cachekit.api.cache import Stage
+from cachekit.api.kind import Kind, Stage
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
+from cachekit.engine.progress import Progress
 from cachekit.errors import StoreError
 from cachekit.format.key import Key, escape
 from cachekit.reporting.phases import Phases
@@ -31,8 +34,7 @@ from cachekit.util.messages import warn_once
 
 LEASE_SECONDS = 8.0  # How long a dead holder is waited for. It is renewed four times as often.
 LONGEST_HOLD_SECONDS = 1800.0
-# A kernel that talks to other ranks never ends its benchmark while they wait for its lease.
-STALLED_TUNING_SECONDS = 30.0
+_NEARBY_SECONDS = 0.005
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 1.0
 
 
@@ -43,8 +45,10 @@ class LeaseBusy(BaseException):
 class _Held:
     """A lease that this process holds. A thread renews it until it is released."""
 
-    def __init__(self, manager: LeaseManager, name: str, holder: str, stage: int) -> None:
-        self.stage = stage
+    def __init__(
+        self, manager: LeaseManager, name: str, holder: str, stage: int, thread: threading.Thread
+    ) -> None:
+        self.stage, self.thread = stage, thread
         self._manager, self._name, self._holder = manager, name, holder
         self._pid = os.getpid()
         self._ended = threading.Event()
@@ -65,14 +69,19 @@ class _Held:
         self._manager.tiers.submit(MetadataWrite(write, frees_space=True, on_done=self._ended.set))
 
     def _renew(self) -> None:
-        give_up = time.monotonic() + LONGEST_HOLD_SECONDS
-        while not self._ended.wait(LEASE_SECONDS / 4) and time.monotonic() < give_up:
-            if self.stage == Stage.TUNING and self._manager.has_stalled():
+        manager = self._manager
+        taken = renewed = time.monotonic()
+        while not self._ended.wait(min(LEASE_SECONDS / 4, manager.progress.pause)):
+            manager.release_if_stalled()
+            if (now := time.monotonic()) - taken > LONGEST_HOLD_SECONDS:
                 return
+            if now - renewed < LEASE_SECONDS / 4:
+                continue
+            renewed = now
             with self._busy, contextlib.suppress(StoreError):
                 if self._ended.is_set():
                     return
-                if self._manager.request(self._name, self._holder, polling=True) != self._holder:
+                if manager.request(self._name, self._holder, polling=True) != self._holder:
                     return
 
 
@@ -97,6 +106,7 @@ class _Scope:
     budget: WaitBudget
     blocking: bool
     taken: list[_Held] = field(default_factory=list)
+    thread: threading.Thread = field(default_factory=threading.current_thread)
 
     def held(self) -> list[_Held]:
         return self.taken + (self.outer.held() if self.outer else [])
@@ -119,7 +129,9 @@ class LeaseManager:
         self._numbers = itertools.count()
         # This covers all threads, since a backward is compiled on another one.
         self._held: list[_Held] = []
-        self._last_progress = 0.0
+        self.progress = Progress()
+        tiers.on_relayed = self.heartbeat  # A compile worker renews its lease, or is waiting.
+        self.missed_last: dict[str, bool] = {}  # By kind.
         self._no_waits_until = 0.0
 
     @contextlib.contextmanager
@@ -145,6 +157,47 @@ class LeaseManager:
             with contextlib.suppress(StoreError):  # It has been reported.
                 if self.request(name, me, polling=False) == me:
                     self._hold(scope, name, me, stage)
+
+    def find_or_acquire(
+        self, kind: Kind, key: Key, look: Callable[[], object], is_reachable: Callable[[], bool]
+    ) -> None:
+        stage, may_wait = kind.stage, functools.cache(kind.may_wait)
+        if stage is None or (scope := self._scope_for(stage)) is None:
+            look()
+            return
+        # What the work of a miss needs is mostly missing too.
+        if (self._held or self.missed_last.get(kind.name)) and may_wait():
+            found = self._look_and_acquire(scope, key, stage, look)
+        else:
+            found = look()
+        if not found and is_reachable() and may_wait():
+            # An entry that is stored late is worth one wait, and no look without a wait before it.
+            holders = 1 if kind.is_stored_late else 2
+            self.wait_or_acquire(key, look, stage=stage, holders=holders, costly=holders > 1)
+
+    def _look_and_acquire(
+        self, scope: _Scope, key: Key, stage: Stage, look: Callable[[], object]
+    ) -> object:
+        """Ask for the lease during the look, so that a lone job waits for one round trip, not two.
+
+        A holder's release follows its upload by several round trips. Where the store is near, or
+        our two requests were far apart, both may have fallen between them, and we look once more.
+        """
+        acquire = functools.partial(self.try_acquire, key, stage=stage)
+        run = contextvars.copy_context().run
+        asking, before = threading.Thread(target=run, args=[acquire], daemon=True), len(scope.taken)
+        asking.start()
+        started = time.monotonic()
+        try:
+            found = look()
+            round_trip = time.monotonic() - started
+        finally:
+            asking.join()
+        if round_trip < _NEARBY_SECONDS or time.monotonic() - started > 2 * round_trip:
+            found = found or look()
+        while found and scope.taken[before:]:
+            scope.taken.pop().release()
+        return found
 
     def wait_or_acquire(
         self,
@@ -191,11 +244,12 @@ class LeaseManager:
         return bool(self._held)
 
     def heartbeat(self) -> None:
-        self._last_progress = time.monotonic()
+        self.progress.note()
 
-    def has_stalled(self) -> bool:
-        is_building = any(held.stage == Stage.BUILDING for held in list(self._held))
-        return not is_building and time.monotonic() - self._last_progress > STALLED_TUNING_SECONDS
+    def release_if_stalled(self) -> None:
+        threads = [held.thread for held in list(self._held)]
+        if threads and self.progress.has_stalled(threads):
+            self.release_all()
 
     def release_all(self) -> None:
         for held in list(self._held):
@@ -218,8 +272,10 @@ class LeaseManager:
         return f"{self._name}.{next(self._numbers)}"
 
     def _hold(self, scope: _Scope, name: str, me: str, stage: int) -> _Held:
-        held = _Held(self, name, me, stage)
+        if not self._held:
+            self.progress.begin()
         self.heartbeat()
+        held = _Held(self, name, me, stage, scope.thread)
         scope.taken.append(held)
         self._held.append(held)
         return held

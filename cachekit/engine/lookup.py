@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 
 from cachekit.api.events import Event
+from cachekit.api.kind import Kind
+from cachekit.engine.leases import LeaseBusy, LeaseManager
 from cachekit.engine.manifests import Manifests
 from cachekit.engine.prefetch import Prefetcher
 from cachekit.engine.saver import Saver
@@ -19,9 +21,11 @@ from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
+from cachekit.util.messages import describe
 from cachekit.util.reasons import BYPASSES, Miss
 
 Blobs = Iterator[tuple[Key, bytes | None]]
+Parts = tuple[Tiers, Manifests, Prefetcher, Saver, Reporter, StatsPublisher, LeaseManager]
 _HEADER_BYTES = 32 * 1024
 _enclosing: ContextVar[TieredLookup | None] = ContextVar("cachekit_lookup", default=None)
 
@@ -33,21 +37,10 @@ class TieredLookup:
     includes theirs, so an outer hit replaces the time saved by the inner ones.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        tiers: Tiers,
-        manifests: Manifests,
-        prefetcher: Prefetcher,
-        saver: Saver,
-        reporter: Reporter,
-        stats_publisher: StatsPublisher,
-        *,
-        counted: bool = True,
-    ) -> None:
-        self._kind, self._counted = kind, counted
-        self._tiers, self._manifests, self._prefetcher = tiers, manifests, prefetcher
-        self._saver, self._reporter, self._stats_publisher = saver, reporter, stats_publisher
+    def __init__(self, kind: Kind, parts: Parts, *, counted: bool = True) -> None:
+        self._declared, self._kind, self._counted = kind, kind.name, counted
+        self._tiers, self._manifests, self._prefetcher, self._saver = parts[:4]
+        self._reporter, self._stats_publisher, self._leases = parts[4:]
         self._pid = os.getpid()
         self._parent: TieredLookup | None = None
         self.key: Key | None = None
@@ -58,7 +51,7 @@ class TieredLookup:
         self._rejected = False
         self._explained_inside = False
         self._is_deferred = False
-        self._phase = reporter.run.phases.of("loading")
+        self._phase = self._reporter.run.phases.of("loading")
         self._fetched: bytes | None = None  # This is set when the entry came from the remote store.
         self._started = 0.0
         self._saved_inside = 0.0
@@ -86,7 +79,6 @@ class TieredLookup:
             self._phase.__exit__(None, None, None)
 
     def defer_miss(self) -> Callable[[], None]:
-        """Count a plain miss only if the returned function is called, once its work is known."""
         self._is_deferred = not (self.entry or self._rejected or self.reason in (None, *BYPASSES))
         return self._report_miss if self._is_deferred else lambda: None
 
@@ -94,10 +86,12 @@ class TieredLookup:
         assert self.reason
         key, name = (str(self.key), self.key.name) if self.key else ("", "")
         self._reporter.emit(Event("miss", self._kind, key, name, self.reason.value, self.detail))
+        self._reporter.run.note_start(key, self._started)
         self._record_miss(self.reason)
 
     def _count(self, error_type: object) -> None:
         saved = self._saved_inside
+        self._leases.missed_last[self._kind] = bool(self.reason and not self.entry)
         if self.entry and self.key and error_type is None:
             saved = self._record_use(self.key, self.entry) - (time.monotonic() - self._started)
             self._reporter.emit(
@@ -127,6 +121,15 @@ class TieredLookup:
         if mutable or not self._choose(self._from_disk([key]), remote=False):
             self._search_remote(search_remote)
         return self.entry
+
+    def find_or_lease(self, key: Key, search: Callable[[], object]) -> None:
+        try:
+            self._leases.find_or_acquire(
+                self._declared, key, search, lambda: self.reason is not Miss.STORE_UNAVAILABLE
+            )
+        except LeaseBusy:
+            self.reason = None  # It is counted when the caller comes back for it.
+            raise
 
     def find_variant(
         self,
@@ -185,8 +188,8 @@ class TieredLookup:
     def miss(self, reason: Miss, detail: str = "") -> None:
         self.entry, self.reason, self.detail = None, reason, detail
 
-    def reject(self, reason: Miss, detail: str) -> None:
-        self.miss(reason, detail)
+    def reject(self, reason: Miss, detail: str | Exception) -> None:
+        self.miss(reason, detail := detail if isinstance(detail, str) else describe(detail))
         if not self._rejected:
             self._rejected = True
             self._strict_error = self._reporter.bad_entry(self._kind, self.key, reason, detail)

@@ -50,10 +50,11 @@ class RunPublisher:
         with self._lock, _never_failing():
             if not self._has_news():
                 return
-            self._written, self._written_at = self._log.revision, time.monotonic()
+            self._written, self._written_at = self._revision(), time.monotonic()
             record = self._record()
             if self._settings.report:
-                _write_report(self._settings.report, record)
+                gate = {"on": self._settings.require_warm, "failures": self._log.gate_failures}
+                _write_report(self._settings.report, {**record, "gate": gate})
             if not self._settings.read_only:
                 write = MetadataWrite(
                     lambda store: self._write(store, record), _TYPICAL_BYTES, deferrable=True
@@ -71,7 +72,10 @@ class RunPublisher:
         is_wanted = self._settings.report or not self._settings.read_only
         # A compile worker is a part of its parent's run, and a fork has a publisher of its own.
         is_ours = not self._tiers.parent and os.getpid() == self._pid
-        return bool(is_wanted) and is_ours and self._log.revision != self._written
+        return bool(is_wanted) and is_ours and self._revision() != self._written
+
+    def _revision(self) -> int:
+        return self._log.revision + len(self._log.gate_failures)
 
     def _on_idle(self) -> None:
         self._log.end_work()

@@ -1,6 +1,7 @@
 """Seals what a layer built, and keeps the entries that were used alive in both tiers."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from cachekit.format import entry
 from cachekit.format.entry import Files
 from cachekit.format.header import make_header
 from cachekit.format.key import Key
+from cachekit.reporting.explanation import INPUTS_FILE
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.tiers import Tiers
@@ -35,7 +37,9 @@ class Saver:
     def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
         self._reporter.run.note_cost(key, seconds)
         try:
-            blob = self._encode(key, snapshot(), seconds)
+            taken = snapshot()
+            taken = taken if isinstance(taken, Snapshot) else Snapshot(taken)
+            blob = self._encode(key, taken, seconds)
         except Exception as error:  # noqa: BLE001 - it costs this entry, never the job
             self._reporter.not_saved(key, error)
             return
@@ -48,6 +52,8 @@ class Saver:
         else:
             self._tiers.submit(Upload(key, blob))
             self._manifests.add(key)
+        if taken.parts:
+            self._manifests.add_owner(key, taken.parts)
 
     def touch(self, key: Key) -> bool:
         """Record that a local copy was used, and return whether this machine built it.
@@ -75,8 +81,7 @@ class Saver:
             self._tiers.submit(write)
             self._tiers.drain()  # In strict mode the job is about to fail.
 
-    def _encode(self, key: Key, artifact: Files | Snapshot, seconds: float) -> bytes | None:
-        snapshot = artifact if isinstance(artifact, Snapshot) else Snapshot(artifact)
+    def _encode(self, key: Key, snapshot: Snapshot, seconds: float) -> bytes | None:
         settings = self._settings
         header = make_header(
             str(key),
@@ -91,7 +96,10 @@ class Saver:
         )
         if not self._should_store(header):
             return None
-        return entry.encode(header, snapshot.files, settings.secret, settings.max_entry_size)
+        inputs = {INPUTS_FILE: json.dumps(snapshot.inputs).encode()} if snapshot.inputs else {}
+        return entry.encode(
+            header, {**snapshot.files, **inputs}, settings.secret, settings.max_entry_size
+        )
 
     def _own_copy(self, local: LocalCopies, key: Key) -> bytes | None:
         try:

@@ -3,6 +3,7 @@
 import functools
 
 from cachekit.config.settings import Settings
+from cachekit.engine.gate import WarmGate
 from cachekit.engine.leases import LeaseManager
 from cachekit.engine.lookup import TieredLookup
 from cachekit.engine.manifests import Manifests
@@ -30,12 +31,15 @@ class Session:
         open_store = functools.partial(plugins.open_store, settings=settings)
         self.reporter = reporter = Reporter(settings, counters, plugins.event)
         self.tiers = tiers = Tiers(settings, open_store, reporter, parent)
-        self.leases = LeaseManager(tiers, settings, reporter.run.phases)
+        self.leases = leases = LeaseManager(tiers, settings, reporter.run.phases)
         self.manifests = manifests = Manifests(tiers, settings)
         self.prefetcher = Prefetcher(tiers, manifests, settings)
-        self.stats_publisher = StatsPublisher(tiers, counters, settings)
+        self.stats_publisher = stats = StatsPublisher(tiers, counters, settings)
         self.run_publisher = RunPublisher(tiers, reporter.run, settings)
         self.saver = Saver(tiers, manifests, reporter, settings, plugins.should_store)
+        self.gate = WarmGate(settings, reporter, stats, leases.heartbeat)
+        self._parts = (tiers, manifests, self.prefetcher, self.saver, reporter, stats, leases)
+        self._kind_named = plugins.kind_named
 
     def close(self) -> None:
         try:
@@ -44,13 +48,4 @@ class Session:
             self.tiers.close()
 
     def lookup(self, kind: str, *, counted: bool = True) -> TieredLookup:
-        return TieredLookup(
-            kind,
-            self.tiers,
-            self.manifests,
-            self.prefetcher,
-            self.saver,
-            self.reporter,
-            self.stats_publisher,
-            counted=counted,
-        )
+        return TieredLookup(self._kind_named(kind), self._parts, counted=counted)

@@ -122,6 +122,16 @@ class _NotifyingLoader(_WrappedLoader):
         _watcher.run_ready(module)
 
 
+class _ImportUnderWay(ModuleSpec):
+    """Tells the end of an import that began before the watcher, as one that imports torch has."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            _watcher.run_ready()
+
+
 class _ScopedImports:
     """A finder that runs each outermost import of the wanted modules inside a scope."""
 
@@ -165,6 +175,9 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
     if not name.startswith(_watcher.prefixes) and name not in sys.builtin_module_names:
         _watcher.prefixes += (name,)
     cancel = _register(_watcher.waiting, (name, callback))
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if type(spec) is ModuleSpec and not getattr(_watcher.thread, "busy", False):
+        spec.__class__ = _ImportUnderWay if getattr(spec, "_initializing", False) else ModuleSpec
     _watcher.run_ready()
     return cancel
 

@@ -206,7 +206,8 @@ class Scanner:
 
     def _other(self, value: Any, path: Path) -> bool:
         """Whether it is foreign, and not something that torch has imported."""
-        module = foreign_module(value)
+        # pytest, for one, loads those of torch's modules that are named like tests.
+        module = None if path[1:] == ("__loader__",) else foreign_module(value)
         if module is None or (package := module.partition(".")[0]) in DEPENDENCIES:
             return False
         imported = rf"(?m)^\s*(from|import) {re.escape(package)}\b"

@@ -34,6 +34,7 @@ class Seams:
         self._passed_on = CachekitError if strict else PassThrough
         self._undo: list[Callable[[], object]] = []
         self._active = True
+        self.declared: list[Any] = []  # `Patches.attach` lists what it is given here.
 
     def require(self, owner: object, *names: str) -> None:
         """Raise `SeamMismatch` unless `owner` has each of these attributes."""

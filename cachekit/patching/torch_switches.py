@@ -58,21 +58,16 @@ def on_torch_switch(start: Callable[[], None]) -> Callable[[], None]:
     return cancel
 
 
-def block_torch_redis(remote_cache: ModuleType, seams: Seams) -> None:
-    """Keep torch's own Redis client out of it, even where we have had to turn ourselves off.
-
-    It would load unsigned pickles and write to the store, whatever the user's settings say.
-    """
-
-    def create_cache(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        return original(key, *args, **kwargs) if kwargs.get("local_cache_cls") else None
-
-    seams.wrap(remote_cache, "create_cache", create_cache)
+def without_torch_redis(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+    """Keeps out torch's own Redis client, which loads unsigned pickles and always writes."""
+    return original(key, *args, **kwargs) if kwargs.get("local_cache_cls") else None
 
 
 def block_torch_redis_for_good() -> None:
+    """This is for where the cache has had to turn itself off."""
+
     def attach(module: ModuleType) -> None:
         with contextlib.suppress(SeamMismatch):
-            block_torch_redis(module, Seams())
+            Seams().wrap(module, "create_cache", without_torch_redis)
 
     when_imported("torch._inductor.remote_cache", attach)

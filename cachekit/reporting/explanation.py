@@ -132,10 +132,6 @@ def recent_records(store: Store, namespace: str) -> list[MissRecord]:
     return records
 
 
-def inputs_file(inputs: Mapping[str, str]) -> bytes:
-    return json.dumps(inputs).encode()
-
-
 def inputs_of(found: Entry) -> dict[str, str]:
     try:
         inputs = as_texts(json.loads(found.files.get(INPUTS_FILE, b"{}")))

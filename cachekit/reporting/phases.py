@@ -35,7 +35,7 @@ class Phases:
                 self.on_idle()
 
     def note_miss(self) -> None:
-        self._has_missed = True
+        self._has_missed |= bool(self._open["compiling"])
 
     def seconds(self) -> dict[str, float]:
         with self._lock:

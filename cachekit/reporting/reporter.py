@@ -22,16 +22,15 @@ class NotWarm(PassThrough):
 
 
 class Reporter:
-    """Every event goes through here, to the counters, the log and `observe`."""
+    """Every event goes through here, to the counters, the log and the observers."""
 
     def __init__(
         self, settings: Settings, counters: Counters, observe: Callable[[Event], None]
     ) -> None:
         self._settings = settings
-        self._observe = observe
+        self.observers = [observe]
         self.counters = counters
         self.run = RunLog()
-        self.gate_failures: list[str] = []
 
     def emit(self, event: Event) -> None:
         if event.type == "miss" and event.reason in BYPASSES:
@@ -40,11 +39,16 @@ class Reporter:
         self.run.count(event)
         if self._settings.log:
             event_log.write(self._settings.log, event)
-        self._observe(event)
+        for observe in self.observers:
+            observe(event)
 
     def add_seconds_saved(self, seconds: float) -> None:
         self.counters.add_seconds_saved(seconds)
         self.run.counters.add_seconds_saved(seconds)
+
+    def credit_once(self, work: str, seconds: float) -> None:
+        """Count as saved a piece of work that is in no graph's compile time, once for a process."""
+        self.add_seconds_saved(self.run.credit(work, seconds))
 
     def skip(self, key: Key, reason: Skip, detail: str = "") -> None:
         self.emit(Event("skip", key.kind, str(key), key.name, reason.value, detail))

@@ -24,6 +24,10 @@ class CostedMiss:
     seconds: float | None = None  # This is None until the work has ended.
     explanation: Explanation | None = None
 
+    @property
+    def name(self) -> str:
+        return self.record.name.partition(" (")[0]
+
 
 class RunLog:
     """Any thread may add to it."""
@@ -34,6 +38,7 @@ class RunLog:
         self.revision = 0  # It is 0 until the cache has been used.
         # This is what hits have saved, less the cost of all lookups, without any shared work.
         self.seconds_spared = 0.0
+        self.gate_failures: list[str] = []
         self._lock = threading.Lock()
         self._misses: dict[str, CostedMiss] = {}
         self._not_cached: dict[Event, None] = {}
@@ -41,7 +46,7 @@ class RunLog:
 
     def count(self, event: Event) -> None:
         self.counters.count(event)
-        if event.type in ("miss", "bypass") and event.kind != "trace":
+        if event.type in ("miss", "bypass"):
             self.phases.note_miss()
         is_not_cached = event.type in ("bypass", "skip") and event.reason not in _NO_NEWS
         with self._lock:
@@ -59,15 +64,20 @@ class RunLog:
         if miss := self._misses.get(_slot(record.key)):
             miss.record = record
 
+    def note_start(self, key: str, started: float) -> None:
+        """A miss may be counted long after its lookup began."""
+        if started and (miss := self._misses.get(_slot(key))):
+            miss.started = started
+
     def miss_of(self, key: str) -> MissRecord | None:
         miss = self._misses.get(_slot(key))
         return miss.record if miss else None
 
     def note_cost(self, key: Key, seconds: float) -> None:
         if miss := self._misses.get(_slot(str(key))):
-            if key.kind in ("aot", "fx"):  # A graph's time includes its kernels that were hits.
-                seconds = min(seconds, time.monotonic() - miss.started)
-            miss.seconds = seconds
+            # The time of a whole, such as a graph, includes its parts that were hits.
+            since = time.monotonic() - miss.started
+            miss.seconds = min(seconds, since) if miss.record.inputs else seconds
 
     def end_work(self) -> None:
         """A miss whose entry was not saved has cost all the time up to now."""
@@ -77,14 +87,12 @@ class RunLog:
                     miss.seconds = time.monotonic() - miss.started
 
     def costliest(self, count: int) -> list[CostedMiss]:
-        """A graph stands for its parts, which bear its name and have missed for its cause."""
+        """Leaves out a miss that only follows from an explained one, whose name it starts with."""
         with self._lock:
             misses = sorted(self._misses.values(), key=lambda miss: -(miss.seconds or 0))
-        graphs = {miss.record.name for miss in misses if miss.record.inputs}
-        graphs |= {f"{name} (backward)" for name in graphs}
-        return [miss for miss in misses if miss.record.inputs or miss.record.name not in graphs][
-            :count
-        ]
+        wholes = {it.name for it in misses if it.record.inputs}
+        own = (it for it in misses if it.record.inputs or it.name not in wholes)
+        return list(own)[:count]
 
     def not_cached(self) -> list[Event]:
         with self._lock:

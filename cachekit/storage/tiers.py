@@ -41,6 +41,7 @@ class Tiers:
         self._reported_losses = 0
         self._relay: relay.Relay | None = None
         self._relay_lock = threading.Lock()
+        self.on_relayed: Callable[[], None] = lambda: None
 
     def local(self) -> LocalCopies:
         """The local copies in Inductor's current cache folder."""
@@ -73,10 +74,12 @@ class Tiers:
         """Where compile workers can reach the remote store through this process."""
         with self._relay_lock:
             self.remote.open()
-            self._relay = self._relay or relay.Relay(
-                self.remote.for_background, self.remote.latency_seconds
-            )
+            self._relay = self._relay or relay.Relay(self._for_worker, self.remote.latency_seconds)
         return self._relay.address
+
+    def _for_worker(self) -> Store | None:
+        self.on_relayed()
+        return self.remote.for_background()
 
     def decode(self, key: Key, blob: bytes) -> Entry:
         """Check the seal of what a tier returned, and unpack it. It raises `EntryError`."""

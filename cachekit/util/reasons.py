@@ -25,15 +25,16 @@ class Miss(str, Enum):
     CHANGED = "changed"
     CHECKED = "checked"
     AUDITED = "audited"
+    NO_LAYER = "no_layer"
+
+    @property
+    def is_bypass(self) -> bool:
+        return self in BYPASSES
 
 
 # No entry could have been served for these, so each is counted as a bypass and not as a miss.
-BYPASSES = frozenset(
-    (
-        *(Miss.SWITCHED_OFF, Miss.GUARDS_SKIPPED, Miss.RANKS_COMMUNICATE, Miss.UNCACHEABLE),
-        *(Miss.UNACCOUNTED_CODE, Miss.CHECKED, Miss.AUDITED),
-    )
-)
+BYPASSES = {Miss.SWITCHED_OFF, Miss.GUARDS_SKIPPED, Miss.RANKS_COMMUNICATE, Miss.UNCACHEABLE}
+BYPASSES |= {Miss.UNACCOUNTED_CODE, Miss.CHECKED, Miss.AUDITED, Miss.NO_LAYER}
 
 
 class Skip(str, Enum):
@@ -49,6 +50,9 @@ class Skip(str, Enum):
     EXIT_TIMEOUT = "exit_timeout"
 
 
+# These come out only once the work has been done.
+FOUND_LATE = {Miss.UNACCOUNTED_CODE, Skip.REFUSED, Skip.UNRECORDED_CONDITION, Skip.TOO_LARGE}
+
 MEANING: dict[str, str] = {
     Miss.ABSENT: "this is its first compile: nothing like it was stored",
     Miss.GUARD_FAILED: "it is stored for other input sizes or conditions",
@@ -60,7 +64,7 @@ MEANING: dict[str, str] = {
     Miss.BAD_SIGNATURE: "the entry has a bad signature",
     Miss.TOO_LARGE: "the entry is over a size limit",
     Miss.UNLOADABLE: "the entry would not load",
-    Miss.SWITCHED_OFF: "torch's own remote cache switch is off",
+    Miss.SWITCHED_OFF: "one of torch's own cache switches is off",
     Miss.GUARDS_SKIPPED: "the caller skips shape guards",
     Miss.RANKS_COMMUNICATE: "ranks talk to each other while they compile it",
     Miss.UNCACHEABLE: "torch makes no key for this graph",
@@ -69,4 +73,5 @@ MEANING: dict[str, str] = {
     Miss.CHANGED: "changed since it was traced",
     Miss.CHECKED: "it is traced anyway, to be compared",
     Miss.AUDITED: "it is compiled anyway, to be compared",
+    Miss.NO_LAYER: "no layer that is on caches it",
 }

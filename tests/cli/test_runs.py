@@ -100,7 +100,9 @@ def test_a_report_file_holds_the_same_record_and_a_bad_path_costs_a_warning(
 ):
     run("a", report=tmp_path / "new" / "run-{pid}.json")
     (file,) = (tmp_path / "new").iterdir()
-    assert [json.loads(file.read_text())] == cli("runs", "--json").json and "{" not in file.name
+    record = json.loads(file.read_text())
+    assert record.pop("gate") == {"on": False, "failures": []}
+    assert [record] == cli("runs", "--json").json and "{" not in file.name
     run("a", report=file / "inside a file")
     (warning,) = said()
     assert "cannot write CACHEKIT_REPORT" in warning

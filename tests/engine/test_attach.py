@@ -93,12 +93,6 @@ def test_an_unknown_layer_gets_the_nearest_name(attach, said):
     assert "there is no layer 'hashng' (did you mean hashing?)" in warning
 
 
-def test_a_layer_of_an_earlier_release_may_still_be_named(attach, said):
-    _, _, run = attach(disable_layers="key_listing")
-    assert run() == ["graph_keys", "graphs", "traces", "hashing", "gc"]
-    assert not said()
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_refusal_in_a_wrapper_costs_one_artifact(attach, said, strict):
     def refuse(original):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cachekit import Key, Stage, digest
+from cachekit import Key, Kind, Stage, digest
 from cachekit.config import settings
 from cachekit.engine.leases import LeaseManager
 from cachekit.engine.lookup import TieredLookup
@@ -71,8 +71,10 @@ def test_a_lookup_finds_what_a_saver_stored_and_its_hit_is_published(tiers, chos
     saver.save(KEY, lambda: FILES, 1.0)
     prefetcher = Prefetcher(tiers, manifests, chosen)
     publisher = StatsPublisher(tiers, reporter.counters, chosen)
+    leases = LeaseManager(tiers, chosen, Phases())
+    parts = (tiers, manifests, prefetcher, saver, reporter, publisher, leases)
 
-    with TieredLookup("test", tiers, manifests, prefetcher, saver, reporter, publisher) as lookup:
+    with TieredLookup(Kind("test", ()), parts) as lookup:
         assert lookup.find(KEY).files == FILES
     assert tiers.flush()
     assert open_store(chosen.url).counts(hints.name("default", "counters"))["hits:test"] == 1

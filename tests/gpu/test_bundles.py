@@ -41,7 +41,9 @@ def test_a_graph_carries_its_own_kernels_and_every_plugin_repairs_them(gpu_machi
     assert len(of_multi_kernel) == 2 and len(seen.keys() & of_multi_kernel) == 1
     assert of_max_autotune == sorted(seen.keys() - of_multi_kernel)
 
-    failing = with_plugin(gpu_machine(VENDOR_FAILS=1)).play("repairing")
+    failing = with_plugin(gpu_machine(VENDOR_FAILS=1, CACHEKIT_VOUCH_FOR="__main__")).play(
+        "repairing"
+    )
     (warning,) = failing.warnings
     assert "the vendor's rule failed" in warning and failing.compiler_runs == []
     assert counts(failing, "kernel hits") and counts(failing, "timings") == {}

@@ -6,7 +6,7 @@ import cachekit
 from cachekit import plugin_manager
 from tests.helpers import assert_warm
 
-LAYERS = plugin_manager.installed().layers()
+LAYERS = plugin_manager.installed().layers
 # Without the layer on the left, those on the right could serve a wrong or an untrusted entry.
 UNSAFE_WITHOUT = {
     "folder_trust": {

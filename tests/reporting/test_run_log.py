@@ -32,19 +32,20 @@ def test_a_piece_of_work_is_saved_once(new_cache):
     reader = new_cache()
     for header_seconds in (10, 30, 20):
         assert load(reader)
-        provisional.credit_once(reader, "header", header_seconds)
+        provisional.reporter(reader).credit_once("header", header_seconds)
     assert counters(reader)["seconds_saved"] == pytest.approx(130, abs=10)
 
 
-@pytest.mark.parametrize("kind", ["aot", "cpp"])
-def test_a_graphs_miss_costs_no_more_than_the_time_since(new_cache, kind):
+@pytest.mark.parametrize("key_inputs", [dict, None])
+def test_an_explained_miss_costs_no_more_than_the_time_since(new_cache, key_inputs):
     cache = new_cache()
-    key = cache.make_key(kind, "f", ["content"], {})
-    with cache.lookup(kind) as lookup:
+    key = cache.make_key("test", "f", ["content"], {"a": "fact"})
+    with cache.lookup("test") as lookup:
+        lookup.key_inputs = key_inputs
         assert lookup.find(key) is None
     cache.save(key, lambda: {"file": b"code"}, 10_000)
     (miss,) = cache.session.reporter.run.costliest(5)
-    assert (miss.seconds < 10_000) == (kind == "aot")
+    assert (miss.seconds < 10_000) == bool(key_inputs)
 
 
 def test_a_bypass_is_no_miss_and_a_deferred_miss_counts_only_when_called(new_cache):
@@ -52,7 +53,7 @@ def test_a_bypass_is_no_miss_and_a_deferred_miss_counts_only_when_called(new_cac
     cache.emit(Event("miss", "aot", reason=Miss.UNCACHEABLE.value))
     with cache.lookup("test") as lookup:
         lookup.find(key_of(cache))
-        count_miss = provisional.defer_miss(lookup)
+        count_miss = lookup.defer_miss()
     assert (counters(cache)["misses"], counters(cache)["bypass_reasons"]) == (0, {"uncacheable": 1})
     count_miss()
     assert counters(cache)["miss_reasons"] == {"absent": 1}

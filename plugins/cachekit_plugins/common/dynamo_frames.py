@@ -15,6 +15,20 @@ def name_of_code(code: CodeType) -> str:
     return re.sub(r"torch_dynamo_resume_in_(\w+)_at_(\d+)$", r"\1:\2", name)
 
 
+def name_of_graph(is_backward: bool) -> str:
+    import torch
+
+    codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None) or ()
+    # The compiled function itself; or, if that is a decorator's wrapper, the model that it calls.
+    named = [code for code in codes[:1] if code.co_name not in WRAPPERS]
+    # The outermost comes last.
+    named += [code for code in reversed(codes) if code.co_name == "forward"]
+    named += [code for code in codes if code.co_name not in WRAPPERS]
+    code = named[0] if named else None
+    name = name_of_code(code) if code else "graph"
+    return f"{name} (backward)" if is_backward else name
+
+
 def is_inductor(backend: object) -> bool:
     return "inductor" in (backend, getattr(backend, "compiler_name", None))
 

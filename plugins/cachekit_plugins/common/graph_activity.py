@@ -11,7 +11,6 @@ class GraphActivity:
     def __init__(self) -> None:
         # Kernels with no name of their own are named after the graph that was looked up last.
         self.latest_name = ""
-        self.latest_missed = False
         self._miss_listeners: list[Callable[[], None]] = []
         # This is called, on any thread, once it is known that the program will compile.
         self.on_compile_expected: Callable[[], None] = lambda: None

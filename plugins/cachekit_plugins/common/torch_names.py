@@ -13,6 +13,9 @@ from cachekit import SeamMismatch
 OLDEST, NEWEST = (2, 11), (2, 16)
 SUPPORTED = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
+# A backward that is compiled later enters at the second.
+COMPILE_ENTRIES = [f"torch._inductor.compile_fx:{it}" for it in ("compile_fx", "_compile_fx_inner")]
+
 
 class Name(NamedTuple):
     """An attribute of one of torch's modules, and the first release that has it."""

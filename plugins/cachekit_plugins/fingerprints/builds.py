@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import inventory
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -54,11 +55,8 @@ class Patches:
 @contextlib.contextmanager
 def remembered() -> Iterator[None]:
     """Look only once in this block, in which torch alone is at work and asks for many binaries."""
-    reset = _known.set({})
-    try:
+    with setting(_known, {}):
         yield
-    finally:
-        _known.reset(reset)
 
 
 def _patches(wanted: re.Pattern[str], packages: tuple[str, ...]) -> Patches:

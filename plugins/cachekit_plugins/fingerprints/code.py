@@ -19,7 +19,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cachekit.provisional import describe, pristine, without_patches
+from cachekit.provisional import messages, pristine, without_patches
 from cachekit_plugins.fingerprints import (
     distributed,
     gpu,
@@ -264,7 +264,7 @@ class Walker:
         except Exception as error:  # noqa: BLE001 - whatever could not be read is not accounted for
             update(b"unread")
             is_known = isinstance(error, Unaccounted)
-            self.give_up(str(error) if is_known else f"an error ({describe(error)})")
+            self.give_up(str(error) if is_known else f"an error ({messages.describe(error)})")
         update(b";")
 
 

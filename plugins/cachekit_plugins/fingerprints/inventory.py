@@ -13,6 +13,7 @@ from typing import Any
 
 from cachekit import digest_facts
 from cachekit.provisional import op_registrations, origins, pristine
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import custom_ops, libraries, packages, places, torch_settings
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
@@ -138,11 +139,8 @@ def of_compile(
 @contextlib.contextmanager
 def given(arguments: Mapping[str, Any]) -> Iterator[None]:
     """Count these arguments of a compile among its roots."""
-    reset = _arguments.set({f"argument {name}": value for name, value in arguments.items()})
-    try:
+    with setting(_arguments, {f"argument {name}": value for name, value in arguments.items()}):
         yield
-    finally:
-        _arguments.reset(reset)
 
 
 def _kernels() -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from cachekit.provisional import around_imports
+from cachekit.provisional import import_watch
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import libraries
 from cachekit_plugins.fingerprints.references import Import, Reference
 
@@ -28,15 +29,12 @@ def watch() -> Callable[[], None]:
         _attempted.update(() if _is_our_search.get() else [name])
         return False
 
-    return around_imports(note, contextlib.nullcontext)
+    return import_watch.around_imports(note, contextlib.nullcontext)
 
 
 def _exists(module: str) -> bool:
-    reset = _is_our_search.set(True)
-    try:
+    with setting(_is_our_search, True):
         return importlib.util.find_spec(module) is not None
-    finally:
-        _is_our_search.reset(reset)
 
 
 class LocalImport(NamedTuple):

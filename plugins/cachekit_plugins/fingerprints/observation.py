@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cachekit.provisional import describe, pristine
+from cachekit.provisional import messages, pristine
 from cachekit_plugins.fingerprints import custom_ops, local_imports, places, tripwires, variables
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.reading import Reading
@@ -145,7 +145,9 @@ class Observation:
         except Exception as error:  # noqa: BLE001 - the entry is not shared
             is_known = isinstance(error, Unaccounted)
             self.refuse(
-                str(error) if is_known else f"its code was not followed ({describe(error)})"
+                str(error)
+                if is_known
+                else f"its code was not followed ({messages.describe(error)})"
             )
 
     def _watch_new_leaves(self, reading: Reading) -> None:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from cachekit import Seams, digest
+from cachekit_plugins.common.context import setting
 
 # It is told the asker's package, and the variable, or None if it goes through all of them.
 Listener = Callable[[str, str | None], None]
@@ -50,11 +51,8 @@ def first_changed(digests: Mapping[str, str]) -> str | None:
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    reset = _is_ours.set(True)
-    try:
+    with setting(_is_ours, True):
         yield
-    finally:
-        _is_ours.reset(reset)
 
 
 def listen(listener: Listener) -> None:

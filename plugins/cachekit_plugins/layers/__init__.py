@@ -15,7 +15,7 @@ def _layers_of(*modules: ModuleType) -> list[Layer]:
 
 @hookimpl
 def cachekit_layers() -> list[Layer]:
-    from cachekit_plugins.layers.cpp import aoti, cpp_kernels, isa_probes
+    from cachekit_plugins.layers.cpp import aoti, build_times, cpp_kernels, isa_probes
     from cachekit_plugins.layers.graphs import (
         audit,
         autograd_functions,
@@ -52,7 +52,7 @@ def cachekit_layers() -> list[Layer]:
     # Where two layers wrap one function, the later one is called first.
     return [
         *_layers_of(torch_redis, privacy, workers, folder_trust, rank_reads, idle_workers),
-        *_layers_of(graph_keys, bundles, cpp_kernels, cpp_header, isa_probes, aoti),
+        *_layers_of(graph_keys, bundles, cpp_kernels, build_times, cpp_header, isa_probes, aoti),
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
@@ -64,8 +64,8 @@ def cachekit_layers() -> list[Layer]:
 def cachekit_outermost_layers() -> list[Layer]:
     """These attach last, so that they also wrap a frame that is served from a trace."""
     from cachekit_plugins.layers.graphs import tracing_time
-    from cachekit_plugins.layers.safety import foreign_code, gate_errors
+    from cachekit_plugins.layers.safety import foreign_code, real_work
     from cachekit_plugins.layers.speedups import frame_stack, gc_tuning, hashing, program_prefetch
 
     speedups = _layers_of(hashing, frame_stack, gc_tuning, program_prefetch)
-    return [*_layers_of(foreign_code), *speedups, *_layers_of(tracing_time, gate_errors)]
+    return [*_layers_of(foreign_code), *speedups, *_layers_of(tracing_time, real_work)]

@@ -3,7 +3,10 @@
 import sys
 from types import ModuleType
 
-from cachekit import Cache, Layer, Seams, hookimpl
+from cachekit import Cache, Kind, Layer, Seams, hookimpl
+
+# Tracing is no compile. The lease and the gate are those of the frame's graph.
+_TRACE = Kind("trace", (), None, is_gated=False)
 
 
 def _attach_dynamo(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
@@ -17,14 +20,15 @@ def _attach_autograd(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> 
     if cache.settings.traces != "off":
         from cachekit_plugins.traces import storing
 
-        storing.attach(cache, autograd_cache, seams)
+        storing.attach(cache, seams)
 
 
 def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
     if cache.settings.traces == "on":
         from cachekit_plugins.traces import deferred_imports
 
-        deferred_imports.attach(cache, eval_frame, seams)
+        seams.on_undo(cache.state(deferred_imports.Deferral).end)
+        deferred_imports.PATCHES.attach(cache, seams)
 
 
 @hookimpl
@@ -43,6 +47,6 @@ def cachekit_layers() -> list[Layer]:
     }
     deferral = {"torch._dynamo.eval_frame": _attach_compile}
     return [
-        Layer("traces", attach, needs=("graphs",), group="traces"),
+        Layer("traces", attach, needs=("graphs",), group="traces", kinds=[_TRACE]),
         Layer("deferred_imports", deferral, needs=("traces",), group="speedups"),
     ]

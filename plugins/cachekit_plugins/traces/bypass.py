@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from cachekit import Cache, Event, Refused, provisional
+from cachekit import Cache, Event, Refused
 
 
 class BypassReason(str, Enum):
@@ -36,6 +36,4 @@ class UncacheableTrace(Refused):
 
 def report(cache: Cache, name: str, refusal: UncacheableTrace) -> None:
     why, detail = refusal.why.value, str(refusal)[:500]
-    cache.emit(Event("skip", "trace", name=name, reason=why, detail=detail))
-    with cache.suppress_errors("trace", "record a refusal"):
-        provisional.record_miss(cache, name, why, detail)
+    cache.emit(Event("skip", "trace", name=name, reason=why, detail=detail), explain=True)

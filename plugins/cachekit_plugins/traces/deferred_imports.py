@@ -18,8 +18,14 @@ from typing import Any
 
 import torch
 
-from cachekit import Cache, Seams
+from cachekit import (
+    Cache,
+    Patch,
+    Patches,
+    Seams,
+)
 
+PATCHES = Patches()
 _DEBUG_BACKEND, _COMPILER = "torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx"
 _PACKAGES = (
     *("torch._dynamo", "torch._functorch", "torch._functorch._aot_autograd"),
@@ -144,28 +150,39 @@ def _submodule(package: str, name: str) -> ModuleType:
     return importlib.import_module(f"{package}.{name}")
 
 
-def attach(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
+def _defers(cache: Cache, seams: Seams, backend: Any) -> bool:
+    if type(backend) is not torch._TorchCompileInductorWrapper or _COMPILER in sys.modules:
+        return False
     deferral = cache.state(Deferral)
+    for package in () if deferral.is_pending else _PACKAGES:
+        if "__getattr__" not in vars(module := importlib.import_module(package)):
+            seams.set(module, "__getattr__", functools.partial(_submodule, package))
+    vars(torch._inductor).setdefault("debug", _DebugModule())
+    deferral.is_pending = True
+    return True
 
-    def defers(backend: Any) -> bool:
-        if type(backend) is not torch._TorchCompileInductorWrapper or _COMPILER in sys.modules:
-            return False
-        for package in () if deferral.is_pending else _PACKAGES:
-            if "__getattr__" not in vars(module := importlib.import_module(package)):
-                seams.set(module, "__getattr__", functools.partial(_submodule, package))
-        vars(torch._inductor).setdefault("debug", _DebugModule())
-        deferral.is_pending = True
-        return True
 
-    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
-        return _DebugBackend(compiler_fn) if defers(compiler_fn) else original(compiler_fn)
+@PATCHES.wrap("torch._dynamo.eval_frame:get_compiler_fn")
+def _get_compiler_fn(cache: Cache, seams: Seams, original: Any, compiler_fn: Any) -> Any:
+    """Makes Inductor's backend without importing the compiler."""
+    return (
+        _DebugBackend(compiler_fn) if _defers(cache, seams, compiler_fn) else original(compiler_fn)
+    )
 
-    def get_compiler_config(original: Any, self: Any) -> Any:
-        if not defers(self):
-            return original(self)
-        with torch._inductor.config.patch(self.config):
-            return torch._inductor.config.get_config_copy()
 
-    seams.on_undo(deferral.end)
-    seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
-    seams.wrap(torch._TorchCompileInductorWrapper, "get_compiler_config", get_compiler_config)
+@PATCHES.wrap("torch:_TorchCompileInductorWrapper.get_compiler_config")
+def _get_compiler_config(cache: Cache, seams: Seams, original: Any, self: Any) -> Any:
+    """Reads Inductor's settings without importing the compiler."""
+    if not _defers(cache, seams, self):
+        return original(self)
+    with torch._inductor.config.patch(self.config):
+        return torch._inductor.config.get_config_copy()
+
+
+PATCHES += [
+    Patch("builtins:__import__", "Answers a few of torch's imports while a trace's graph loads."),
+    Patch(
+        f"{_CODECACHE}:init_backend_registration", "Imports no code generator for a trace's key."
+    ),
+    Patch("torch._inductor:__getattr__", "Imports a deferred submodule that a program asks for."),
+]

@@ -100,7 +100,7 @@ class Frame:
             inductor = torch._inductor.config
             if graph_checks.bypass_reason("aot") or not inductor.fx_graph_cache:
                 raise UncacheableTrace(BypassReason.SWITCHED_OFF, "its graphs are not shared")
-            if rank_sync.waiting_could_hang():
+            if not rank_sync.may_wait():
                 raise UncacheableTrace(
                     BypassReason.DISTRIBUTED, "ranks talk to each other while they compile"
                 )

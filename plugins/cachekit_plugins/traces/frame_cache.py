@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Entry, Key, Miss, SeamMismatch, Seams, provisional
-from cachekit.provisional import describe
+from cachekit import Cache, Entry, Key, Miss, Patches, SeamMismatch, Seams
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.layers.graphs import audit
 from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
@@ -18,10 +18,17 @@ from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
 
+PATCHES = Patches()
 _ARGUMENTS = (
     *("code", "globals", "locals", "closure", "compiler_fn", "one_graph", "export", "hooks"),
     *("cache_entry", "cache_size", "compile_id"),
 )
+
+
+class _State:
+    """The signature is taken at the import, before a program can wrap the function."""
+
+    signature: inspect.Signature
 
 
 class _Outcome(NamedTuple):
@@ -66,12 +73,12 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
             else:
                 lookup.miss(Miss.INCOMPLETE, "its graph is missing or did not load")
         except Exception as error:  # noqa: BLE001 - the frame is traced instead
-            lookup.reject(Miss.UNLOADABLE, describe(error))
+            lookup.reject(Miss.UNLOADABLE, error)
         finally:
             for _, validator in chosen:
                 validator.installation.undo()
         is_plain = lookup.reason in (Miss.ABSENT, Miss.CHANGED)
-        return _Outcome(count_miss=provisional.defer_miss(lookup), is_plain_miss=is_plain)
+        return _Outcome(count_miss=lookup.defer_miss(), is_plain_miss=is_plain)
 
 
 def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
@@ -129,19 +136,18 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
     return result
 
 
+@PATCHES.wrap("torch._dynamo.convert_frame:_compile")
+def _compile_frame(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Serves a frame from its trace, or has it traced and stored."""
+    frame = Frame(cache.state(_State).signature.bind(*args, **kwargs).arguments)
+    with setting(recording.current, None):  # A compile inside a compile is not a part of it.
+        return _serve(cache, frame, lambda: original(*args, **kwargs))
+
+
 def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
-    signature = inspect.signature(convert_frame._compile)
+    signature = cache.state(_State).signature = inspect.signature(convert_frame._compile)
     if missing := [name for name in _ARGUMENTS if name not in signature.parameters]:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
     guards.require_known_internals()
-
-    def compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
-        frame = Frame(signature.bind(*args, **kwargs).arguments)
-        reset = recording.current.set(None)  # A compile inside a compile is not a part of it.
-        try:
-            return _serve(cache, frame, lambda: original(*args, **kwargs))
-        finally:
-            recording.current.reset(reset)
-
-    recording.attach(seams)
-    seams.wrap(convert_frame, "_compile", compile_frame)
+    recording.PATCHES.attach(cache, seams)
+    PATCHES.attach(cache, seams)

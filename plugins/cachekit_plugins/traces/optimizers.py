@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cachekit import Seams
+from cachekit import Patches
 from cachekit_plugins.fingerprints.libraries import is_library_function
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
@@ -86,8 +86,9 @@ def _require_torchs(optimizer: Any) -> None:
         )
 
 
-def attach(seams: Seams, noting: Callable[[], AbstractContextManager[Any]]) -> None:
+def patches(noting: Callable[[], AbstractContextManager[Any]]) -> Patches:
     """`noting` gives the attempt that is being recorded."""
+    found, owner = Patches(), "torch._dynamo.variables.optimizer:OptimizerVariable"
 
     def preparation(attempt: Any, variable: Any) -> Preparation:
         if variable.source is None:
@@ -95,12 +96,16 @@ def attach(seams: Seams, noting: Callable[[], AbstractContextManager[Any]]) -> N
         met: dict[int, Preparation] = attempt.optimizers
         return met.setdefault(id(variable.value), Preparation(variable.source))
 
+    @found.wrap(f"{owner}._set_capturable", requires="OptimizerVariable.move_step_if_cpu")
     def set_capturable(original: Any, self: Any, tx: Any) -> None:
+        """Notes that Dynamo changes an optimizer's groups, as a hit must too."""
         with noting() as attempt:
             preparation(attempt, self).reads_groups = True
         original(self, tx)
 
+    @found.wrap(f"{owner}.get_python_args")
     def get_python_args(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Notes how Dynamo sets up an optimizer's state, as a hit must too."""
         arguments, keywords = original(self, *args, **kwargs)
         with noting() as attempt:
             _require_torchs(self.value)
@@ -111,7 +116,4 @@ def attach(seams: Seams, noting: Callable[[], AbstractContextManager[Any]]) -> N
             preparation(attempt, self).calls.append(stored)
         return arguments, keywords
 
-    variable = torch._dynamo.variables.optimizer.OptimizerVariable
-    seams.require(variable, "move_step_if_cpu")
-    seams.wrap(variable, "_set_capturable", set_capturable)
-    seams.wrap(variable, "get_python_args", get_python_args)
+    return found

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cachekit.provisional import describe
+from cachekit.provisional import messages
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
@@ -53,7 +53,7 @@ def dumps(value: object, refer: Callable[[Any], Reference | None], why: BypassRe
     except UncacheableTrace:
         raise
     except Exception as error:  # noqa: BLE001 - pickling raises many kinds
-        raise UncacheableTrace(why, describe(error)) from None
+        raise UncacheableTrace(why, messages.describe(error)) from None
     return written.getvalue()
 
 

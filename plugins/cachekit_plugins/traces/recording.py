@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit import Seams
-from cachekit.provisional import describe
+from cachekit import Patches
+from cachekit.provisional import messages
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.traces import (
@@ -29,6 +29,7 @@ from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
 
+PATCHES = Patches()
 _GETTER = re.compile(r"(^|_)(get|is|has|are|current|count|enabled|version|find)(_|$)")
 _ENVIRONMENT_CODE = {
     member.__code__: name
@@ -100,7 +101,8 @@ def _noting() -> Iterator[Attempt]:
         attempt.refuse(refusal.why, str(refusal))
     except Exception as error:  # noqa: BLE001 - the frame is traced as usual
         attempt.refuse(
-            BypassReason.SPECIAL_MODE, f"its trace could not be followed ({describe(error)})"
+            BypassReason.SPECIAL_MODE,
+            f"its trace could not be followed ({messages.describe(error)})",
         )
 
 
@@ -179,133 +181,156 @@ def _runs_str_untraced(builtin: Any) -> bool:
     return call_str is not None and "generic_str" not in call_str.__code__.co_names
 
 
-def attach(seams: Seams) -> None:
-    dynamo = torch._dynamo
-    translators, variables = dynamo.symbolic_convert, dynamo.variables
+@PATCHES.wrap("torch._dynamo.output_graph:OutputGraph.__init__")
+def _start_attempt(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Starts the record anew when Dynamo starts again."""
+    original(self, *args, **kwargs)
+    if recording := current.get():
+        recording.attempt = Attempt(output=self)
 
-    def start_attempt(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if recording := current.get():
-            recording.attempt = Attempt(output=self)
 
-    def inline(
-        original: Any,
-        self: Any,
-        parent: Any,
-        code: Any,
-        symbolic_locals: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        original(self, parent, code, symbolic_locals, *args, **kwargs)
+@PATCHES.wrap("torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__")
+def _inline(
+    original: Any,
+    self: Any,
+    parent: Any,
+    code: Any,
+    symbolic_locals: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Notes each function that is traced."""
+    original(self, parent, code, symbolic_locals, *args, **kwargs)
+    with _noting() as attempt:
+        _note_inlined(attempt, code, symbolic_locals, self)
+
+
+@PATCHES.wrap(
+    "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function",
+    "torch._dynamo.variables:SkipFunctionVariable.call_function",
+    "torch._dynamo.variables:PolyfilledFunctionVariable.call_function",
+)
+def _call_function(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Notes the questions that Dynamo answers by running torch's functions."""
+    try:
+        return original(self, tx, args, kwargs)
+    finally:
         with _noting() as attempt:
-            _note_inlined(attempt, code, symbolic_locals, self)
+            _note_question(attempt, self.as_python_constant(), args, kwargs)
 
-    def call_function(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return original(self, tx, args, kwargs)
-        finally:
-            with _noting() as attempt:
-                _note_question(attempt, self.as_python_constant(), args, kwargs)
 
-    def call_id(original: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        with _noting() as attempt, contextlib.suppress(LookupError):
-            attempt.calls_id = True
-            attempt.addresses.add(_constant(result))
-        return result
+@PATCHES.wrap("torch._dynamo.variables:BuiltinVariable.call_id")
+def _call_id(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes addresses, which must not end up in a trace."""
+    result = original(*args, **kwargs)
+    with _noting() as attempt, contextlib.suppress(LookupError):
+        attempt.calls_id = True
+        attempt.addresses.add(_constant(result))
+    return result
 
-    def module_has(original: Any, self: Any, tx: Any, name: str) -> Any:
+
+@PATCHES.wrap("torch._dynamo.variables:PythonModuleVariable.call_obj_hasattr")
+def _module_has(original: Any, self: Any, tx: Any, name: str) -> Any:
+    """Notes which attributes of modules were asked for."""
+    with _noting() as attempt:
+        module = self.value.__name__
+        if sys.modules.get(module) is not self.value:
+            raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"{module} cannot be asked again")
+        attempt.probes.add((module, name))
+    return original(self, tx, name)
+
+
+@PATCHES.wrap(
+    "torch._dynamo.variables:BuiltinVariable.call_str",
+    when=lambda _, variables: _runs_str_untraced(variables.BuiltinVariable),
+)
+def _call_str(original: Any, self: Any, tx: Any, arg: Any) -> Any:
+    """Refuses a `__str__` that runs untraced."""
+    with _noting() as attempt:
+        if isinstance(arg, torch._dynamo.variables.UserDefinedObjectVariable):
+            attempt.refuse(BypassReason.CONSTANT_RESULT, "str() of an object may run untraced")
+    return original(self, tx, arg)
+
+
+@PATCHES.wrap("torch._dynamo.variables.functions:invoke_and_store_as_constant")
+def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, *args: Any, **kw: Any) -> Any:
+    """Refuses a result that is assumed to be constant."""
+    with _noting() as attempt:
+        attempt.refuse(
+            BypassReason.CONSTANT_RESULT, f"{name} is marked with assume_constant_result"
+        )
+    return original(tx, fn, name, *args, **kw)
+
+
+@PATCHES.wrap("torch._dynamo.variables.misc:ComptimeVariable.call_function")
+def _comptime(original: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuses a callback that runs while Dynamo traces."""
+    with _noting() as attempt:
+        # `mark_static` adds a guard in this way, and does nothing else.
+        if tx.f_code is not torch._dynamo.comptime.comptime.force_static.__code__:
+            attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
+    return original(self, tx, *args, **kwargs)
+
+
+@PATCHES.wrap("torch._dynamo.resume_execution:ContinueExecutionCache.lookup")
+def _make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes how each resume function was made."""
+    resume = original(cls, code, *args, **kwargs)
+    recording = current.get()
+    if recording and code is recording.frame.code and not kwargs:
+        recording.attempt.resumes[id(resume)] = (resume, args)
+    return resume
+
+
+@PATCHES.wrap("torch._dynamo.codegen:PyCodegen.setup_globally_cached")
+def _cache_globally(original: Any, self: Any, name: str, value: Any) -> Any:
+    """Notes the globals that Dynamo makes."""
+    instructions = original(self, name, value)
+    with _noting() as attempt:
+        attempt.made_globals[instructions[-1].argval] = value
+    return instructions
+
+
+@PATCHES.wrap("torch._dynamo.output_graph:OutputGraph.call_user_compiler")
+def _call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any:
+    """Notes the graph, and times its compile."""
+    recording, started = current.get(), time.monotonic()
+    if recording is None:
+        return original(self, gm, example_inputs)
+    with _noting() as attempt:
+        attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
+        addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
+    recording.observation.see_variables(True)
+    try:
+        compiled = original(self, gm, example_inputs)
+    finally:
+        recording.observation.see_variables(False)
+        recording.backend_seconds += time.monotonic() - started
+    with _noting() as attempt:
+        if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:
+            attempt.graphs[-1].split = ddp_split.Split.of(compiled)
+    return compiled
+
+
+@PATCHES.wrap("torch._dynamo.guards:install_guard")
+def _install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:
+    """Notes the guards that Dynamo drops."""
+    original(*guards, **kwargs)
+    with _noting() as attempt:
+        if attempt.output:
+            _note_guards(attempt, guards)
+
+
+@PATCHES.wrap("torch._dynamo.guards:CheckFunctionManager.__init__")
+def _build_guards(
+    original: Any, self: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Notes how the guards are built."""
+    original(self, f_code, output_graph, *args, **kwargs)
+    recording = current.get()
+    if recording and output_graph is recording.attempt.output:
         with _noting() as attempt:
-            module = self.value.__name__
-            if sys.modules.get(module) is not self.value:
-                raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"{module} cannot be asked again"
-                )
-            attempt.probes.add((module, name))
-        return original(self, tx, name)
+            _note_end(recording.frame, attempt, output_graph)
 
-    def call_str(original: Any, self: Any, tx: Any, arg: Any) -> Any:
-        with _noting() as attempt:
-            if isinstance(arg, variables.UserDefinedObjectVariable):
-                attempt.refuse(BypassReason.CONSTANT_RESULT, "str() of an object may run untraced")
-        return original(self, tx, arg)
 
-    def store_as_constant(original: Any, tx: Any, fn: Any, name: str, *args: Any, **kw: Any) -> Any:
-        with _noting() as attempt:
-            attempt.refuse(
-                BypassReason.CONSTANT_RESULT, f"{name} is marked with assume_constant_result"
-            )
-        return original(tx, fn, name, *args, **kw)
-
-    def comptime(original: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        with _noting() as attempt:
-            # `mark_static` adds a guard in this way, and does nothing else.
-            if tx.f_code is not dynamo.comptime.comptime.force_static.__code__:
-                attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
-        return original(self, tx, *args, **kwargs)
-
-    def make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
-        resume = original(cls, code, *args, **kwargs)
-        recording = current.get()
-        if recording and code is recording.frame.code and not kwargs:
-            recording.attempt.resumes[id(resume)] = (resume, args)
-        return resume
-
-    def cache_globally(original: Any, self: Any, name: str, value: Any) -> Any:
-        instructions = original(self, name, value)
-        with _noting() as attempt:
-            attempt.made_globals[instructions[-1].argval] = value
-        return instructions
-
-    def call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any:
-        recording, started = current.get(), time.monotonic()
-        if recording is None:
-            return original(self, gm, example_inputs)
-        with _noting() as attempt:
-            attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
-            addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
-        recording.observation.see_variables(True)
-        try:
-            compiled = original(self, gm, example_inputs)
-        finally:
-            recording.observation.see_variables(False)
-            recording.backend_seconds += time.monotonic() - started
-        with _noting() as attempt:
-            if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:
-                attempt.graphs[-1].split = ddp_split.Split.of(compiled)
-        return compiled
-
-    def install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:
-        original(*guards, **kwargs)
-        with _noting() as attempt:
-            if attempt.output:
-                _note_guards(attempt, guards)
-
-    def build_guards(
-        original: Any, self: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        original(self, f_code, output_graph, *args, **kwargs)
-        recording = current.get()
-        if recording and output_graph is recording.attempt.output:
-            with _noting() as attempt:
-                _note_end(recording.frame, attempt, output_graph)
-
-    seams.wrap(dynamo.output_graph.OutputGraph, "__init__", start_attempt)
-    seams.wrap(translators.InliningInstructionTranslator, "__init__", inline)
-    seams.wrap(variables.TorchInGraphFunctionVariable, "call_function", call_function)
-    seams.wrap(variables.SkipFunctionVariable, "call_function", call_function)
-    seams.wrap(variables.PolyfilledFunctionVariable, "call_function", call_function)
-    seams.wrap(variables.BuiltinVariable, "call_id", call_id)
-    if _runs_str_untraced(variables.BuiltinVariable):
-        seams.wrap(variables.BuiltinVariable, "call_str", call_str)
-    seams.wrap(variables.PythonModuleVariable, "call_obj_hasattr", module_has)
-    seams.wrap(variables.functions, "invoke_and_store_as_constant", store_as_constant)
-    seams.wrap(variables.misc.ComptimeVariable, "call_function", comptime)
-    seams.wrap(dynamo.resume_execution.ContinueExecutionCache, "lookup", make_resume)
-    seams.wrap(dynamo.codegen.PyCodegen, "setup_globally_cached", cache_globally)
-    seams.wrap(dynamo.output_graph.OutputGraph, "call_user_compiler", call_backend)
-    seams.wrap(dynamo.guards, "install_guard", install_guard)
-    set_order.attach(seams, _note_set)
-    optimizers.attach(seams, _noting)
-    seams.wrap(dynamo.guards.CheckFunctionManager, "__init__", build_guards)
+PATCHES += set_order.patches(_note_set) + optimizers.patches(_noting)

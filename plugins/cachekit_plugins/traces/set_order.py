@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cachekit import Seams
+from cachekit import Patches
 
 _REVEAL_THE_ORDER = ("unpack_var_sequence", "tp_iter_impl", "pop", "repr_impl", "tp_repr_impl")
 # What these take from a set ends in a set or in a truth value. That set is watched in its turn.
@@ -45,47 +45,53 @@ def _is_blind_to_order(frame: FrameType | None) -> bool:
     return is_in_blind_function or translator.current_instruction.opname in _BLIND_INSTRUCTIONS
 
 
-def attach(seams: Seams, check: Callable[[Callable[[], bool]], None]) -> None:
+def patches(check: Callable[[Callable[[], bool]], None]) -> Patches:
     """`check` is given a function that tells whether the order of a set has just been revealed."""
     variables = torch._dynamo.variables
     home = getattr(variables, "sets", variables.dicts)
     base = getattr(home, "BaseSetVariable", home.SetVariable)
+    found = Patches()
+
+    def target(owner: type, name: str) -> str:
+        return f"{home.__name__}:{owner.__name__}.{name}"
 
     def watch(variable: Any) -> None:
         check(lambda: not _has_a_fixed_order(variable) and not _is_blind_to_order(sys._getframe()))
 
     def reveal(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Notices that the order of a set is revealed."""
         watch(self)
         return original(self, *args, **kwargs)
 
+    @found.wrap(target(home.SetVariable, "call_method"))
     def of_a_set(original: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Notices a set's `pop`."""
         if name == "pop":
             watch(self)
         return original(self, tx, name, *args, **kwargs)
 
-    # Dynamo runs a constant's method, such as `str.join`, on a real set.
+    @found.wrap("torch._dynamo.variables:ConstantVariable.call_method")
     def of_a_constant(
         original: Any, self: Any, tx: Any, name: str, args: Any, *rest: Any, **kwargs: Any
     ) -> Any:
+        """Notices a method such as `str.join`, which Dynamo runs on a real set."""
         result = original(self, tx, name, args, *rest, **kwargs)
         for argument in args if isinstance(self.value, str | bytes) else ():
             if argument.is_realized() and isinstance(argument.realize(), base):
                 watch(argument.realize())
         return result
 
-    # Dynamo has shortcuts that go straight to a set's items, as in `list.extend`.
     def get_items(variable: Any) -> Any:
         if sys._getframe(1).f_globals["__name__"] not in (__name__, home.__name__, *_BOOKKEEPERS):
             watch(variable)
         return vars(variable)["items"]
 
-    def set_items(variable: Any, items: Any) -> None:
-        vars(variable)["items"] = items
+    @found.set(target(base, "items"), requires=f"{base.__name__}.unpack_var_sequence")
+    def items() -> property:
+        """Notices Dynamo's shortcuts to a set's items, as in `list.extend`."""
+        return property(get_items, lambda variable, value: vars(variable).update(items=value))
 
-    seams.require(base, "unpack_var_sequence")
-    seams.set(base, "items", property(get_items, set_items))
     for name in _REVEAL_THE_ORDER:
         if owner := next((cls for cls in (base, home.SetVariable) if hasattr(cls, name)), None):
-            seams.wrap(owner, name, reveal)
-    seams.wrap(home.SetVariable, "call_method", of_a_set)
-    seams.wrap(variables.ConstantVariable, "call_method", of_a_constant)
+            found.wrap(target(owner, name))(reveal)
+    return found

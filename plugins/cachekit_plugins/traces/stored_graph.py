@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Miss
-from cachekit.provisional import describe
+from cachekit.provisional import messages
 from cachekit_plugins.layers.graphs import graph_loading
 from cachekit_plugins.traces.ddp_split import Compiled
 from cachekit_plugins.traces.deferred_imports import Deferral
@@ -38,7 +38,7 @@ def load(cache: Cache, torch_key: str, guards: str) -> Compiled | None:
         try:
             compiled: Compiled = aot_autograd_result.deserialize_bundled_cache_entry(entry)
         except Exception as error:  # noqa: BLE001 - the frame is traced instead
-            attempt.lookup.miss(Miss.INCOMPLETE, describe(error))
+            attempt.lookup.miss(Miss.INCOMPLETE, messages.describe(error))
             return None
     # A hit of torch's own would leave a count, and the entry for Mega-Cache.
     torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] += 1

@@ -6,8 +6,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Key, Seams, digest, provisional
-from cachekit.provisional import INPUTS_FILE, inputs_file
+from cachekit import (
+    Cache,
+    Key,
+    Patches,
+    Seams,
+    Snapshot,
+    digest,
+)
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import bypass, ddp_split
@@ -15,6 +21,8 @@ from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.captured_graph import CapturedGraph
 from cachekit_plugins.traces.recording import Recording, current
 from cachekit_plugins.traces.trace import Trace
+
+PATCHES = Patches()
 
 
 class _Unfinished(NamedTuple):
@@ -61,9 +69,9 @@ def store(
         own = (trace.is_of_one_rank and graph_conditions.key_of_this_rank(key)) or key
         variant = own.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
         count_miss()
-        cache.save(variant, lambda: {**trace.files(), INPUTS_FILE: inputs_file(inputs)}, seconds)
         keys = (graph_keys.key_for(cache, "aot", torch_key) for torch_key, _ in parts)
-        provisional.add_owner(cache, variant, filter(None, keys))
+        graphs = list(filter(None, keys))
+        cache.save(variant, lambda: Snapshot(trace.files(), inputs=inputs, parts=graphs), seconds)
 
     if graph and not graph.is_stored:
         cache.state(_Waiting).append(_Unfinished(key.name, graph, finish, os.getpid()))
@@ -84,57 +92,70 @@ def _parts_of(graph: CapturedGraph) -> list[tuple[str, Any]]:
     return [(key, graph.entries[key][0]) for key in graph.torch_keys]
 
 
-def attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+def _being_traced() -> list[Any]:
+    recording = current.get()
+    return recording.attempt.graphs[-1:] if recording else []
+
+
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._lookup")
+def _lookup(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+    """Notes the keys of a trace's graphs."""
+    for seen in _being_traced():
+        seen.torch_keys.append(key)
+    # The trace is about to call a part with fake tensors, which a loaded one does not take.
+    return None if ddp_split.is_compiling_a_part() else original(key, *args, **kwargs)
+
+
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:check_cacheable")
+def _check_cacheable(original: Any, gm: Any) -> None:
+    """Lets AOTAutograd cache the parts of a graph that DDP has split."""
+    if ddp_split.is_compiling_a_part() and _being_traced():
+        ddp_split.check_cacheable(original, gm)
+    else:
+        original(gm)
+
+
+@PATCHES.wrap(
+    "torch._functorch._aot_autograd.autograd_cache:GenericAOTAutogradResult.wrap_post_compile"
+)
+def _wrap_post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes an entry that has served a trace's graph."""
+    compiled = original(self, *args, **kwargs)
+    for seen in _being_traced():
+        seen.entries.setdefault(seen.torch_keys[-1], []).append(self)
+    return compiled
+
+
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save")
+def _save(
+    cache: Cache, autograd_cache: ModuleType, original: Any, key: str, entry: Any, remote: bool
+) -> None:
+    """Stores the traces that have waited for this graph."""
+    counts, waiting = autograd_cache.counters["aot_autograd"], cache.state(_Waiting)
+    before = counts["autograd_cache_saved"]
+    original(key, entry, remote)
+    if counts["autograd_cache_saved"] == before:
+        return
+    for seen in (*_being_traced(), *(trace.graph for trace in waiting)):
+        if key in seen.torch_keys:
+            seen.entries.setdefault(key, []).append(entry)
+    for trace in [trace for trace in waiting if trace.graph.is_stored]:
+        waiting.remove(trace)
+        with cache.suppress_errors("trace", "store a trace"):
+            trace.finish()
+
+
+def attach(cache: Cache, seams: Seams) -> None:
     waiting = cache.state(_Waiting)
 
     def report_unfinished() -> None:
         atexit.unregister(report_unfinished)
         detail = "its graph was never stored: its backward did not run, or torch does not cache it"
+        refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
         while waiting:
             if (trace := waiting.pop()).pid == os.getpid():  # A fork leaves this to its parent.
-                bypass.report(
-                    cache, trace.name, UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
-                )
+                bypass.report(cache, trace.name, refusal)
 
-    def being_traced() -> list[Any]:
-        recording = current.get()
-        return recording.attempt.graphs[-1:] if recording else []
-
-    def lookup(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        for seen in being_traced():
-            seen.torch_keys.append(key)
-        # The trace is about to call a part with fake tensors, which a loaded one does not take.
-        return None if ddp_split.is_compiling_a_part() else original(key, *args, **kwargs)
-
-    def check_cacheable(original: Any, gm: Any) -> None:
-        if ddp_split.is_compiling_a_part() and being_traced():
-            ddp_split.check_cacheable(original, gm)
-        else:
-            original(gm)
-
-    def wrap_post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled = original(self, *args, **kwargs)
-        for seen in being_traced():
-            seen.entries.setdefault(seen.torch_keys[-1], []).append(self)
-        return compiled
-
-    def save(original: Any, key: str, entry: Any, remote: bool) -> None:
-        counts = autograd_cache.counters["aot_autograd"]
-        before = counts["autograd_cache_saved"]
-        original(key, entry, remote)
-        if counts["autograd_cache_saved"] == before:
-            return
-        for seen in (*being_traced(), *(trace.graph for trace in waiting)):
-            if key in seen.torch_keys:
-                seen.entries.setdefault(key, []).append(entry)
-        for trace in [trace for trace in waiting if trace.graph.is_stored]:
-            waiting.remove(trace)
-            with cache.suppress_errors("trace", "store a trace"):
-                trace.finish()
-
-    seams.wrap(autograd_cache, "check_cacheable", check_cacheable)
-    seams.wrap(autograd_cache.AOTAutogradCache, "_lookup", lookup)
-    seams.wrap(autograd_cache.AOTAutogradCache, "save", save)
-    seams.wrap(autograd_cache.GenericAOTAutogradResult, "wrap_post_compile", wrap_post_compile)
+    PATCHES.attach(cache, seams)
     atexit.register(report_unfinished)
     seams.on_undo(report_unfinished)

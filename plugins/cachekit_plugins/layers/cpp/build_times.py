@@ -4,10 +4,16 @@ import contextlib
 import threading
 import time
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Seams
+from cachekit import (
+    Cache,
+    Layer,
+    Patches,
+)
+
+PATCHES = Patches()
+_unlinked = threading.local()  # A thread may build object files before it links them.
 
 
 class HeaderTime:
@@ -27,30 +33,29 @@ def of(library: str) -> float:
     return 0.0
 
 
-def attach_header(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def precompile_header(original: Any, *args: Any, **kwargs: Any) -> Any:
-        started = time.monotonic()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            cache.state(HeaderTime).seconds += time.monotonic() - started
+@PATCHES.wrap("torch._inductor.codecache:_precompile_header")
+def _precompile_header(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Times the precompiled header."""
+    started = time.monotonic()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        cache.state(HeaderTime).seconds += time.monotonic() - started
 
-    seams.wrap(codecache, "_precompile_header", precompile_header)
 
-
-def attach_builder(cache: Cache, cpp_builder: ModuleType, seams: Seams) -> None:
-    unlinked = threading.local()  # A thread may build object files before it links them.
-
-    def build(original: Any, self: Any) -> None:
-        started = time.monotonic()
-        original(self)
-        if self._aot_mode or self._precompiling or self._preprocessing:
-            return
-        seconds = vars(unlinked).pop("seconds", 0.0) + time.monotonic() - started
+@PATCHES.wrap("torch._inductor.cpp_builder:CppBuilder.build")
+def _build(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Times the build of a kernel."""
+    started = time.monotonic()
+    result = original(self, *args, **kwargs)
+    if not (self._aot_mode or self._precompiling or self._preprocessing):
+        seconds = vars(_unlinked).pop("seconds", 0.0) + time.monotonic() - started
         if not self._do_link:
-            unlinked.seconds = seconds
-            return
+            _unlinked.seconds = seconds
+            return result
         with contextlib.suppress(OSError):
             _note_beside(self.get_target_file_path()).write_text(str(seconds))
+    return result
 
-    seams.wrap(cpp_builder.CppBuilder, "build", build)
+
+LAYER = Layer("build_times", patches=PATCHES)

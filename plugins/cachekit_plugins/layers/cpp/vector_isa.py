@@ -7,12 +7,13 @@ results. So both are stamped on the finished graph, and checked when it is used.
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, PassThrough, Seams, digest_facts
+from cachekit import PassThrough, Patches, digest_facts
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import host
 
+PATCHES = Patches()
 _HOST, _ISA = "_cachekit_host", "_cachekit_vector_isa"
 _CPP_MARKERS = ("async_compile.cpp", "CppWrapperCodeCache")
 
@@ -56,12 +57,8 @@ def check_before_building() -> None:
         )
 
 
-def attach(cache: Cache, output_code: ModuleType, seams: Seams) -> None:
-    def after_deserialization(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        reset = _expected.set(getattr(self, _ISA, None))
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _expected.reset(reset)
-
-    seams.wrap(output_code.CompiledFxGraph, "after_deserialization", after_deserialization)
+@PATCHES.wrap("torch._inductor.output_code:CompiledFxGraph.after_deserialization")
+def _after_deserialization(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes the vector width that the graph's C++ must be built for."""
+    with setting(_expected, getattr(self, _ISA, None)):
+        return original(self, *args, **kwargs)

@@ -9,11 +9,18 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Key, Layer, Seams
+from cachekit import (
+    Cache,
+    Key,
+    Layer,
+    Patches,
+    Seams,
+)
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import audit_text, graph_checks, graph_conditions
 from cachekit_plugins.layers.safety import rank_sync
 
+PATCHES = Patches()
 # This returns the FX graph for the key and the guards that an AOTAutograd entry names, or None.
 Fetch = Callable[[str, str | None], Any]
 
@@ -68,7 +75,7 @@ def is_wanted(cache: Cache) -> bool:
     return (
         audits.is_attached
         and audits.draw() < cache.settings.audit
-        and not (is_alone and (cache.leases.holds_any() or rank_sync.waiting_could_hang()))
+        and not (is_alone and (cache.leases.holds_any() or not rank_sync.may_wait()))
     )
 
 
@@ -162,31 +169,28 @@ def _what_code_is_fitted_to(graph: Any) -> tuple[object, ...]:
     return (*fitted, vector_isa.width_of(graph))
 
 
-def _attach_padding(cache: Cache, pad_mm: ModuleType, seams: Seams) -> None:
-    def get_cached_should_pad(original: Any, key: str) -> Any:
-        if current := _current(cache):
-            current.padded = True
-        return original(key)
-
-    if cache.settings.audit:
-        seams.wrap(pad_mm, "get_cached_should_pad", get_cached_should_pad)
+def _is_on(cache: Cache, _: ModuleType) -> bool:
+    return bool(cache.settings.audit)
 
 
-def _attach_tuning(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def lookup(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if current := _current(cache):
-            current.tuned = True
-        return original(*args, **kwargs)
-
-    if cache.settings.audit:
-        seams.wrap(codecache.PersistentCache, "lookup", lookup)
-        seams.set(cache.state(_Audits), "is_attached", True)
+@PATCHES.wrap("torch._inductor.fx_passes.pad_mm:get_cached_should_pad", when=_is_on)
+def _get_cached_should_pad(cache: Cache, original: Any, key: str) -> Any:
+    """Notes that an audited graph depends on the timing of a padded product."""
+    if current := _current(cache):
+        current.padded = True
+    return original(key)
 
 
-LAYER = Layer(
-    "audit",
-    {
-        "torch._inductor.fx_passes.pad_mm": _attach_padding,
-        "torch._inductor.codecache": _attach_tuning,
-    },
-)
+@PATCHES.wrap("torch._inductor.codecache:PersistentCache.lookup", when=_is_on)
+def _lookup(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes that an audited graph depends on the timings of choices."""
+    if current := _current(cache):
+        current.tuned = True
+    return original(*args, **kwargs)
+
+
+def _attach(cache: Cache, _: ModuleType, seams: Seams) -> None:
+    seams.set(cache.state(_Audits), "is_attached", bool(cache.settings.audit))
+
+
+LAYER = Layer("audit", {"torch._inductor.codecache": _attach}, patches=PATCHES)

@@ -4,26 +4,26 @@ Dynamo has traced its forward and its backward into subgraphs, which are in torc
 not check what those call, and so leaves such graphs out by default. Our facts cover every subgraph.
 """
 
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import Layer, Patches
+
+PATCHES = Patches()
 
 
-def _attach(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:check_node_safe")
+def _check_node_safe(original: Any, node: Any) -> None:
+    """Accepts the context object of a custom `autograd.Function`."""
     import torch
-    from torch._functorch.autograd_function import AutogradFunctionApply
 
-    def check_node_safe(original: Any, node: Any) -> None:
-        if node.target is not torch.autograd.function.FunctionCtx:
-            original(node)
-
-    seams.wrap(autograd_cache, "check_node_safe", check_node_safe)
-    seams.wrap(AutogradFunctionApply, "cacheable", lambda original, self: True)
+    if node.target is not torch.autograd.function.FunctionCtx:
+        original(node)
 
 
-LAYER = Layer(
-    "autograd_functions",
-    {"torch._functorch._aot_autograd.autograd_cache": _attach},
-    needs=("graph_keys",),
-)
+@PATCHES.wrap("torch._functorch.autograd_function:AutogradFunctionApply.cacheable")
+def _cacheable(original: Any, self: Any) -> bool:
+    """Accepts the application of a custom `autograd.Function`."""
+    return True
+
+
+LAYER = Layer("autograd_functions", patches=PATCHES, needs=("graph_keys",))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams, provisional
+from cachekit import Cache, Layer, Patches, provisional
 
+PATCHES = Patches()
 # The binaries of the generated module that was loaded last. When a compile ends, that is its graph.
 _latest_binaries: ContextVar[set[str] | None] = ContextVar("cachekit_binaries", default=None)
 
@@ -28,56 +28,52 @@ def _has_its_binaries(autotuner: Any) -> bool:
     return True
 
 
-def _attach_modules(cache: Cache, async_compile: ModuleType, seams: Seams) -> None:
-    def wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
-        from torch._inductor.runtime import triton_heuristics
+@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.wait")
+def _wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
+    """Notes which binaries the generated module really uses."""
+    from torch._inductor.runtime import triton_heuristics
 
-        original(self, scope)
-        held = list(scope.values())
-        held += [
-            k for value in held if "MultiKernelCall" in type(value).__name__ for k in value.kernels
-        ]
-        kernels = [value for value in held if isinstance(value, triton_heuristics.CachingAutotuner)]
-        _latest_binaries.set(_binaries_of(kernels) if kernels else None)
-
-    seams.wrap(async_compile.AsyncCompile, "wait", wait)
-
-
-def _attach(cache: Cache, triton_bundler: ModuleType, seams: Seams) -> None:
-    def load_autotuners(original: Any, cls: Any, static_autotuners: Any) -> Any:
-        repaired = []
-        for autotuner in filter(_has_its_binaries, static_autotuners or ()):
-            with cache.suppress_errors("fx", "repair a kernel"):
-                provisional.repair_kernel(cache, autotuner.kernel)
-                repaired.append(autotuner)
-        return original(cls, repaired)
-
-    def begin_compile(original: Any, cls: Any) -> None:
-        _latest_binaries.set(None)
-        original(cls)
-
-    def collect(original: Any, cls: Any) -> Any:
-        # After a benchmark, torch would take the candidates that it launched, and no other kernel.
-        if (own := _latest_binaries.get()) and cls._entries is not None:
-            static = [
-                tuner for tuner in cls._static_autotuners if own & _binaries_of([tuner.kernel])
-            ]
-            own = own | _binaries_of(tuner.kernel for tuner in static)
-            entries = {
-                entry.kernel_hash: entry for entry in cls._entries if entry.kernel_hash in own
-            }
-            cls._entries, cls._static_autotuners = list(entries.values()), static
-            cls._winners = None
-        return original(cls)
-
-    seams.require(triton_bundler.TritonBundler, "_entries", "_static_autotuners")
-    seams.wrap(triton_bundler.TritonBundler, "begin_compile", begin_compile)
-    seams.wrap(triton_bundler.TritonBundler, "collect", collect)
-    seams.wrap(triton_bundler.TritonBundler, "load_autotuners", load_autotuners)
+    original(self, scope)
+    held = list(scope.values())
+    held += [
+        k for value in held if "MultiKernelCall" in type(value).__name__ for k in value.kernels
+    ]
+    kernels = [value for value in held if isinstance(value, triton_heuristics.CachingAutotuner)]
+    _latest_binaries.set(_binaries_of(kernels) if kernels else None)
 
 
-LAYER = Layer(
-    "bundles",
-    {"torch._inductor.triton_bundler": _attach, "torch._inductor.async_compile": _attach_modules},
-    needs=("folder_trust",),
+@PATCHES.wrap(
+    "torch._inductor.triton_bundler:TritonBundler.load_autotuners",
+    requires="TritonBundler._entries TritonBundler._static_autotuners",
 )
+def _load_autotuners(cache: Cache, original: Any, cls: Any, static_autotuners: Any) -> Any:
+    """Repairs the locks and paths of the kernels in a graph."""
+    repaired = []
+    for autotuner in filter(_has_its_binaries, static_autotuners or ()):
+        with cache.suppress_errors("fx", "repair a kernel"):
+            provisional.repair_kernel(cache, autotuner.kernel)
+            repaired.append(autotuner)
+    return original(cls, repaired)
+
+
+@PATCHES.wrap("torch._inductor.triton_bundler:TritonBundler.begin_compile")
+def _begin_compile(original: Any, cls: Any) -> None:
+    """Forgets the binaries of the graph before."""
+    _latest_binaries.set(None)
+    original(cls)
+
+
+@PATCHES.wrap("torch._inductor.triton_bundler:TritonBundler.collect")
+def _collect(original: Any, cls: Any) -> Any:
+    """Bundles the binaries that the graph uses, and no others."""
+    # After a benchmark, torch would take the candidates that it launched, and no other kernel.
+    if (own := _latest_binaries.get()) and cls._entries is not None:
+        static = [tuner for tuner in cls._static_autotuners if own & _binaries_of([tuner.kernel])]
+        own = own | _binaries_of(tuner.kernel for tuner in static)
+        entries = {entry.kernel_hash: entry for entry in cls._entries if entry.kernel_hash in own}
+        cls._entries, cls._static_autotuners = list(entries.values()), static
+        cls._winners = None
+    return original(cls)
+
+
+LAYER = Layer("bundles", patches=PATCHES, needs=("folder_trust",))

@@ -12,7 +12,7 @@ from cachekit_plugins.layers.graphs.graph_keys import GraphRecord
 
 
 def _running_total(cache: Cache) -> float:
-    return provisional.seconds_spared(cache) - cache.state(HeaderTime).seconds
+    return provisional.reporter(cache).run.seconds_spared - cache.state(HeaderTime).seconds
 
 
 def start(cache: Cache, record: GraphRecord) -> None:

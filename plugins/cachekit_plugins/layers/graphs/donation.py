@@ -6,11 +6,12 @@ backward that overwrites some gets copies of them in a process whose first backw
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Seams
+from cachekit import Patches
+from cachekit_plugins.common.context import setting
 
+PATCHES = Patches()
 _loading: ContextVar[Any] = ContextVar("cachekit_runtime_metadata", default=None)
 
 
@@ -42,23 +43,20 @@ def _decide_at_first_call(graph: Any, metadata: Any) -> None:
     graph.current_callable, metadata.bw_donated_idxs = first_call, []
 
 
-def attach_autograd(cache: Cache, results: ModuleType, seams: Seams) -> None:
-    def wrap_post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        reset = _loading.set(self.runtime_metadata)
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _loading.reset(reset)
-
-    seams.wrap(results.GenericAOTAutogradResult, "wrap_post_compile", wrap_post_compile)
+@PATCHES.wrap(
+    "torch._functorch._aot_autograd.aot_autograd_result:GenericAOTAutogradResult.wrap_post_compile"
+)
+def _wrap_post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes which inputs a backward that is being loaded may overwrite."""
+    with setting(_loading, self.runtime_metadata):
+        return original(self, *args, **kwargs)
 
 
-def attach_graphs(cache: Cache, output_code: ModuleType, seams: Seams) -> None:
-    def post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        metadata = _loading.get()
-        if metadata and metadata.bw_donated_idxs and self.fx_kwargs.get("is_backward"):
-            _decide_at_first_call(self, metadata)
-        return result
-
-    seams.wrap(output_code.CompiledFxGraph, "post_compile", post_compile)
+@PATCHES.wrap("torch._inductor.output_code:CompiledFxGraph.post_compile")
+def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gives a loaded backward copies of its inputs, if its first call keeps the graph."""
+    result = original(self, *args, **kwargs)
+    metadata = _loading.get()
+    if metadata and metadata.bw_donated_idxs and self.fx_kwargs.get("is_backward"):
+        _decide_at_first_call(self, metadata)
+    return result

@@ -14,12 +14,21 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Event, Key, Layer, Lookup, Miss, Seams, Skip, Snapshot, provisional
-from cachekit.provisional import INPUTS_FILE, describe, inputs_file
+from cachekit import (
+    Cache,
+    Event,
+    Kind,
+    Layer,
+    Miss,
+    Patches,
+    Skip,
+    Snapshot,
+    Stage,
+)
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import (
     audit,
-    compile_leases,
     compile_times,
     donation,
     graph_checks,
@@ -29,8 +38,13 @@ from cachekit_plugins.layers.graphs import (
     graph_observations,
     shape_guards,
 )
-from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Found, Search
-from cachekit_plugins.layers.safety import privacy
+from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Search
+from cachekit_plugins.layers.safety import privacy, rank_sync
+
+PATCHES = Patches()
+# A training entry comes only with the holder's first backward. Its FX graph is there sooner.
+AOT = Kind("aot", ("aot_graph",), Stage.TRACING, rank_sync.may_wait, is_stored_late=True)
+FX = Kind("fx", ("fx_graph",), Stage.COMPILING, rank_sync.may_wait)
 
 
 class _Sink:
@@ -87,16 +101,13 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
         files = {
             GRAPH_FILE: base64.b64decode(value["data"]),
             CONDITIONS_FILE: json.dumps(graph_conditions.summary(artifact)).encode(),
-            INPUTS_FILE: inputs_file(record.inputs),
         }
-        return Snapshot(files, {privacy.BLANKED_FIELD: len(graphs)} if graphs else {})
+        parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
+        stripped = {privacy.BLANKED_FIELD: len(graphs)} if graphs else {}
+        return Snapshot(files, stripped, record.inputs, list(filter(None, parts)))
 
     with cache.suppress_errors(kind, "store a graph"):
-        variant = graph_conditions.variant(key, artifact)
-        cache.save(variant, snapshot, value["time_taken_ms"] / 1000)
-        if kind == "aot":
-            parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
-            provisional.add_owner(cache, variant, filter(None, parts))
+        cache.save(graph_conditions.variant(key, artifact), snapshot, value["time_taken_ms"] / 1000)
 
 
 def _named_graphs(artifact: Any) -> list[str]:
@@ -118,173 +129,158 @@ def _peek(cache: Cache, torch_key: str, guards: str | None) -> Any:
         return search.found.artifact if search and search.run() and search.found else None
 
 
-def _find(cache: Cache, lookup: Lookup, key: Key, search: Search) -> Found | None:
+@PATCHES.wrap(
+    "torch._inductor.codecache:GuardedCache.iterate_over_candidates", requires="sha256_hash"
+)
+def _iterate_over_candidates(original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Passes over the graphs on this disk whose conditions do not hold."""
+    load = graph_loading.current.get()
+    candidates = original(*args, **kwargs)
+    if load is None:
+        return candidates  # type: ignore[no-any-return]
+    if graph_checks.guards_are_skipped():
+        return (it for it in candidates if not graph_conditions.other_code(it[0]))
+    return (
+        candidate
+        for candidate in candidates
+        if not graph_conditions.first_unmet(candidate[0], load.start)
+    )
+
+
+@PATCHES.wrap("torch._inductor.codecache:GuardedCache.find_guarded_entry")
+def _find_guarded_entry(
+    cache: Cache,
+    codecache: ModuleType,
+    original: Any,
+    cls: Any,
+    key: str,
+    local: bool,
+    remote_cache: Any,
+    evaluate_guards: Any,
+    hints: Any,
+) -> Any:
+    """Searches the store for a graph that this disk lacks."""
+    load = graph_loading.current.get()
+    if load is None:  # `CompiledArtifact.load`: the user has chosen this very graph.
+        return original(cls, key, local, None, evaluate_guards, hints)
+    kind = "fx" if cls is codecache.FxGraphCache else "aot"
+    lookup = load.lookup
+    load.begin(key)
+    own = original(cls, key, local, None, evaluate_guards, hints)
+    reason = graph_checks.bypass_reason(kind)
+    our_key = graph_keys.key_for(cache, kind, key)
+    if reason or our_key is None:
+        if own[0] is None:
+            load.bypass(our_key, reason)
+        return own
+    search = Search(lookup, our_key, load.start, evaluate_guards, hints)
+    is_audited = load.start is not None and audit.is_wanted(cache)
+    if own[0] is not None and not is_audited:
+        cache.touch(graph_conditions.variant(our_key, own[0]))
+        return own
     # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
-    is_shared_out = not lookup.is_nested and not audit.is_under_way(cache)
-    if is_shared_out:
-        compile_leases.look(cache, key, search.run)
-        if lookup.entry is None and lookup.reason is not Miss.STORE_UNAVAILABLE:
-            compile_leases.wait_or_acquire(cache, key, search.run)
+    if own[0] is None and not lookup.is_nested and not audit.is_under_way(cache):
+        lookup.find_or_lease(our_key, search.run)
     else:
         search.run()
-    return search.found if lookup.entry else None
+    found = search.found if lookup.entry else None
+    if not is_audited:
+        return (*found, {"cache_status_detailed": "hit"}) if found else own
+
+    stored = [audit.Stored(found.artifact, lookup.key)] if found and lookup.key else []
+    if own[0] is not None:
+        file = os.path.join(cls._get_tmp_dir_for_key(key), codecache.sha256_hash(own[1]))
+        stored.append(audit.Stored(own[0], file))
+    audit.begin(cache, key, stored)
+    if not stored:
+        return own
+    lookup.miss(Miss.AUDITED)
+    return None, None, {"cache_status_detailed": "full_miss"}
 
 
-def _attach_lookup(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def iterate_over_candidates(original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        load = graph_loading.current.get()
-        candidates = original(*args, **kwargs)
-        if load is None:
-            return candidates  # type: ignore[no-any-return]
-        if graph_checks.guards_are_skipped():
-            return (it for it in candidates if not graph_conditions.other_code(it[0]))
-        return (
-            candidate
-            for candidate in candidates
-            if not graph_conditions.first_unmet(candidate[0], load.start)
-        )
-
-    def find_guarded_entry(
-        original: Any,
-        cls: Any,
-        key: str,
-        local: bool,
-        remote_cache: Any,
-        evaluate_guards: Any,
-        hints: Any,
-    ) -> Any:
-        load = graph_loading.current.get()
-        if load is None:  # `CompiledArtifact.load`: the user has chosen this very graph.
-            return original(cls, key, local, None, evaluate_guards, hints)
-        kind = "fx" if cls is codecache.FxGraphCache else "aot"
+@PATCHES.wrap("torch._inductor.codecache:FxGraphCache._lookup_graph", requires="get_hash")
+def _lookup_graph(cache: Cache, original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+    """Counts an FX graph as a hit only once it has loaded."""
+    record = graph_keys.record_of(cache, key) or graph_keys.GraphRecord(None)
+    started = time.monotonic()
+    with graph_loading.loading(cache, "fx") as load:
         lookup = load.lookup
-        load.begin(key)
-        own = original(cls, key, local, None, evaluate_guards, hints)
-        reason = graph_checks.bypass_reason(kind)
-        our_key = graph_keys.key_for(cache, kind, key)
-        if reason or our_key is None:
-            if own[0] is None:
-                load.bypass(our_key, reason)
-            return own
-        search = Search(lookup, our_key, load.start, evaluate_guards, hints)
-        is_audited = load.start is not None and audit.is_wanted(cache)
-        if own[0] is not None and not is_audited:
-            cache.touch(graph_conditions.variant(our_key, own[0]))
-            return own
-        if own[0] is None:
-            found = _find(cache, lookup, our_key, search)
-        else:
-            found = search.found if search.run() else None
-        if not is_audited:
-            return (*found, {"cache_status_detailed": "hit"}) if found else own
-
-        stored = [audit.Stored(found.artifact, lookup.key)] if found and lookup.key else []
-        if own[0] is not None:
-            file = os.path.join(cls._get_tmp_dir_for_key(key), codecache.sha256_hash(own[1]))
-            stored.append(audit.Stored(own[0], file))
-        audit.begin(cache, key, stored)
-        if not stored:
-            return own
-        lookup.miss(Miss.AUDITED)
-        return None, None, {"cache_status_detailed": "full_miss"}
-
-    seams.require(codecache, "sha256_hash")
-    seams.wrap(codecache.GuardedCache, "iterate_over_candidates", iterate_over_candidates)
-    seams.wrap(codecache.GuardedCache, "find_guarded_entry", find_guarded_entry)
-
-
-def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def lookup_graph(original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        record = graph_keys.record_of(cache, key) or graph_keys.GraphRecord(None)
-        started = time.monotonic()
-        with graph_loading.loading(cache, "fx") as load:
-            lookup = load.lookup
-            try:
-                graph, info = original(key, *args, **kwargs)
-            except Exception as error:
-                if lookup.entry is None:
-                    raise
-                lookup.reject(Miss.UNLOADABLE, describe(error))
-                graph, info = None, {"cache_status_detailed": "full_miss"}
-            if graph is None and lookup.entry:
-                lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
-            load.finish(loaded=graph is not None)
-        if graph is not None:
-            compile_times.note_hit(record, graph, started)
-        elif not lookup.is_nested:
-            load.require_warm()
-            compile_times.start(cache, record)
-        return graph, info
-
-    def save_graph(
-        original: Any,
-        key: str,
-        compiled_graph: Any,
-        example_inputs: Any,
-        local: bool,
-        remote_cache: Any,
-    ) -> None:
-        sink = _Sink()
-        _stamp(cache, "fx", key, compiled_graph)
-        if record := graph_keys.record_of(cache, key):
-            compile_times.stop(cache, record)
-            measured = compiled_graph._time_taken_ns
-            compiled_graph._time_taken_ns = compile_times.corrected(measured, record)
-        original(key, compiled_graph, example_inputs, local, sink)
-        _save(cache, "fx", key, compiled_graph, sink)
-
-    _attach_lookup(cache, codecache, seams)
-    seams.require(codecache, "get_hash")
-    seams.wrap(codecache.FxGraphCache, "_lookup_graph", lookup_graph)
-    seams.wrap(codecache.FxGraphCache, "_save_graph", save_graph)
-
-
-def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
-    def try_load(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with graph_loading.loading(cache, "aot") as load:
-            lookup = load.lookup
-            result = original(*args, **kwargs)
-            compiled = result[0] if isinstance(result, tuple) else result
-            if compiled is None and lookup.entry:
-                lookup.miss(Miss.INCOMPLETE, "a graph that it needs is missing or did not load")
-            load.finish(loaded=compiled is not None)
-            return result
-
-    def save(original: Any, key: str, entry: Any, remote: bool) -> None:
-        sink = _Sink()
-        _stamp(cache, "aot", key, entry)
-        # For the backward, torch takes its graph's time, which is corrected already.
-        for name in _named_graphs(entry)[:1]:
-            forward = graph_keys.record_of(cache, name)
-            entry.forward_time_taken_ns = compile_times.corrected(
-                entry.forward_time_taken_ns, forward
-            )
-        reset = _saving.set(sink)
         try:
-            original(key, entry, True)
-        finally:
-            _saving.reset(reset)
-        _save(cache, "aot", key, entry, sink)
+            graph, info = original(key, *args, **kwargs)
+        except Exception as error:
+            if lookup.entry is None:
+                raise
+            lookup.reject(Miss.UNLOADABLE, error)
+            graph, info = None, {"cache_status_detailed": "full_miss"}
+        if graph is None and lookup.entry:
+            lookup.miss(Miss.UNLOADABLE, "torch declined the graph")
+        load.finish(loaded=graph is not None)
+    if graph is not None:
+        compile_times.note_hit(record, graph, started)
+    elif not lookup.is_nested:
+        compile_times.start(cache, record)
+    return graph, info
 
-    seams.wrap(autograd_cache.AOTAutogradCache, "try_load", try_load)
-    seams.wrap(autograd_cache.AOTAutogradCache, "save", save)
-    seams.wrap(autograd_cache.AOTAutogradCache, "get_remote_cache", lambda _: _saving.get())
+
+@PATCHES.wrap("torch._inductor.codecache:FxGraphCache._save_graph")
+def _save_graph(
+    cache: Cache,
+    original: Any,
+    key: str,
+    compiled_graph: Any,
+    example_inputs: Any,
+    local: bool,
+    remote_cache: Any,
+) -> None:
+    """Stamps an FX graph with its conditions, and stores it."""
+    sink = _Sink()
+    _stamp(cache, "fx", key, compiled_graph)
+    if record := graph_keys.record_of(cache, key):
+        compile_times.stop(cache, record)
+        measured = compiled_graph._time_taken_ns
+        compiled_graph._time_taken_ns = compile_times.corrected(measured, record)
+    original(key, compiled_graph, example_inputs, local, sink)
+    _save(cache, "fx", key, compiled_graph, sink)
 
 
-def _attach_output_code(cache: Cache, output_code: ModuleType, seams: Seams) -> None:
-    vector_isa.attach(cache, output_code, seams)
-    donation.attach_graphs(cache, output_code, seams)
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.try_load")
+def _try_load(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Counts an AOTAutograd entry as a hit only once its graphs have loaded."""
+    with graph_loading.loading(cache, "aot") as load:
+        lookup = load.lookup
+        result = original(*args, **kwargs)
+        compiled = result[0] if isinstance(result, tuple) else result
+        if compiled is None and lookup.entry:
+            lookup.miss(Miss.INCOMPLETE, "a graph that it needs is missing or did not load")
+        load.finish(loaded=compiled is not None)
+        return result
 
 
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save")
+def _save_patch(cache: Cache, original: Any, key: str, entry: Any, remote: bool) -> None:
+    """Stamps an AOTAutograd entry with its conditions, and stores it."""
+    sink = _Sink()
+    _stamp(cache, "aot", key, entry)
+    # For the backward, torch takes its graph's time, which is corrected already.
+    for name in _named_graphs(entry)[:1]:
+        forward = graph_keys.record_of(cache, name)
+        entry.forward_time_taken_ns = compile_times.corrected(entry.forward_time_taken_ns, forward)
+    with setting(_saving, sink):
+        original(key, entry, True)
+    _save(cache, "aot", key, entry, sink)
+
+
+@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.get_remote_cache")
+def _get_remote_cache(original: Any) -> Any:
+    """Has torch hand us the bytes that it has pickled."""
+    return _saving.get()
+
+
+for module in (vector_isa, donation, shape_guards, graph_observations):
+    PATCHES += module.PATCHES
 LAYER = Layer(
     "graphs",
-    {
-        "torch._inductor.codecache": _attach_fx,
-        "torch._inductor.output_code": _attach_output_code,
-        "torch.fx.experimental.symbolic_shapes": shape_guards.attach,
-        "torch._functorch._aot_autograd.logging_utils": graph_observations.attach,
-        "torch._functorch._aot_autograd.aot_autograd_result": donation.attach_autograd,
-        "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
-    },
+    patches=PATCHES,
+    kinds=[AOT, FX],
     needs=("graph_keys", "rank_reads", "privacy", "bundles", "cpp"),
 )

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from cachekit import Cache, Key, digest
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import distributed, observation
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject, nodes_of, values_of
 from cachekit_plugins.fingerprints.inventory import Inventory
@@ -83,11 +84,8 @@ class CompileStart:
 
 @contextlib.contextmanager
 def checked_against(inventory: Callable[[], Inventory] | None) -> Iterator[None]:
-    reset = _inventory.set(inventory or _inventory.get())
-    try:
+    with setting(_inventory, inventory or _inventory.get()):
         yield
-    finally:
-        _inventory.reset(reset)
 
 
 def stamp(artifact: Any, conditions: Stamp) -> None:

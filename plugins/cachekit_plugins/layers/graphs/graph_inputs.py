@@ -8,7 +8,6 @@ from typing import Any
 
 from cachekit import digest
 from cachekit.provisional import KEY_PART
-from cachekit_plugins.common.dynamo_frames import WRAPPERS, name_of_code
 
 _SECTIONS = {
     "inductor_config": "config",
@@ -24,20 +23,6 @@ _LEFT_OUT = (
 _SHOWN_WHOLE = ("inductor_config", "autograd_config")
 _LONGEST_VALUE = 200
 _MOST_WORDS = 100
-
-
-def name_of(details: Any) -> str:
-    import torch
-
-    codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None) or ()
-    # The compiled function itself; or, if that is a decorator's wrapper, the model that it calls.
-    named = [code for code in codes[:1] if code.co_name not in WRAPPERS]
-    # The outermost comes last.
-    named += [code for code in reversed(codes) if code.co_name == "forward"]
-    named += [code for code in codes if code.co_name not in WRAPPERS]
-    code = named[0] if named else None
-    name = name_of_code(code) if code else "graph"
-    return f"{name} (backward)" if details.fx_kwargs.get("is_backward") else name
 
 
 def family_of(graph_module: Any) -> str:

@@ -11,8 +11,21 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Event, Key, Layer, Miss, SeamMismatch, Seams, digest_facts, provisional
+from cachekit import (
+    Cache,
+    Event,
+    Key,
+    Layer,
+    Miss,
+    Patches,
+    SeamMismatch,
+    Seams,
+    digest_facts,
+    provisional,
+)
 from cachekit_plugins.common import torch_names
+from cachekit_plugins.common.context import setting
+from cachekit_plugins.common.dynamo_frames import name_of_graph
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import extensions, tripwires
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
@@ -24,6 +37,7 @@ from cachekit_plugins.layers.graphs import graph_inputs, one_rank
 from cachekit_plugins.layers.graphs.graph_checks import guards_are_skipped
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
+PATCHES = Patches()
 _REMEMBERED_KEYS = 2000
 _OF_A_REAL_KEY = "a"
 
@@ -70,11 +84,8 @@ def as_one_compile() -> Iterator[list[GraphRecord]]:
 
     It yields the records of the keys that are made in it.
     """
-    reset = _one_compile.set(block := (uuid.uuid4().hex, list[GraphRecord]()))
-    try:
+    with setting(_one_compile, block := (uuid.uuid4().hex, list[GraphRecord]())):
         yield block[1]
-    finally:
-        _one_compile.reset(reset)
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -136,7 +147,7 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
             # There is no warning, since the next layer serves.
             return GraphRecord(None, unaccounted=str(error))
-        provisional.report_missing_facts(cache, kind, error)
+        provisional.reporter(cache).missing_facts(kind, error)
         return GraphRecord(None)
     if cache.signer:  # What an unsigned job compiled may hold kernels that it fetched.
         facts["signer"] = cache.signer
@@ -145,68 +156,78 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
     return GraphRecord(facts, start, inventory=inventory, is_for_any_gpu=is_portable)
 
 
-def _attach_fx(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def init_details(
-        original: Any, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        original(self, gm, example_inputs, *args, **kwargs)
-        kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
-        record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
-        # Without facts, the key is made unique, so that torch can still save and load the graph.
-        unique, records = _one_compile.get() or (uuid.uuid4().hex, [])
-        records.append(record)
-        self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
-        _drop_what_only_locates(self)
-        if earlier := _details.get():  # Its key was made, and never looked up.
-            earlier[0].inventory = None
-        _details.set((record, self))
-        _pending_record.set(record)
-        with cache.suppress_errors(kind, "describe a graph"):
-            record.name, record.family = graph_inputs.name_of(self), graph_inputs.family_of(gm)
-
-    def prepare_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with tripwires.lifted():  # The `uuid` of a pass may hash its bytecode.
-            key_info, cache_info = original(*args, **kwargs)
-        if key_info is None:
-            _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
-        else:
-            _remember(cache, key_info[0])
-        return key_info, cache_info
-
-    def dumps(original: Any, self: Any, obj: Any) -> Any:
-        # pickle would name the first module that has imported torch, which differs between jobs.
-        self.dispatch_table[sys.modules["torch"].memory_format] = lambda it: (str, (str(it),))
-        latest = _details.get()
-        if latest and latest[1] is obj and latest[0].is_for_any_gpu:
-            self._device_id_agnostic = True
-        return original(self, obj)
-
-    seams.wrap(codecache.FxGraphCachePickler, "dumps", dumps)
-    seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
-    seams.wrap(codecache.FxGraphCache, "prepare_key", prepare_key)
+@PATCHES.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__")
+def _init_details(
+    cache: Cache,
+    codecache: ModuleType,
+    original: Any,
+    self: Any,
+    gm: Any,
+    example_inputs: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Adds our facts to torch's key."""
+    original(self, gm, example_inputs, *args, **kwargs)
+    kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
+    record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
+    # Without facts, the key is made unique, so that torch can still save and load the graph.
+    unique, records = _one_compile.get() or (uuid.uuid4().hex, [])
+    records.append(record)
+    self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
+    _drop_what_only_locates(self)
+    if earlier := _details.get():  # Its key was made, and never looked up.
+        earlier[0].inventory = None
+    _details.set((record, self))
+    _pending_record.set(record)
+    with cache.suppress_errors(kind, "describe a graph"):
+        record.name = name_of_graph(bool(self.fx_kwargs.get("is_backward")))
+        record.family = graph_inputs.family_of(gm)
 
 
-def _attach_aot(cache: Cache, autograd_cache: ModuleType, seams: Seams) -> None:
-    if not issubclass(autograd_cache.AOTAutogradCacheDetails, autograd_cache.FxGraphHashDetails):
-        raise SeamMismatch("AOTAutograd's key no longer builds on the FX key")
+@PATCHES.wrap("torch._inductor.codecache:FxGraphCache.prepare_key")
+def _prepare_key(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Files those facts under the FX key, or counts that torch makes none."""
+    with tripwires.lifted():  # The `uuid` of a pass may hash its bytecode.
+        key_info, cache_info = original(*args, **kwargs)
+    if key_info is None:
+        _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
+    else:
+        _remember(cache, key_info[0])
+    return key_info, cache_info
 
-    def autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-        _pending_record.set(None)
-        try:
-            with tripwires.lifted():
-                result = original(*args, **kwargs)
-        except Exception as error:
-            _count_uncacheable(cache, "aot", str(error))
-            raise
-        key, *rest = result
-        if not key.startswith(_OF_A_REAL_KEY):
-            # torch has drawn it from `random`, and jobs that seed that alike would draw the same.
-            key = f"{key}.{uuid.uuid4().hex}"
-            _pending_record.set(GraphRecord(None, unaccounted="torch has made up a random key"))
-        _remember(cache, key)
-        return (key, *rest)
 
-    seams.wrap(autograd_cache, "autograd_cache_key", autograd_cache_key)
+@PATCHES.wrap("torch._inductor.codecache:FxGraphCachePickler.dumps")
+def _dumps(original: Any, self: Any, obj: Any) -> Any:
+    """Keeps the order of imports, and the GPU of a portable graph, out of the key."""
+    # pickle would name the first module that has imported torch, which differs between jobs.
+    self.dispatch_table[sys.modules["torch"].memory_format] = lambda it: (str, (str(it),))
+    latest = _details.get()
+    if latest and latest[1] is obj and latest[0].is_for_any_gpu:
+        self._device_id_agnostic = True
+    return original(self, obj)
+
+
+@PATCHES.wrap(
+    "torch._functorch._aot_autograd.autograd_cache:autograd_cache_key",
+    upstream="https://github.com/pytorch/pytorch/issues/191323",
+)
+def _autograd_cache_key(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Files the facts under AOTAutograd's key, and shares no key that torch has made up."""
+    _pending_record.set(None)
+    try:
+        with tripwires.lifted():
+            result = original(*args, **kwargs)
+    except Exception as error:
+        _count_uncacheable(cache, "aot", str(error))
+        raise
+    key, *rest = result
+    if not key.startswith(_OF_A_REAL_KEY):
+        # torch has drawn it from `random`, and jobs that seed that alike would draw the same.
+        key = f"{key}.{uuid.uuid4().hex}"
+        _pending_record.set(GraphRecord(None, unaccounted="torch has made up a random key"))
+    _remember(cache, key)
+    return (key, *rest)
 
 
 def _drop_what_only_locates(details: Any) -> None:
@@ -229,12 +250,11 @@ def _require_names(cache: Cache, module: ModuleType, seams: Seams) -> None:
     torch_names.require(module.__name__)
 
 
-LAYER = Layer(
-    "graph_keys",
-    {
-        **dict.fromkeys(torch_names.MODULES, _require_names),
-        "torch._inductor.codecache": _attach_fx,
-        "torch._functorch._aot_autograd.autograd_cache": _attach_aot,
-    },
-    needs=("inventory",),
-)
+def _require_one_key(cache: Cache, module: ModuleType, seams: Seams) -> None:
+    if not issubclass(module.AOTAutogradCacheDetails, module.FxGraphHashDetails):
+        raise SeamMismatch("AOTAutograd's key no longer builds on the FX key")
+
+
+_CHECKS = dict.fromkeys(torch_names.MODULES, _require_names)
+_CHECKS["torch._functorch._aot_autograd.autograd_cache"] = _require_one_key
+LAYER = Layer("graph_keys", _CHECKS, patches=PATCHES, needs=("inventory",))

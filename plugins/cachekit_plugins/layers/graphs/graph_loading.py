@@ -4,7 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from cachekit import Cache, Key, Lookup, Miss, provisional
+from cachekit import (
+    Cache,
+    Key,
+    Lookup,
+    Miss,
+)
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys, graph_observations
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
@@ -37,23 +43,11 @@ class GraphLoad:
 
     def bypass(self, key: Key | None, reason: Miss | None) -> None:
         """Count a miss without asking the store."""
-        record = self._record
-        self.lookup.key = key
+        record, self.lookup.key = self._record, key
         if reason or not (record and record.unaccounted):
             self.lookup.miss(reason or Miss.NO_KEY_FACTS)
-            return
-        self.lookup.miss(Miss.UNACCOUNTED_CODE, record.unaccounted)
-        with self._cache.suppress_errors(self._kind, "record a miss"):
-            reason_name = Miss.UNACCOUNTED_CODE.value
-            provisional.record_miss(self._cache, record.name, reason_name, record.unaccounted)
-
-    def require_warm(self) -> None:
-        """Call this once the lookup has ended with a miss, and the graph is to be compiled."""
-        key, record = self.lookup.key, self._record
-        if key and record and self.lookup.reason not in (None, *provisional.BYPASSES):
-            hints = record.start.hints if record.start else []
-            note = f" Its dynamic sizes are {', '.join(hints)}." if hints else ""
-            provisional.require_warm(self._cache, key, record.inputs, note)
+        else:
+            graph_observations.count_unaccounted(self._cache, self._kind, record)
 
     def finish(self, *, loaded: bool) -> None:
         cache, lookup, record = self._cache, self.lookup, self._record
@@ -68,10 +62,10 @@ class GraphLoad:
             cache.state(GraphActivity).announce_miss()
         latest = cache.state(_LatestMiss)
         has_a_cause = lookup.reason not in (None, Miss.AUDITED) and not loaded
-        if has_a_cause and (lookup.is_nested or not latest.is_recorded):
+        is_wanted = lookup.is_nested or not latest.is_recorded or cache.settings.require_warm
+        if has_a_cause and is_wanted:
             lookup.key_inputs = lambda: record.inputs if record else {}
         if self._kind == "aot":
-            cache.state(GraphActivity).latest_missed = not loaded
             latest.is_recorded = bool(lookup.key_inputs and lookup.key)
 
 
@@ -79,10 +73,9 @@ class GraphLoad:
 def loading(cache: Cache, kind: str) -> Iterator[GraphLoad]:
     if kind == "aot":
         cache.state(_LatestMiss).is_recorded = False
-    with cache.lookup(kind) as lookup:
-        reset = current.set(load := GraphLoad(cache, kind, lookup))
-        try:
-            with load.scope:
-                yield load
-        finally:
-            current.reset(reset)
+    with (
+        cache.lookup(kind) as lookup,
+        setting(current, GraphLoad(cache, kind, lookup)) as load,
+        load.scope,
+    ):
+        yield load

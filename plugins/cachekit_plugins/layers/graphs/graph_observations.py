@@ -3,15 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Event, Lookup, Miss, Seams, provisional
+from cachekit import Cache, Event, Lookup, Miss, Patches
 from cachekit_plugins.fingerprints import inventory
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Conditions, Observation
 from cachekit_plugins.layers.graphs import graph_keys
 from cachekit_plugins.layers.graphs.graph_keys import GraphRecord
 from cachekit_plugins.layers.safety import foreign_code
+
+PATCHES = Patches()
 
 
 def begin(cache: Cache, kind: str, record: GraphRecord, lookup: Lookup) -> None:
@@ -21,10 +22,10 @@ def begin(cache: Cache, kind: str, record: GraphRecord, lookup: Lookup) -> None:
     record.observation = observation = Observation(record.inventory())
     record.inventory = None
     # If the compile runs what cannot be accounted for, no entry could have served it.
-    if lookup.reason in provisional.BYPASSES:
+    if lookup.reason and lookup.reason.is_bypass:
         record.is_bypassed = True
     elif not observation.is_empty and not cache.settings.require_warm:
-        record.count_miss = provisional.defer_miss(lookup)
+        record.count_miss = lookup.defer_miss()
     foreign_code.observe(observation, then=functools.partial(_count, cache, kind, record))
 
 
@@ -38,16 +39,18 @@ def finish(cache: Cache, kind: str, record: GraphRecord) -> Conditions:
     return conditions
 
 
+def count_unaccounted(cache: Cache, kind: str, record: GraphRecord) -> None:
+    reason = Miss.UNACCOUNTED_CODE.value
+    cache.emit(Event("miss", kind, "", record.name, reason, record.unaccounted), explain=True)
+
+
 def _count(cache: Cache, kind: str, record: GraphRecord) -> Conditions:
     conditions = record.observation.conditions() if record.observation else {}
     count_miss, record.count_miss = record.count_miss, None
     if (why := conditions.get(UNACCOUNTED)) and not record.unaccounted:
-        record.unaccounted, reason = why, Miss.UNACCOUNTED_CODE.value
-        if record.is_bypassed:
-            return conditions
-        cache.emit(Event("miss", kind, "", record.name, reason, why))
-        with cache.suppress_errors(kind, "record a miss"):
-            provisional.record_miss(cache, record.name, reason, why)
+        record.unaccounted = why
+        if not record.is_bypassed:
+            count_unaccounted(cache, kind, record)
     elif count_miss:
         count_miss()
     return conditions
@@ -67,9 +70,8 @@ def _resumed(cache: Cache, aot_config: Any, scope: Any) -> Iterator[None]:
         yield
 
 
-def attach(cache: Cache, logging_utils: ModuleType, seams: Seams) -> None:
-    def track_graph_compiling(original: Any, aot_config: Any, graph_name: str) -> Any:
-        scope = original(aot_config, graph_name)
-        return _resumed(cache, aot_config, scope) if graph_name == "backward" else scope
-
-    seams.wrap(logging_utils, "track_graph_compiling", track_graph_compiling)
+@PATCHES.wrap("torch._functorch._aot_autograd.logging_utils:track_graph_compiling")
+def _track_graph_compiling(cache: Cache, original: Any, aot_config: Any, graph_name: str) -> Any:
+    """Watches the foreign code of a backward that is compiled after its forward."""
+    scope = original(aot_config, graph_name)
+    return _resumed(cache, aot_config, scope) if graph_name == "backward" else scope

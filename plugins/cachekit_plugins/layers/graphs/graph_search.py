@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cachekit import Entry, Key, Lookup, Miss
-from cachekit.provisional import describe
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import graph_checks, graph_conditions, graph_inputs
 
@@ -50,7 +49,7 @@ class Search:
             lookup.detail = self._objections[0]
         entry = lookup.entry
         if entry and self._error:
-            lookup.reject(Miss.UNLOADABLE, describe(self._error))
+            lookup.reject(Miss.UNLOADABLE, self._error)
         return entry
 
     def _accept(self, entry: Entry) -> bool:

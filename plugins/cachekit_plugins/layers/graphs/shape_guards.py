@@ -1,10 +1,11 @@
 """Compares what the shape environment assumed with the guards that torch keeps in an entry."""
 
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Seams
+from cachekit import Patches
+
+PATCHES = Patches()
 
 
 def clauses(guards: str | None) -> set[str]:
@@ -52,11 +53,9 @@ def _is_on(shape_env: Any, guard: Any, sizes: set[Any]) -> bool:
     return bool(shape_env.replace(guard.expr).free_symbols <= set(map(shape_env.replace, sizes)))
 
 
-def attach(cache: Cache, symbolic_shapes: ModuleType, seams: Seams) -> None:
-    # torch drops a guard on a size once it has found that size equal to another.
-    def get_pruned_guards(original: Any, self: Any, symints: Any) -> Any:
-        kept, sizes = set(map(id, original(self, symints))), symbols_in(symints)
-        kept.update(id(guard) for guard in self.guards if guard.expr.free_symbols <= sizes)
-        return [guard for guard in self.guards if id(guard) in kept and _is_on(self, guard, sizes)]
-
-    seams.wrap(symbolic_shapes.ShapeEnv, "get_pruned_guards", get_pruned_guards)
+@PATCHES.wrap("torch.fx.experimental.symbolic_shapes:ShapeEnv.get_pruned_guards")
+def _get_pruned_guards(original: Any, self: Any, symints: Any) -> Any:
+    """Keeps the guards on a size that torch has found equal to another, which it would drop."""
+    kept, sizes = set(map(id, original(self, symints))), symbols_in(symints)
+    kept.update(id(guard) for guard in self.guards if guard.expr.free_symbols <= sizes)
+    return [guard for guard in self.guards if id(guard) in kept and _is_on(self, guard, sizes)]

@@ -4,8 +4,16 @@ import base64
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Key, Layer, Seams
+from cachekit import (
+    Cache,
+    Key,
+    Kind,
+    Layer,
+    Patches,
+)
 
+PATCHES = Patches()
+PROFILE = Kind("pgo", ("torch", "gpu"), None, is_gated=False, is_explained=False)
 _FILE = "profile.pickle"
 
 
@@ -28,12 +36,10 @@ class _Profiles:
         return self._cache.key("pgo", name, lambda: [name])
 
 
-def _attach(cache: Cache, pgo: ModuleType, seams: Seams) -> None:
-    def get_remote_cache(original: Any) -> _Profiles | None:
-        return _Profiles(cache) if pgo.should_use_remote_dynamo_pgo_cache() else None
-
-    seams.require(pgo, "should_use_remote_dynamo_pgo_cache")
-    seams.wrap(pgo, "get_remote_cache", get_remote_cache)
+@PATCHES.wrap("torch._dynamo.pgo:get_remote_cache", requires="should_use_remote_dynamo_pgo_cache")
+def _get_remote_cache(cache: Cache, pgo: ModuleType, original: Any) -> _Profiles | None:
+    """Keeps the profiles in the store."""
+    return _Profiles(cache) if pgo.should_use_remote_dynamo_pgo_cache() else None
 
 
-LAYER = Layer("shape_profiles", {"torch._dynamo.pgo": _attach})
+LAYER = Layer("shape_profiles", patches=PATCHES, kinds=[PROFILE])

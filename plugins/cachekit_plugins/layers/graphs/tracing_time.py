@@ -1,17 +1,17 @@
 """Counts the time that Dynamo takes, for the record of a run."""
 
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams, provisional
+from cachekit import Cache, Layer, Patches, provisional
+
+PATCHES = Patches()
 
 
-def _attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
-    def compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with provisional.phase(cache, "tracing"):
-            return original(*args, **kwargs)
+@PATCHES.wrap("torch._dynamo.convert_frame:_compile")
+def _compile_frame(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Times Dynamo's work on a frame."""
+    with provisional.reporter(cache).run.phases.of("tracing"):
+        return original(*args, **kwargs)
 
-    seams.wrap(convert_frame, "_compile", compile_frame)
 
-
-LAYER = Layer("tracing_time", {"torch._dynamo.convert_frame": _attach})
+LAYER = Layer("tracing_time", patches=PATCHES)

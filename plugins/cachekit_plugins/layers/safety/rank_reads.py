@@ -11,12 +11,21 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import (
+    Cache,
+    Layer,
+    Patch,
+    Patches,
+    Seams,
+)
+from cachekit_plugins.common.context import setting
+from cachekit_plugins.common.torch_names import COMPILE_ENTRIES
 from cachekit_plugins.fingerprints import distributed
 
+PATCHES = Patches()
 RANK, COLLECTIVE, SIZE_OF = "rank", "collective", "size of "
 _COLLECTIVE_METHODS = re.compile(r"gather|scatter|reduce|broadcast|all_?to_?all|send|recv|barrier")
 # These ask for the rank only to name a file or to start a line.
@@ -76,45 +85,45 @@ def _watched(cache: Cache, name: str, method: Any) -> Callable[..., Any]:
 class _Watch:
     """Keeps `ProcessGroup` patched for as long as any thread compiles."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._compiles = 0
         self._patches = Seams()
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, cache: Cache) -> Iterator[None]:
         with self._lock:
             self._compiles += 1
             if self._compiles == 1:
-                self._patch()
-        reset = _compiling.set(True)
+                self._patch(cache)
         try:
-            yield
+            with setting(_compiling, True):
+                yield
         finally:
-            _compiling.reset(reset)
             with self._lock:
                 self._compiles -= 1
                 if not self._compiles:
                     self._patches.undo()
 
-    def _patch(self) -> None:
+    def _patch(self, cache: Cache) -> None:
         group = sys.modules["torch.distributed"].ProcessGroup
         for name in list(vars(group)):
             if name in ("rank", "size") or _COLLECTIVE_METHODS.search(name):
-                self._patches.set(group, name, _watched(self._cache, name, getattr(group, name)))
+                self._patches.set(group, name, _watched(cache, name, getattr(group, name)))
 
 
-def _attach(cache: Cache, compile_fx: ModuleType, seams: Seams) -> None:
-    watch = _Watch(cache)
-
-    def watched(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with watch.scope() if distributed.is_initialized() else contextlib.nullcontext():
-            return original(*args, **kwargs)
-
-    seams.wrap(compile_fx, "compile_fx", watched)
-    # A backward that is compiled later enters here.
-    seams.wrap(compile_fx, "_compile_fx_inner", watched)
+def watching(cache: Cache) -> contextlib.AbstractContextManager[None]:
+    """Wrap a compile. A collective inside it ends this process's leases."""
+    is_distributed = distributed.is_initialized()
+    return cache.state(_Watch).scope(cache) if is_distributed else contextlib.nullcontext()
 
 
-LAYER = Layer("rank_reads", {"torch._inductor.compile_fx": _attach})
+@PATCHES.wrap(*COMPILE_ENTRIES)
+def _compile(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Watches the process groups while a graph compiles."""
+    with watching(cache):
+        return original(*args, **kwargs)
+
+
+PATCHES.append(Patch("torch.distributed:ProcessGroup.*", "Notes ranks, sizes and collectives."))
+LAYER = Layer("rank_reads", patches=PATCHES)

@@ -16,10 +16,10 @@ def hit_could_hang(kind: str) -> bool:
     return _any_on(*_IN_INDUCTOR) or _compares_graphs()
 
 
-def waiting_could_hang() -> bool:
-    """The holder of a lease would wait in a collective for the rank that waits for the lease."""
+def may_wait() -> bool:
+    """False where a lease's holder would wait in a collective for the rank that waits for it."""
     before_inductor = (names.COMPILER_COLLECTIVES, names.PARTITIONER_SYNC, names.AGREE_ON_HITS)
-    return _any_on(*before_inductor) or hit_could_hang("fx")
+    return not (_any_on(*before_inductor) or hit_could_hang("fx"))
 
 
 def _compares_graphs() -> bool:

@@ -9,12 +9,14 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Layer, Seams
-from cachekit.provisional import LeaseBusy, WorkerContext
+from cachekit import Cache, Layer, LeaseBusy, Patches
+from cachekit.provisional import WorkerContext
 from cachekit_plugins.common import switches
+from cachekit_plugins.common.context import setting
+
+PATCHES = Patches()
 
 
 class _Job(NamedTuple):
@@ -27,12 +29,9 @@ class _Job(NamedTuple):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with self.context.activate(blocking=self.blocking):
-                reset = switches.from_parent.set(self.ambient)
-                try:
-                    return self.function(*args, **kwargs)
-                finally:
-                    switches.from_parent.reset(reset)
+            activated = self.context.activate(blocking=self.blocking)
+            with activated, setting(switches.from_parent, self.ambient):
+                return self.function(*args, **kwargs)
         except LeaseBusy as busy:
             return busy
 
@@ -70,27 +69,23 @@ def _submit(
     return outcome
 
 
-def _attach_sidecar_pool(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    def submit(original: Any, self: Any, job_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        return _submit(cache, lambda job: original(self, job, *args, **kwargs), job_fn)
-
-    seams.wrap(module.SubprocPool, "submit", submit)
-
-
-def _attach_process_pool(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    def submit(original: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function = fn.func if isinstance(fn, functools.partial) else fn
-        if getattr(function, "__qualname__", "") == "SubprocMain.do_job":
-            return original(self, fn, *args, **kwargs)  # The sidecar passes on a job of ours.
-        return _submit(cache, lambda job: original(self, job, *args, **kwargs), fn)
-
-    seams.wrap(module.TrackedProcessPoolExecutor, "submit", submit)
+@PATCHES.wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit")
+def _to_sidecar(
+    cache: Cache, original: Any, self: Any, job_fn: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Sends the parent's settings along with a job."""
+    return _submit(cache, lambda job: original(self, job, *args, **kwargs), job_fn)
 
 
-LAYER = Layer(
-    "workers",
-    {
-        "torch._inductor.compile_worker.subproc_pool": _attach_sidecar_pool,
-        "torch._inductor.compile_worker.tracked_process_pool": _attach_process_pool,
-    },
+@PATCHES.wrap(
+    "torch._inductor.compile_worker.tracked_process_pool:TrackedProcessPoolExecutor.submit"
 )
+def _to_pool(cache: Cache, original: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Sends the parent's settings along with a job."""
+    function = fn.func if isinstance(fn, functools.partial) else fn
+    if getattr(function, "__qualname__", "") == "SubprocMain.do_job":
+        return original(self, fn, *args, **kwargs)  # The sidecar passes on a job of ours.
+    return _submit(cache, lambda job: original(self, job, *args, **kwargs), fn)
+
+
+LAYER = Layer("workers", patches=PATCHES)

@@ -8,25 +8,27 @@ import os
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import (
+    Cache,
+    Layer,
+    Patches,
+)
 from cachekit_plugins.layers.cpp.build_queue import BuildQueue
 
+PATCHES = Patches()
 _MOST_ROUNDS_WITHOUT_HEADER = 2  # They are counted over the whole process.
 
 
-def _attach(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
+@PATCHES.wrap(
+    "torch._inductor.codecache:CppPythonBindingsCodeCache._get_uncompiled_header",
+    requires="_HEADER_DIR",
+)
+def _get_header(cache: Cache, codecache: ModuleType, original: Any, cls: Any, device: str) -> Any:
+    """Builds no precompiled header for just a few kernels."""
     builds = cache.state(BuildQueue)
-
-    def get_uncompiled_header(original: Any, cls: Any, device: str) -> Any:
-        few = builds.starting and builds.rounds <= _MOST_ROUNDS_WITHOUT_HEADER
-        on_disk = os.path.join(glob.escape(codecache._HEADER_DIR), "*.[gp]ch")
-        if few and builds.some_hit and not glob.glob(on_disk):
-            return None
-        return original(cls, device)
-
-    seams.require(codecache, "_HEADER_DIR")
-    loader = codecache.CppPythonBindingsCodeCache
-    seams.wrap(loader, "_get_uncompiled_header", get_uncompiled_header)
+    few = builds.starting and builds.rounds <= _MOST_ROUNDS_WITHOUT_HEADER
+    on_disk = os.path.join(glob.escape(codecache._HEADER_DIR), "*.[gp]ch")
+    return None if few and builds.some_hit and not glob.glob(on_disk) else original(cls, device)
 
 
-LAYER = Layer("cpp_header", {"torch._inductor.codecache": _attach})
+LAYER = Layer("cpp_header", patches=PATCHES)

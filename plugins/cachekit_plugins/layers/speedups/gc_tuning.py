@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams, provisional
+from cachekit import Cache, Layer, Patches, Seams, provisional
 from cachekit_plugins.common.dynamo_frames import backend_of, is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
 
+PATCHES = Patches()
 # This many new objects are about 15 MB. Python makes a full collection about once in so many.
 _RAISED_THRESHOLD = 100_000
 _LARGE_PROCESS_KB = 2_000_000
@@ -76,40 +77,32 @@ class Threshold:
         if self._usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:
             gc.set_threshold(self._usual)
             if collect and gc.isenabled() and not self._has_made_up:
-                self._has_made_up = (
-                    True  # Stock torch's later compiles allocate too little for one.
-                )
+                self._has_made_up = True  # Stock's later compiles allocate too little for one.
                 gc.collect()
 
 
 def _attach_imports(cache: Cache, _: ModuleType, seams: Seams) -> None:
-    seams.on_undo(provisional.around_compiler_imports(paused))
+    seams.on_undo(provisional.import_watch.around_compiler_imports(paused))
     cache.state(GraphActivity).on_miss(seams, cache.state(Threshold).restore)
 
 
-def _attach_frames(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
-    threshold = cache.state(Threshold)
-
-    def compile_frame(
-        original: Any,
-        code: Any,
-        globals: Any,
-        locals: Any,
-        builtins: Any,
-        closure: Any,
-        compiler_fn: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        may_hit = is_inductor(backend_of(compiler_fn))
-        with threshold.raised() if may_hit else contextlib.nullcontext():
-            return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
-
-    seams.wrap(convert_frame, "_compile", compile_frame)
+@PATCHES.wrap("torch._dynamo.convert_frame:_compile")
+def _compile_frame(
+    cache: Cache,
+    original: Any,
+    code: Any,
+    globals: Any,
+    locals: Any,
+    builtins: Any,
+    closure: Any,
+    compiler_fn: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Collects garbage less often while a frame may still hit."""
+    may_hit = is_inductor(backend_of(compiler_fn))
+    with cache.state(Threshold).raised() if may_hit else contextlib.nullcontext():
+        return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
 
 
-LAYER = Layer(
-    "gc_tuning",
-    {"gc": _attach_imports, "torch._dynamo.convert_frame": _attach_frames},
-    needs=("graphs",),
-)
+LAYER = Layer("gc_tuning", {"gc": _attach_imports}, patches=PATCHES, needs=("graphs",))

@@ -5,9 +5,14 @@ import sys
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import (
+    Layer,
+    Patches,
+)
 from cachekit_plugins.common import torch_names
 
+PATCHES = Patches()
+_RESUME = "torch._dynamo.resume_execution"
 # In the known releases, the code that is assembled after these passes is thrown away, and only the
 # opcodes and offsets of a resume function's original instructions are read.
 _READING_PASSES = ("find_orig_offset_transform", "remap_block_offsets")
@@ -17,25 +22,35 @@ def _copy_each(instructions: list[Any]) -> list[Any]:
     return list(map(copy.copy, instructions))
 
 
-def _attach(cache: Cache, resume_execution: ModuleType, seams: Seams) -> None:
-    if not torch_names.is_known_release():
-        return
-    bytecode = sys.modules["torch._dynamo.bytecode_transformation"]
-    seams.require(resume_execution, "transform_code_object", "copy")
-    seams.require(bytecode, "cleaned_instructions")
-    original = resume_execution.transform_code_object
+def _has(name: str, wanted: bool = True) -> Any:
+    return lambda _, module: torch_names.is_known_release() and hasattr(module, name) == wanted
+
+
+# A wrapper would also replace the function in the modules that trace with it.
+@PATCHES.set(f"{_RESUME}:transform_code_object", when=_has("transform_code_object"))
+def _only_reading(module: ModuleType) -> Any:
+    """Assembles no code after a pass that only reads."""
+    original = module.transform_code_object
+    instructions_of = sys.modules["torch._dynamo.bytecode_transformation"].cleaned_instructions
 
     def transform_code_object(code: CodeType, one_pass: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(one_pass, "__name__", None) not in _READING_PASSES:
             return original(code, one_pass, *args, **kwargs)
-        return one_pass(bytecode.cleaned_instructions(code), {})
+        return one_pass(instructions_of(code), {})
 
-    # `wrap` would also replace the function in the modules that trace with it.
-    seams.set(resume_execution, "transform_code_object", transform_code_object)
-    if hasattr(resume_execution, "_deepcopy_instructions"):
-        seams.set(resume_execution, "_deepcopy_instructions", _copy_each)
-    else:
-        seams.set(resume_execution, "copy", SimpleNamespace(deepcopy=_copy_each))
+    return transform_code_object
 
 
-LAYER = Layer("graph_breaks", {"torch._dynamo.resume_execution": _attach})
+@PATCHES.set(f"{_RESUME}:_deepcopy_instructions", when=_has("_deepcopy_instructions"))
+def _shallow_copies() -> Any:
+    """Makes shallow copies of the instructions."""
+    return _copy_each
+
+
+@PATCHES.set(f"{_RESUME}:copy", requires="copy", when=_has("_deepcopy_instructions", False))
+def _shallow_copy_module() -> Any:
+    """Makes shallow copies of the instructions, in a release that calls `deepcopy` itself."""
+    return SimpleNamespace(deepcopy=_copy_each)
+
+
+LAYER = Layer("graph_breaks", patches=PATCHES)

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, SeamMismatch, Seams
+from cachekit import Cache, Layer, Patches, SeamMismatch, Seams
 from cachekit_plugins.common.dynamo_frames import is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
 
+PATCHES = Patches()
 # These are in the order in which `import` prefers them.
 _SUFFIXES = (
     *importlib.machinery.EXTENSION_SUFFIXES,
@@ -22,6 +23,7 @@ _SUFFIXES = (
 )
 
 _THREAD_NAME = "cachekit-hash"
+_started = threading.Lock()
 
 
 def _module_file(stem: str, files: Sequence[str] | set[str]) -> str | None:
@@ -50,16 +52,23 @@ def _wait_for_triton() -> None:
             thread.join()
 
 
-def _attach_codecache(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> None:
-        if roots is None or len(roots) != 1 or not os.path.isdir(roots[0]):
-            return original(roots, prefix, hasher)  # type: ignore[no-any-return]
-        return hash_modules(roots[0], prefix, hasher)
+@PATCHES.wrap("torch._inductor.codecache:build_code_hash")
+def _build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> None:
+    """Hashes torch's source without `pkgutil`."""
+    if roots is None or len(roots) != 1 or not os.path.isdir(roots[0]):
+        return original(roots, prefix, hasher)  # type: ignore[no-any-return]
+    return hash_modules(roots[0], prefix, hasher)
 
-    def init_details(original: Any, *args: Any, **kwargs: Any) -> None:
-        codecache.torch_key()  # torch's hash is computed while the thread hashes Triton.
-        _wait_for_triton()  # Otherwise torch would hash Triton a second time.
-        original(*args, **kwargs)
+
+@PATCHES.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__")
+def _init_details(codecache: ModuleType, original: Any, *args: Any, **kwargs: Any) -> None:
+    """Waits for the thread that hashes Triton."""
+    codecache.torch_key()  # torch's hash is computed while the thread hashes Triton.
+    _wait_for_triton()  # Otherwise torch would hash Triton a second time.
+    original(*args, **kwargs)
+
+
+def _check_hash(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
 
     sample = os.path.join(sys.modules["torch"].__path__[0], "backends")
     theirs, ours = hashlib.sha256(), hashlib.sha256()
@@ -67,36 +76,33 @@ def _attach_codecache(cache: Cache, codecache: ModuleType, seams: Seams) -> None
     hash_modules(sample, "", ours)
     if theirs.digest() != ours.digest():
         raise SeamMismatch("torch hashes its source in another way")
-    seams.wrap(codecache, "build_code_hash", build_code_hash)
-    seams.wrap(codecache.FxGraphHashDetails, "__init__", init_details)
 
 
-def _attach_dynamo(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
-    started = threading.Lock()
+def _hash_triton() -> None:
+    with contextlib.suppress(Exception):  # torch will meet the error itself.
+        sys.modules["triton.runtime.cache"].triton_key()  # It remembers its result.
 
-    def start() -> None:
-        triton_cache = sys.modules.get("triton.runtime.cache")
-        if triton_cache and started.acquire(blocking=False):
 
-            def hash_triton() -> None:
-                with contextlib.suppress(Exception):  # torch will meet the error itself.
-                    triton_cache.triton_key()  # It remembers its result.
+def _start() -> None:
+    if "triton.runtime.cache" in sys.modules and _started.acquire(blocking=False):
+        threading.Thread(target=_hash_triton, name=_THREAD_NAME, daemon=True).start()
 
-            threading.Thread(target=hash_triton, name=_THREAD_NAME, daemon=True).start()
 
-    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
-        if is_inductor(compiler_fn):
-            start()
-        return original(compiler_fn)
-
-    seams.set(cache.state(GraphActivity), "on_compile_expected", start)
-    seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
+@PATCHES.wrap("torch._dynamo.eval_frame:get_compiler_fn")
+def _get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
+    """Starts to hash Triton as soon as a compile is announced."""
+    if is_inductor(compiler_fn):
+        _start()
+    return original(compiler_fn)
 
 
 # It walks Triton's packages, and a child must not inherit an import lock that it holds.
 os.register_at_fork(before=_wait_for_triton)
 
-LAYER = Layer(
-    "hashing",
-    {"torch._inductor.codecache": _attach_codecache, "torch._dynamo.eval_frame": _attach_dynamo},
-)
+
+def _attach(cache: Cache, _: ModuleType, seams: Seams) -> None:
+    seams.set(cache.state(GraphActivity), "on_compile_expected", _start)
+
+
+_SET_UP = {"torch._inductor.codecache": _check_hash, "torch._dynamo.eval_frame": _attach}
+LAYER = Layer("hashing", _SET_UP, patches=PATCHES)

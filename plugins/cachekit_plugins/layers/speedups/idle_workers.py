@@ -5,9 +5,11 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams
+from cachekit import Cache, Layer, Patches, Seams
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.graph_activity import GraphActivity
 
+PATCHES = Patches()
 _kernel_is_built: ContextVar[bool] = ContextVar("cachekit_kernel_is_built", default=False)
 
 
@@ -29,37 +31,47 @@ class _Pool:
             self._deferred.popitem()[1]()
 
 
+@PATCHES.wrap(
+    "torch._inductor.async_compile:AsyncCompile.wakeup", requires="CompiledTritonKernels.get"
+)
+def _wakeup(cache: Cache, original: Any, cls: Any) -> None:
+    """Puts off waking the workers."""
+    cache.state(_Pool).defer("wakeup", lambda: original(cls))
+
+
+@PATCHES.wrap("torch._inductor.async_compile:maybe_warm_pool")
+def _maybe_warm_pool(cache: Cache, original: Any) -> None:
+    """Puts off starting the workers."""
+    cache.state(_Pool).defer("warm", original)
+
+
+@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.use_process_pool")
+def _use_process_pool(cache: Cache, original: Any, cls: Any) -> Any:
+    """Starts the workers for the first kernel that has to be built."""
+    if _kernel_is_built.get() and not cache.state(_Pool).awake:
+        # torch then goes on in this process, as it does while the pool is not ready.
+        return False
+    cache.state(_Pool).wake()
+    return original(cls)
+
+
+@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.triton")
+def _triton(
+    module: ModuleType,
+    original: Any,
+    self: Any,
+    kernel_name: str,
+    source_code: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Notes whether this kernel is built already."""
+    with setting(_kernel_is_built, module.CompiledTritonKernels.get(source_code) is not None):
+        return original(self, kernel_name, source_code, *args, **kwargs)
+
+
 def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    pool = cache.state(_Pool)
-    cache.state(GraphActivity).on_miss(seams, pool.wake)
-
-    def wakeup(original: Any, cls: Any) -> None:
-        pool.defer("wakeup", lambda: original(cls))
-
-    def maybe_warm_pool(original: Any) -> None:
-        pool.defer("warm", original)
-
-    def use_process_pool(original: Any, cls: Any) -> Any:
-        if _kernel_is_built.get() and not pool.awake:
-            # torch then goes on in this process, as it does while the pool is not ready.
-            return False
-        pool.wake()
-        return original(cls)
-
-    def triton(
-        original: Any, self: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        reset = _kernel_is_built.set(module.CompiledTritonKernels.get(source_code) is not None)
-        try:
-            return original(self, kernel_name, source_code, *args, **kwargs)
-        finally:
-            _kernel_is_built.reset(reset)
-
-    seams.require(module.CompiledTritonKernels, "get")
-    seams.wrap(module, "maybe_warm_pool", maybe_warm_pool)
-    seams.wrap(module.AsyncCompile, "wakeup", wakeup)
-    seams.wrap(module.AsyncCompile, "use_process_pool", use_process_pool)
-    seams.wrap(module.AsyncCompile, "triton", triton)
+    cache.state(GraphActivity).on_miss(seams, cache.state(_Pool).wake)
 
 
-LAYER = Layer("idle_workers", {"torch._inductor.async_compile": _attach})
+LAYER = Layer("idle_workers", {"torch._inductor.async_compile": _attach}, patches=PATCHES)

@@ -10,10 +10,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Seams, digest, digest_facts, provisional
+from cachekit import Cache, Layer, Patches, Seams, digest, digest_facts, provisional
 from cachekit_plugins.common import switches
 from cachekit_plugins.common.dynamo_frames import is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
+
+PATCHES = Patches()
 
 
 class _Started(set[int]):
@@ -45,15 +47,18 @@ def _is_a_worker() -> bool:
     return bool(is_a_child) or any("compile_worker" in path for path in sys.argv[:1])
 
 
-def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
-    def get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
-        if is_inductor(compiler_fn):
-            _prefetch(cache)
-        return original(compiler_fn)
+@PATCHES.wrap("torch._dynamo.eval_frame:get_compiler_fn")
+def _get_compiler_fn(cache: Cache, original: Any, compiler_fn: Any) -> Any:
+    """Starts the prefetch in a child process that turns out to compile."""
+    if is_inductor(compiler_fn):
+        _prefetch(cache)
+    return original(compiler_fn)
 
-    seams.wrap(eval_frame, "get_compiler_fn", get_compiler_fn)
+
+def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
+
     if not _is_a_worker():
         _prefetch(cache)
 
 
-LAYER = Layer("programs", {"torch._dynamo.eval_frame": _attach_compile})
+LAYER = Layer("programs", {"torch._dynamo.eval_frame": _attach_compile}, patches=PATCHES)

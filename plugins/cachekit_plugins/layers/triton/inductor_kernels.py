@@ -2,17 +2,28 @@
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, Snapshot
+from cachekit import (
+    Cache,
+    Claim,
+    Files,
+    Kind,
+    Layer,
+    Patches,
+    Snapshot,
+)
 from cachekit_plugins.common import switches
 from cachekit_plugins.fingerprints import builds
 from cachekit_plugins.layers.tuning import best_configs
 
+PATCHES = Patches()
+# After a miss, Triton's own files may still hit. The lease and the gate are theirs.
+_TOPICS = ("torch", "triton", "libdevice", "all_gpus", "kernel_patches")
+KERNEL = Kind("kernel", _TOPICS, None, is_gated=False, is_explained=False, is_for_gpu=True)
 # `precompile` reads these from Inductor's config. The rest is written into the kernel's source.
 _LAUNCHER_CONFIG = (
     "cpp_wrapper",
@@ -26,7 +37,7 @@ def _should_bypass(device: str) -> bool:
     from torch._inductor import config
 
     knobs: Any = sys.modules.get("triton.knobs")
-    if knobs is None or device == "cpu" or switches.caches_disabled():
+    if knobs is None or device == "cpu":
         return True
     # Each of these wants to see a real compile, or changes what kind of launcher is made.
     hooks = [getattr(knobs.runtime, f"launch_{when}_hook", None) for when in ("enter", "exit")]
@@ -58,27 +69,29 @@ def _restore(cache: Cache, module: ModuleType, name: str, source_code: str, file
     return kernel
 
 
-def _save(cache: Cache, key: Key, kernel: Any, seconds: float, check: Callable[[], None]) -> None:
+def _store(
+    cache: Cache, claim: Claim, check: Callable[[], None], kernel: Any, seconds: float | None = None
+) -> None:
     def snapshot() -> Snapshot:
         check()
         return cache.serialize(kernel)
 
     if getattr(kernel, "compile_results", None):
-        cache.save(key, snapshot, seconds)
+        claim.store(snapshot, seconds)
 
 
-def _save_when_ready(cache: Cache, key: Key, future: Any, check: Callable[[], None]) -> None:
+def _store_when_ready(future: Any, store: Callable[[Any, float], None]) -> None:
     """torch keeps this very future for the next to ask for the kernel, so we change it in place."""
     finish = future.result_fn
 
     @functools.cache
-    def finish_and_save() -> Any:
+    def finish_and_store() -> Any:
         kernel = finish()
         _, microseconds = future.future.result()
-        _save(cache, key, kernel, microseconds / 1e6, check)
+        store(kernel, microseconds / 1e6)
         return kernel
 
-    future.result_fn = finish_and_save
+    future.result_fn = finish_and_store
 
 
 def _finished_future(module: ModuleType, source_code: str, kernel: Any) -> Any:
@@ -93,39 +106,43 @@ def _finished_future(module: ModuleType, source_code: str, kernel: Any) -> Any:
     return module.LambdaFuture(result, future=task)
 
 
-def _attach(cache: Cache, module: ModuleType, seams: Seams) -> None:
-    seams.require(module, "V", "LambdaFuture", "config", "_load_triton_kernel_from_source")
-    seams.require(module.CompiledTritonKernels, "key", "get", "save", "remove_future")
+@PATCHES.wrap(
+    "torch._inductor.async_compile:AsyncCompile.triton",
+    requires="LambdaFuture _load_triton_kernel_from_source CompiledTritonKernels.save",
+)
+def _triton(
+    cache: Cache,
+    module: ModuleType,
+    original: Any,
+    self: Any,
+    kernel_name: str,
+    source_code: str,
+    device_str: str = "cuda",
+) -> Any:
+    """Serves a whole kernel, or has it compiled and stored."""
+
+    def identify() -> Iterator[str]:
+        # The source holds the device index, so a kernel never comes back for another device.
+        yield from (kernel_name, source_code)
+        yield repr([getattr(module.config, name, None) for name in _LAUNCHER_CONFIG])
+
     pending = module.CompiledTritonKernels
-
-    def triton(
-        original: Any, self: Any, kernel_name: str, source_code: str, device_str: str = "cuda"
-    ) -> Any:
-        def identify() -> Iterator[str]:
-            # The source holds the device index, so a kernel never comes back for another device.
-            yield from (kernel_name, source_code)
-            yield repr([getattr(module.config, name, None) for name in _LAUNCHER_CONFIG])
-
-        key = None
-        if pending.get(source_code) is None and not _should_bypass(device_str):
-            key = cache.key("kernel", kernel_name, identify, source_code)
-        restore = functools.partial(_restore, cache, module, kernel_name, source_code)
-        kernel = key and cache.load(key, restore)
-        if kernel is not None:
-            pending.save(source_code, _finished_future(module, source_code, kernel))
-
-        if key is None or kernel is not None:
-            return original(self, kernel_name, source_code, device_str)
-        started = time.monotonic()
-        with builds.of_inductor_kernels().watching() as check:
-            result = original(self, kernel_name, source_code, device_str)
-        if isinstance(result, module.LambdaFuture):
-            _save_when_ready(cache, key, result, check)
-        else:
-            _save(cache, key, result, time.monotonic() - started, check)
-        return result
-
-    seams.wrap(module.AsyncCompile, "triton", triton)
+    if pending.get(source_code) is not None or _should_bypass(device_str):
+        return original(self, kernel_name, source_code, device_str)
+    restore = functools.partial(_restore, cache, module, kernel_name, source_code)
+    claim = cache.claim(KERNEL, kernel_name, identify, restore, subject=source_code)
+    if claim.begin():
+        pending.save(source_code, _finished_future(module, source_code, claim.value))
+    if claim.hit or claim.key is None:
+        return original(self, kernel_name, source_code, device_str)
+    with builds.of_inductor_kernels().watching() as check:
+        result = original(self, kernel_name, source_code, device_str)
+    store = functools.partial(_store, cache, claim, check)
+    if isinstance(result, module.LambdaFuture):
+        _store_when_ready(result, store)
+    else:
+        store(result)
+    return result
 
 
-LAYER = Layer("kernels", {"torch._inductor.async_compile": _attach}, needs=("folder_trust",))
+LAYER = Layer("kernels", patches=PATCHES, kinds=[KERNEL], needs=("folder_trust",))

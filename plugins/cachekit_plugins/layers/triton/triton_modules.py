@@ -4,14 +4,23 @@ import ctypes
 import functools
 import os
 import sysconfig
-import time
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, digest, provisional
+from cachekit import (
+    Cache,
+    Files,
+    Kind,
+    Layer,
+    Patches,
+    digest,
+)
 from cachekit_plugins.common import folders
 from cachekit_plugins.layers.triton.triton_files import serves
 
+PATCHES = Patches()
+_TOPICS = ("platform", "triton", "c_compiler")
+MODULE = Kind("triton_module", _TOPICS, None, is_explained=False, is_for_gpu=True)
+_SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 # Only Triton's own are cached, since another module may include headers that no key can see.
 _MODULES = ("cuda_utils", "hip_utils", "__triton_launcher")
 
@@ -27,56 +36,42 @@ def _install(folder: str, signer: str, filename: str, files: Files) -> str:
     return path
 
 
-def _attach_manager(cache: Cache, triton_cache: ModuleType, seams: Seams) -> None:
-    suffix = sysconfig.get_config_var("EXT_SUFFIX")
-
-    def key_for(manager: Any, filename: str) -> Key | None:
-        name = filename.removesuffix(suffix)
-        if name == filename or name not in _MODULES or not serves(manager):
-            return None
-        identity = getattr(manager, "cachekit_identity", manager.key)
-        return cache.key("triton_module", name, lambda: (identity, filename), identity)
-
-    def get_file(original: Any, self: Any, filename: str) -> Any:
-        path = original(self, filename)
-        key = key_for(self, filename)
-        if key is None:
-            return path
-        self.cachekit_started = time.monotonic()
-        if path is not None:
-            cache.touch(key)
-            return path
-        path = cache.load(key, functools.partial(_install, self.cache_dir, cache.signer, filename))
-        if path is None:
-            provisional.require_warm(cache, key)
+@PATCHES.wrap("triton.runtime.cache:FileCacheManager.get_file")
+def _get_file(cache: Cache, original: Any, self: Any, filename: str) -> Any:
+    """Serves a module that this disk lacks."""
+    path, name = original(self, filename), filename.removesuffix(_SUFFIX)
+    if name == filename or name not in _MODULES or not serves(self):
         return path
-
-    def put(original: Any, self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
-        path = original(self, data, filename, *args, **kwargs)
-        if hasattr(self, "cachekit_started") and (key := key_for(self, filename)):
-            cache.save(key, lambda: {filename: data}, time.monotonic() - self.cachekit_started)
-        return path
-
-    seams.wrap(triton_cache.FileCacheManager, "get_file", get_file)
-    seams.wrap(triton_cache.FileCacheManager, "put", put)
-
-
-def _attach_build(cache: Cache, build: ModuleType, seams: Seams) -> None:
-    if not hasattr(build, "_get_cache_manager"):  # Before Triton 3.8, its key has no paths in it.
-        return
-
-    def get_cache_manager(original: Any, src: bytes, config: dict[str, Any]) -> Any:
-        manager = original(src, config)
-        # The folders only locate Triton's own headers and the driver, which is linked by name.
-        portable = sorted(item for item in config.items() if not item[0].endswith("_dirs"))
-        manager.cachekit_identity = digest(src, repr(portable))
-        return manager
-
-    seams.wrap(build, "_get_cache_manager", get_cache_manager)
+    identity = getattr(self, "cachekit_identity", self.key)
+    restore = functools.partial(_install, self.cache_dir, cache.signer, filename)
+    claim = cache.claim(MODULE, name, lambda: (identity, filename), restore, subject=identity)
+    if path is not None:
+        claim.touch()
+    elif not claim.begin():
+        self.cachekit_claims = {filename: claim}
+    return path or claim.value
 
 
-LAYER = Layer(
-    "triton_modules",
-    {"triton.runtime.cache": _attach_manager, "triton.runtime.build": _attach_build},
-    needs=("triton_files",),
+@PATCHES.wrap("triton.runtime.cache:FileCacheManager.put")
+def _put(original: Any, self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+    """Stores a module that has been built."""
+    path = original(self, data, filename, *args, **kwargs)
+    if claim := getattr(self, "cachekit_claims", {}).pop(filename, None):
+        claim.store(lambda: {filename: data})
+    return path
+
+
+@PATCHES.wrap(
+    "triton.runtime.build:_get_cache_manager",
+    when=lambda _, build: hasattr(build, "_get_cache_manager"),  # It came with Triton 3.8.
 )
+def _get_cache_manager(original: Any, src: bytes, config: dict[str, Any]) -> Any:
+    """Names a module without the folders of this machine."""
+    manager = original(src, config)
+    # The folders only locate Triton's own headers and the driver, which is linked by name.
+    portable = sorted(item for item in config.items() if not item[0].endswith("_dirs"))
+    manager.cachekit_identity = digest(src, repr(portable))
+    return manager
+
+
+LAYER = Layer("triton_modules", patches=PATCHES, kinds=[MODULE], needs=("triton_files",))

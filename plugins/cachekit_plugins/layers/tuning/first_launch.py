@@ -1,86 +1,91 @@
 """Inductor tunes a kernel at its first launch. Of processes that get there together, one does."""
 
+import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Event, Layer, Miss, Seams, Stage
-from cachekit_plugins.layers.tuning import benchmark_leases, best_configs
+from cachekit import (
+    Cache,
+    Files,
+    Layer,
+    Patches,
+    Refused,
+)
+from cachekit_plugins.common.context import setting
+from cachekit_plugins.layers.tuning import best_configs
+
+PATCHES = Patches()
 
 
-def _launch_with(kernel: Any, record: dict[str, Any]) -> bool:
-    """Give a loaded kernel the winner in `record`. Return False if the record is not for it."""
+def _launch_with_winner(kernel: Any, files: Files) -> None:
     from torch._inductor.runtime.autotune_cache import _load_cached_autotuning
 
-    if kernel.inductor_meta.get("coordinate_descent_tuning") and not record.get(
-        "found_by_coordesc"
-    ):
-        return False
+    record, meta = best_configs.decode(files), kernel.inductor_meta
+    if meta.get("coordinate_descent_tuning") and not record.get("found_by_coordesc"):
+        raise Refused("its winner is not from a coordinate descent")
     configs = [launcher.config for launcher in kernel.launchers]
     configs_hash = best_configs.tuning_of(kernel).configs_hash
-    best = _load_cached_autotuning(record, configs_hash, configs, kernel.inductor_meta)
-    if best is None:
-        return False
+    if (best := _load_cached_autotuning(record, configs_hash, configs, meta)) is None:
+        raise Refused("its winner is none of this kernel's configurations")
     best_configs.narrow(kernel, best, lambda: kernel._reload_kernel())
     (result,) = kernel.compile_results
     loaded = [launcher for launcher in kernel.launchers if launcher.config is result.config]
     kernel.launchers = loaded[:1] or [result.make_launcher()]
-    return True
 
 
-def _attach(cache: Cache, heuristics: ModuleType, seams: Seams) -> None:
-    def tune_once(kernel: Any, tune: Callable[[], None], args: Any) -> None:
-        """Leaves the kernel with one launcher: that of whichever process tuned it first."""
-        if kernel.inductor_meta.get("combo_tuning_groups"):
-            tune()  # Its tuning has a further step, which no one lease could span.
+def _tune_once(cache: Cache, kernel: Any, tune: Callable[[], None], args: Any) -> None:
+    """Leaves the kernel with one launcher: that of whichever process tuned it first."""
+    restore = functools.partial(_launch_with_winner, kernel)
+    claim = best_configs.claim_of(cache, best_configs.tuning_of(kernel), restore)
+    # The tuning of a combo kernel has a further step, which no one lease could span.
+    if claim is None or kernel.inductor_meta.get("combo_tuning_groups"):
+        tune()
+        return
+    with claim:
+        if claim.hit:
+            kernel.reset_to_zero_args(*args)  # Tuning would have ended with this.
             return
-        key = best_configs.key_for(cache, best_configs.tuning_of(kernel))
-        with benchmark_leases.measuring(cache, key, best_configs.decode, Stage.TUNING) as theirs:
-            if theirs and _launch_with(kernel, theirs):
-                kernel.reset_to_zero_args(*args)  # Tuning would have ended with this.
-                return
-            if key:
-                cache.emit(Event("miss", key.kind, str(key), key.name, Miss.ABSENT.value))
-            winners: list[dict[str, Any]] = []
-            reset = best_configs.unpublished.set(winners)
-            try:
-                tune()
-            finally:
-                best_configs.unpublished.reset(reset)
-            has_failed = kernel.launchers[0] in getattr(kernel, "benchmark_failure_reasons", ())
-            if key and winners and not has_failed:
-                best_configs.publish(cache, key, winners[-1])
-
-    def autotune_to_one_config(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        def tune() -> None:
-            original(self, *args, **kwargs)
-            # torch would do this next, and its first winner already claims to come from a descent.
-            meta, (first,) = self.inductor_meta, self.launchers
-            if meta.get("coordinate_descent_tuning") and not meta.get("combo_tuning_groups"):
-                self.launchers = [self.coordinate_descent_tuning(first, *args, **kwargs)]
-
-        tune_once(self, tune, args)
-
-    def descend(original: Any, self: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-        def tune() -> None:
-            self.launchers = [original(self, launcher, *args, **kwargs)]
-
-        if best_configs.unpublished.get() is None:
-            tune_once(self, tune, args)
-        else:
+        with setting(best_configs.unpublished, list[dict[str, Any]]()) as winners:
             tune()
-        return self.launchers[0]
-
-    def bench(original: Any, *args: Any, **kwargs: Any) -> Any:
-        cache.leases.heartbeat()
-        return original(*args, **kwargs)
-
-    seams.require(heuristics.CachingAutotuner, "coordinate_descent_tuning")
-    seams.wrap(heuristics.CachingAutotuner, "autotune_to_one_config", autotune_to_one_config)
-    seams.wrap(heuristics.CachingAutotuner, "_coordinate_descent_tuning", descend)
-    seams.wrap(heuristics.CachingAutotuner, "bench", bench)
+        if winners and kernel.launchers[0] not in getattr(kernel, "benchmark_failure_reasons", ()):
+            best_configs.publish(claim, winners[-1])
 
 
-LAYER = Layer(
-    "first_launch", {"torch._inductor.runtime.triton_heuristics": _attach}, needs=("best_configs",)
+@PATCHES.wrap(
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",
+    requires="CachingAutotuner.coordinate_descent_tuning",
 )
+def _autotune_to_one_config(
+    cache: Cache, original: Any, self: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Lets one process tune the kernel, and the others take its winner."""
+
+    def tune() -> None:
+        original(self, *args, **kwargs)
+        # torch would do this next, and its first winner already claims to come from a descent.
+        meta, (first,) = self.inductor_meta, self.launchers
+        if meta.get("coordinate_descent_tuning") and not meta.get("combo_tuning_groups"):
+            self.launchers = [self.coordinate_descent_tuning(first, *args, **kwargs)]
+
+    _tune_once(cache, self, tune, args)
+
+
+@PATCHES.wrap(
+    "torch._inductor.runtime.triton_heuristics:CachingAutotuner._coordinate_descent_tuning"
+)
+def _descend(
+    cache: Cache, original: Any, self: Any, launcher: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Lets one process run the coordinate descent, and the others take its winner."""
+
+    def tune() -> None:
+        self.launchers = [original(self, launcher, *args, **kwargs)]
+
+    if best_configs.unpublished.get() is None:
+        _tune_once(cache, self, tune, args)
+    else:
+        tune()
+    return self.launchers[0]
+
+
+LAYER = Layer("first_launch", patches=PATCHES, needs=("best_configs",))

@@ -2,14 +2,20 @@
 
 import copy
 import math
-import time
-from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from cachekit import Cache, Files, Key, Layer, Seams, Stage
-from cachekit_plugins.common import switches
-from cachekit_plugins.layers.tuning import benchmark_leases, measurements
+from cachekit import (
+    Cache,
+    Layer,
+    Patches,
+    Stage,
+)
+from cachekit_plugins.layers.tuning import measurements
+
+PATCHES = Patches()
+CHOICE = measurements.kind("multi_kernel", Stage.CHOOSING, "torch", "gpu")
+_CALL = "torch._inductor.codegen.multi_kernel:MultiKernelCall"
 
 
 def _name_on_first_device(call: Any) -> list[str]:
@@ -25,43 +31,38 @@ def _name_on_first_device(call: Any) -> list[str]:
     return [moved.cache_file_path().name]
 
 
-def _restorer(call: Any) -> Callable[[Files], int]:
-    return lambda files: range(len(call.kernels)).index(measurements.decode(files))
+@PATCHES.wrap(f"{_CALL}.load_cache", requires="MultiKernelCall.cache_file_path")
+def _load_cache(cache: Cache, module: ModuleType, original: Any, self: Any) -> None:
+    """Serves a choice that this disk lacks."""
+    original(self)
+    if type(self) is not module.MultiKernelCall:  # Its subclass picks anew for each shape.
+        return
+    places = range(len(self.kernels))
+    # The claim is kept for the first launch, which may be on a thread with other settings.
+    claim = self.cachekit_claim = cache.claim(
+        CHOICE,
+        self.multi_kernel_name,
+        lambda: _name_on_first_device(self),
+        lambda files: places.index(measurements.decode(files)),
+    )
+    if self.picked_kernel is not None:
+        claim.touch()
+    elif claim.load():
+        self.picked_kernel = claim.value
 
 
-def _attach(cache: Cache, multi_kernel: ModuleType, seams: Seams) -> None:
-    def key_for(call: Any) -> Key | None:
-        # Its subclass picks anew for each shape, and keeps no file.
-        if switches.tuning_switched_off() or type(call) is not multi_kernel.MultiKernelCall:
-            return None
-        return cache.key(
-            "multi_kernel", call.multi_kernel_name, lambda: _name_on_first_device(call)
-        )
-
-    def load_cache(original: Any, self: Any) -> None:
-        original(self)
-        # The key is kept for the first launch, which may be on a thread with other settings.
-        key = self.cachekit_key = key_for(self)
-        if key and self.picked_kernel is not None:
-            cache.touch(key)
-        elif key:
-            self.picked_kernel = cache.load(key, _restorer(self))
-
-    def benchmark_sub_kernels(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        key = getattr(self, "cachekit_key", None)
-        with benchmark_leases.measuring(cache, key, _restorer(self), Stage.CHOOSING) as picked:
-            if picked is not None:
-                return [float(number != picked) for number in range(len(self.kernels))]
-            started = time.monotonic()
-            times = original(self, *args, **kwargs)
-            if key and all(map(math.isfinite, times)):
-                fastest = times.index(min(times))
-                cache.save(key, lambda: measurements.encode(fastest), time.monotonic() - started)
-        return times
-
-    seams.require(multi_kernel.MultiKernelCall, "cache_file_path", "kernels")
-    seams.wrap(multi_kernel.MultiKernelCall, "load_cache", load_cache)
-    seams.wrap(multi_kernel.MultiKernelCall, "benchmark_sub_kernels", benchmark_sub_kernels)
+@PATCHES.wrap(f"{_CALL}.benchmark_sub_kernels")
+def _benchmark_sub_kernels(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets one process time the kernels, and the others take its choice."""
+    if (claim := vars(self).pop("cachekit_claim", None)) is None:
+        return original(self, *args, **kwargs)
+    with claim:
+        if claim.hit:
+            return [float(number != claim.value) for number in range(len(self.kernels))]
+        times = original(self, *args, **kwargs)
+        if all(map(math.isfinite, times)):
+            claim.store(lambda: measurements.encode(times.index(min(times))))
+    return times
 
 
-LAYER = Layer("multi_kernel", {"torch._inductor.codegen.multi_kernel": _attach})
+LAYER = Layer("multi_kernel", patches=PATCHES, kinds=[CHOICE])

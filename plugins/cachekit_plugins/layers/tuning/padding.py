@@ -2,48 +2,58 @@
 
 import math
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Key, Seams, Stage
-from cachekit_plugins.common import scopes, switches
-from cachekit_plugins.layers.tuning import benchmark_leases
+from cachekit import (
+    Cache,
+    Claim,
+    Patches,
+    Stage,
+)
+from cachekit_plugins.common.context import setting
+from cachekit_plugins.layers.tuning import measurements
 from cachekit_plugins.layers.tuning.measurements import decode, encode
 
-_deciding: ContextVar[bool] = ContextVar("cachekit_deciding", default=False)
+PATCHES = Patches()
+DECISION = measurements.kind("decision", Stage.CHOOSING, "torch", "gpu", "cpu_speed")
+# While torch decides whether to pad, this has the claims on what it is about to measure.
+_deciding: ContextVar[dict[tuple[str, ...], Claim] | None] = ContextVar(
+    "cachekit_pad", default=None
+)
 
 
 def _is_measured(value: object) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def attach_table(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-    def decision_key(local: Any, names: tuple[str, ...]) -> Key | None:
-        if switches.tuning_switched_off():
-            return None
-        return cache.key("decision", str(names[0]), lambda: (local.system["hash"], repr(names)))
+def _claim(cache: Cache, local: Any, keys: tuple[str, ...]) -> Claim:
+    return cache.claim(DECISION, str(keys[0]), lambda: (local.system["hash"], repr(keys)), decode)
 
-    def lookup_decision(original: Any, self: Any, *keys: str) -> Any:
-        value = original(self, *keys)
-        if value is None and keys and (key := decision_key(self, keys)):
-            value = cache.load(key, decode)
-            if value is None and _deciding.get():
-                value = benchmark_leases.wait_for_result(cache, key, decode, Stage.CHOOSING)
-            return value if _is_measured(value) else None
+
+@PATCHES.wrap("torch._inductor.codecache:LocalCache.lookup")
+def _lookup(cache: Cache, original: Any, self: Any, *keys: str) -> Any:
+    """Serves a decision or a timing that this disk lacks."""
+    if (value := original(self, *keys)) is not None or not keys:
         return value
-
-    def set_decision(original: Any, self: Any, *keys: str, **kwargs: Any) -> None:
-        original(self, *keys, **kwargs)
-        if _is_measured(kwargs["value"]) and (key := decision_key(self, keys)):
-            cache.save(key, lambda: encode(kwargs["value"]), 0.0)
-
-    seams.wrap(codecache.LocalCache, "lookup", lookup_decision)
-    seams.wrap(codecache.LocalCache, "set_value", set_decision)
+    claim = _claim(cache, self, keys)
+    if (claims := _deciding.get()) is None:
+        claim.load()
+    elif not claim.begin():
+        claims[keys] = claim
+    return claim.value if _is_measured(claim.value) else None
 
 
-def attach_pass(cache: Cache, pad_mm: ModuleType, seams: Seams) -> None:
-    def should_pad(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with scopes.flagged(cache, _deciding):
-            return original(*args, **kwargs)
+@PATCHES.wrap("torch._inductor.codecache:LocalCache.set_value")
+def _set_value(cache: Cache, original: Any, self: Any, *keys: str, **kwargs: Any) -> None:
+    """Stores a decision or a timing."""
+    original(self, *keys, **kwargs)
+    if _is_measured(kwargs["value"]):
+        claim = (_deciding.get() or {}).get(keys) or _claim(cache, self, keys)
+        claim.store(lambda: encode(kwargs["value"]), 0.0)
 
-    seams.wrap(pad_mm, "_should_pad", should_pad)
+
+@PATCHES.wrap("torch._inductor.fx_passes.pad_mm:_should_pad")
+def _should_pad(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Bounds the lease of one decision."""
+    with setting(_deciding, {}), cache.leases.scope():
+        return original(*args, **kwargs)

@@ -9,23 +9,29 @@ import contextlib
 import json
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Layer, Seams, Stage
+from cachekit import (
+    Cache,
+    Files,
+    Layer,
+    Patches,
+    Stage,
+)
 from cachekit_plugins.common import switches
 from cachekit_plugins.handles.triton_objects import jit_function_in
-from cachekit_plugins.layers.tuning import benchmark_leases, tuning_effects
+from cachekit_plugins.layers.tuning import measurements, tuning_effects
 
+PATCHES = Patches()
+WINNER = measurements.kind("triton_autotune", Stage.TUNING, "triton", "gpu")
 _FILE = "timings.json"
 _SWITCH = "cache_results"
 
 
 def _wanted() -> bool:
     declined = os.environ.get("TRITON_CACHE_AUTOTUNING", "1").lower() in ("0", "false", "off")
-    return not (declined or switches.tuning_switched_off() or switches.triton_redirected())
+    return not (declined or switches.triton_redirected())
 
 
 def _binary_of(tuner: Any, config: Any) -> str:
@@ -62,12 +68,11 @@ def _has_failed(timing: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _watching(cache: Cache, tuner: Any) -> Iterator[list[Any]]:
+def _watching(tuner: Any) -> Iterator[list[Any]]:
     """Yields what the benchmarks return. A configuration that does not compile or fit has none."""
     do_bench, results = tuner.do_bench, []
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        cache.leases.heartbeat()
         results.append(do_bench(*args, **kwargs))
         return results[-1]
 
@@ -78,68 +83,66 @@ def _watching(cache: Cache, tuner: Any) -> Iterator[list[Any]]:
         tuner.do_bench = do_bench
 
 
-def _attach(cache: Cache, autotuner: ModuleType, seams: Seams) -> None:
-    def prune_configs(original: Any, self: Any, kwargs: dict[str, Any]) -> Any:
-        configs = original(self, kwargs)
-        if len(configs) > 1:  # Triton goes on to the next function, which does not get these.
-            self.cachekit_keywords = kwargs
-        return configs
+@PATCHES.wrap("triton.runtime.autotuner:Autotuner.prune_configs")
+def _prune_configs(original: Any, self: Any, kwargs: dict[str, Any]) -> Any:
+    """Keeps the call's keywords, which the next step does not get."""
+    configs = original(self, kwargs)
+    if len(configs) > 1:  # Triton goes on to the next function, which does not get these.
+        self.cachekit_keywords = kwargs
+    return configs
 
-    def check_disk_cache(
-        original: Any, self: Any, tuning_key: Any, configs: list[Any], bench_fn: Callable[[], None]
-    ) -> bool:
-        def identify() -> Iterator[str]:
-            yield from (jit_function_in(self).cache_key, str(tuning_key))
-            yield from (f"{config} {_binary_of(self, config)}" for config in configs)
 
-        def restore(files: Files) -> bool:
-            timings = dict(zip(configs, json.loads(files[_FILE]), strict=True))
-            best = min(timings, key=timings.__getitem__)
-            if _has_failed(timings[best]):
-                raise ValueError("its winner has no timing")
-            _load_onto_the_device(self, best)
-            self.cache[tuning_key], self.configs_timings = best, timings
-            return True
+@PATCHES.wrap("triton.runtime.autotuner:Autotuner.check_disk_cache")
+def _check_disk_cache(
+    cache: Cache,
+    original: Any,
+    self: Any,
+    tuning_key: Any,
+    configs: list[Any],
+    bench_fn: Callable[[], None],
+) -> bool:
+    """Serves the timings of a kernel's configurations, or has them measured and stored."""
 
-        def benchmark() -> None:
-            started = time.monotonic()
-            with _watching(cache, self) as results:
-                bench_fn()
-            if key and results and not any(map(_has_failed, results)):
-                cache.save(key, snapshot, time.monotonic() - started)
+    def identify() -> Iterator[str]:
+        yield from (jit_function_in(self).cache_key, str(tuning_key))
+        yield from (f"{config} {_binary_of(self, config)}" for config in configs)
 
-        def snapshot() -> Files:
-            return {_FILE: json.dumps([self.configs_timings[c] for c in configs]).encode()}
+    def restore(files: Files) -> None:
+        timings = dict(zip(configs, json.loads(files[_FILE]), strict=True))
+        best = min(timings, key=timings.__getitem__)
+        if _has_failed(timings[best]):
+            raise ValueError("its winner has no timing")
+        _load_onto_the_device(self, best)
+        self.cache[tuning_key], self.configs_timings = best, timings
 
-        def is_known() -> bool:
-            if key and cache.load(key, restore):
-                return True
-            with benchmark_leases.measuring(cache, key, restore, Stage.TUNING) as is_restored:
-                if is_restored:
-                    return True
-                if vars(self).get(_SWITCH):  # The user wants Triton's own file as well.
-                    return bool(original(self, tuning_key, configs, benchmark))
+    def benchmark() -> None:
+        with _watching(self) as results:
+            bench_fn()
+        if claim and results and not any(map(_has_failed, results)):
+            timings = [self.configs_timings[config] for config in configs]
+            claim.store(lambda: {_FILE: json.dumps(timings).encode()})
+
+    is_shared = len(configs) > 1 and _wanted()
+    claim = cache.claim(WINNER, self.base_fn.__name__, identify, restore) if is_shared else None
+    try:
+        with claim or contextlib.nullcontext():
+            is_known = bool(claim and claim.hit)
+            if not is_known and vars(self).get(_SWITCH):  # The user wants Triton's own file too.
+                is_known = original(self, tuning_key, configs, benchmark)
+            elif not is_known:
                 benchmark()
-                return False
-
-        name, is_shared = self.base_fn.__name__, len(configs) > 1 and _wanted()
-        try:
-            key = cache.key("triton_autotune", name, identify) if is_shared else None
-            if was_known := is_known():
-                best, keywords = self.cache[tuning_key], self.cachekit_keywords
-                tuning_effects.repeat_tritons(self, configs, best, keywords)
-            return was_known
-        finally:
-            self.cachekit_keywords = None  # They hold the call's tensors.
-
-    def remember_switch(self: Any, value: bool) -> None:
-        vars(self)[_SWITCH] = value
-
-    seams.wrap(autotuner.Autotuner, "prune_configs", prune_configs)
-    seams.wrap(autotuner.Autotuner, "check_disk_cache", check_disk_cache)
-    # Triton asks only when it is about to benchmark. A property also reaches the kernels that were
-    # defined before the cache was turned on.
-    seams.set(autotuner.Autotuner, _SWITCH, property(lambda _: True, remember_switch))
+        if is_known:
+            best, keywords = self.cache[tuning_key], self.cachekit_keywords
+            tuning_effects.repeat_tritons(self, configs, best, keywords)
+        return bool(is_known)
+    finally:
+        self.cachekit_keywords = None  # They hold the call's tensors.
 
 
-LAYER = Layer("triton_autotune", {"triton.runtime.autotuner": _attach})
+@PATCHES.set(f"triton.runtime.autotuner:Autotuner.{_SWITCH}")
+def _always_on() -> property:
+    """Makes Triton ask its cache before it benchmarks, also for a kernel defined earlier."""
+    return property(lambda _: True, lambda self, value: vars(self).update({_SWITCH: value}))
+
+
+LAYER = Layer("triton_autotune", patches=PATCHES, kinds=[WINNER])

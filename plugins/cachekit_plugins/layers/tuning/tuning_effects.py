@@ -4,7 +4,14 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from cachekit import Seams
+from cachekit import (
+    Cache,
+    Patch,
+    Patches,
+    Seams,
+)
+
+PATCHES = Patches()
 
 
 def repeat_tritons(tuner: Any, configs: list[Any], best: Any, keywords: dict[str, Any]) -> None:
@@ -26,38 +33,43 @@ def repeat_tritons(tuner: Any, configs: list[Any], best: Any, keywords: dict[str
     tuner.pre_hook(arguments(best), reset_only=True)
 
 
-def attach_inductors(heuristics: ModuleType, seams: Seams) -> None:
-    """Zero the arguments at the first launch of a kernel whose winner was known beforehand."""
-    tuner = heuristics.CachingAutotuner
-    waiting: weakref.WeakSet[Any] = weakref.WeakSet()
-    # Launches are wrapped only while a kernel waits, so that a step pays nothing.
-    launches: list[Seams] = []
+class _Waiting(weakref.WeakSet[Any]):
+    """The kernels that have not been launched yet. Launches are wrapped while there are some."""
 
-    def unwrap() -> None:
-        while launches:
-            launches.pop().undo()
+    launches: Seams | None = None
 
-    def run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self in waiting:
-            waiting.discard(self)
-            self.reset_to_zero_args(*args)
-        if not waiting:
-            unwrap()
-        return original(self, *args, **kwargs)
+    def unwrap(self) -> None:
+        launches, self.launches = self.launches, None
+        if launches:
+            launches.undo()
 
-    def make_launchers(original: Any, self: Any) -> None:
-        from torch._inductor import config
+    def run(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (kernel := args[0]) in self:
+            self.discard(kernel)
+            kernel.reset_to_zero_args(*args[1:])
+        if not self:
+            self.unwrap()
+        return original(*args, **kwargs)
 
-        original(self)
-        is_known = (self.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
-        # These tune on made-up tensors, and leave the job's own alone.
-        is_tuned_apart = config.triton.autotune_at_compile_time or config.cpp_wrapper
-        if self.reset_to_zero_arg_names and is_known and not is_tuned_apart:
-            waiting.add(self)
-            if not launches:
-                launches.append(Seams())
-                launches[0].wrap(tuner, "run", run)
 
-    seams.require(tuner, "reset_to_zero_args", "run")
-    seams.wrap(tuner, "_make_launchers", make_launchers)
-    seams.on_undo(unwrap)
+_TUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
+PATCHES.append(Patch(f"{_TUNER}.run", "Zeroes the arguments at a known winner's first launch."))
+
+
+@PATCHES.wrap(f"{_TUNER}._make_launchers", requires="CachingAutotuner.reset_to_zero_args")
+def _make_launchers(
+    cache: Cache, seams: Seams, module: ModuleType, original: Any, self: Any
+) -> None:
+    """Notes a kernel whose tuning would have zeroed some of its arguments."""
+    from torch._inductor import config
+
+    original(self)
+    is_known = (self.autotune_cache_info or {}).get("autotune_cache_state") == "hit"
+    # These tune on made-up tensors, and leave the job's own alone.
+    is_tuned_apart = config.triton.autotune_at_compile_time or config.cpp_wrapper
+    if self.reset_to_zero_arg_names and is_known and not is_tuned_apart:
+        (waiting := cache.state(_Waiting)).add(self)
+        if not waiting.launches:
+            waiting.launches = Seams()
+            waiting.launches.wrap(module.CachingAutotuner, "run", waiting.run)
+            seams.on_undo(waiting.unwrap)

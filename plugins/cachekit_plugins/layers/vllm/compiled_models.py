@@ -16,25 +16,31 @@ from cachekit import (
     Cache,
     Event,
     Key,
+    Kind,
     Layer,
     Lookup,
     Miss,
+    Patches,
     Seams,
+    Snapshot,
     Stage,
     digest,
     digest_facts,
     provisional,
 )
-from cachekit.provisional import INPUTS_FILE, inputs_file
 from cachekit_plugins.common import folders, switches
+from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import audit, audit_text, graph_keys
-from cachekit_plugins.layers.safety import foreign_code, rank_sync
+from cachekit_plugins.layers.safety import foreign_code, rank_reads, rank_sync
 from cachekit_plugins.layers.vllm import model_entries, model_info, process_facts, release
 from cachekit_plugins.layers.vllm.model_entries import CONDITIONS_FILE, GRAPHS_FILE, MODEL_FILE
+
+PATCHES, _IN_TORCH = Patches(), Patches()
+MODEL = Kind("vllm", ("aot_graph",), Stage.TRACING, rank_sync.may_wait)
 
 
 @dataclass
@@ -60,6 +66,8 @@ class _Slot(NamedTuple):
 
 class _State:
     """What passes between vLLM's steps: making the hash, trying to load, and compiling."""
+
+    stock_load: Callable[[Any, str], Any]
 
     def __init__(self) -> None:
         self.facts: dict[str, str] | None = None
@@ -88,14 +96,11 @@ def _is_audited(cache: Cache, model: Any) -> bool:
 @contextlib.contextmanager
 def _watched(slot: _Slot) -> Iterator[tuple[_Compile, Observation]]:
     observation = Observation(slot.inventory, is_traced=True)
-    reset = _compiling.set(noted := _Compile())
-    try:
-        # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
-        with foreign_code.stage(), graph_keys.as_one_compile() as records:
-            foreign_code.observe(observation)
-            yield noted, observation
-    finally:
-        _compiling.reset(reset)
+    noted = _Compile()
+    # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
+    with setting(_compiling, noted), foreign_code.stage(), graph_keys.as_one_compile() as records:
+        foreign_code.observe(observation)
+        yield noted, observation
     for record in records:
         if record.facts is None:
             observation.refuse(record.unaccounted or "what a graph depends on was not found out")
@@ -115,8 +120,7 @@ def _compile_and_store(
             conditions = model_entries.conditions_of(model, noted.codes, observation.conditions())
         except Unaccounted as error:
             reason = Miss.UNACCOUNTED_CODE.value
-            cache.emit(Event("skip", "vllm", str(slot.key), name, reason, str(error)))
-            provisional.record_miss(cache, name, reason, str(error))
+            cache.emit(Event("skip", "vllm", str(slot.key), name, reason, str(error)), explain=True)
     Path(slot.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
     model.save_aot_compiled_function()
     if slot.audited:
@@ -125,11 +129,10 @@ def _compile_and_store(
         files = {
             CONDITIONS_FILE: conditions,
             GRAPHS_FILE: "\n".join(noted.lines).encode(),
-            INPUTS_FILE: inputs_file(slot.inputs),
         }
         cache.save(
             model_entries.variant(slot.key, conditions),
-            lambda: folders.read_files({MODEL_FILE: slot.path}) | files,
+            lambda: Snapshot(folders.read_files({MODEL_FILE: slot.path}) | files, {}, slot.inputs),
             time.monotonic() - started,
         )
     return model.aot_compiled_fn
@@ -143,104 +146,105 @@ def _finish_audit(cache: Cache, key: Key, stored: list[str], fresh: list[str]) -
         cache.touch(key)
 
 
-def _attach_hash(cache: Cache, caching: ModuleType, seams: Seams) -> None:
-    release.require_known()
+@PATCHES.wrap("vllm.compilation.caching:aot_compile_hash_factors")
+def _hash_factors(cache: Cache, original: Any, vllm_config: Any) -> list[str]:
+    """Adds our facts to vLLM's own hash, so that its files on this disk obey them too."""
     state = cache.state(_State)
+    try:
+        state.facts = process_facts.of_process(cache, vllm_config)
+    except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
+        state.facts = None
+        provisional.reporter(cache).missing_facts("vllm", error)
+    return [*original(vllm_config), digest_facts(state.facts or {"signer": cache.signer})]
 
-    # With our facts in vLLM's own hash, its files on this disk obey them too.
-    def hash_factors(original: Any, vllm_config: Any) -> list[str]:
-        try:
-            state.facts = process_facts.of_process(cache, vllm_config)
-        except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
-            state.facts = None
-            provisional.report_missing_facts(cache, "vllm", error)
-        return [*original(vllm_config), digest_facts(state.facts or {"signer": cache.signer})]
 
-    seams.wrap(caching, "aot_compile_hash_factors", hash_factors)
+def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
+    """The entry's seal has been checked. Only now does it go where vLLM unpickles it."""
+    assert lookup.entry
+    # Under a name of its own, the file is never taken for one that vLLM has checked itself.
+    path = f"{slot.path}.{os.getpid()}.fetched"
+    try:
+        folders.write_file(path, lookup.entry.files[MODEL_FILE])
+        loaded = cache.state(_State).stock_load(model, path)
+    finally:
+        Path(path).unlink(missing_ok=True)
+    if loaded is None:
+        lookup.reject(Miss.UNLOADABLE, "vLLM did not load it")
+    return loaded
+
+
+@PATCHES.wrap("vllm.compilation.decorators:_try_load_aot_compiled_fn")
+def _try_load(cache: Cache, original: Any, model: Any, aot_compilation_path: str) -> Any:
+    """Serves a compiled model, and keeps vLLM from its own unchecked file."""
+    with cache.suppress_errors("vllm", "look for a compiled model"):
+        if slot := _slot_of(cache, model, aot_compilation_path):
+            # vLLM would take its own file without our checks. Our copies serve on this disk.
+            aot_compilation_path = f"{aot_compilation_path}.unchecked"
+            with cache.lookup("vllm") as lookup:
+                lookup.key_inputs = slot.inputs.copy
+                found = model_entries.find(lookup, slot.key, model, slot.inventory)
+                if found and lookup.key and _is_audited(cache, model):
+                    lines = found.files[GRAPHS_FILE].decode().splitlines()
+                    slot, lookup.key_inputs = slot._replace(audited=(lookup.key, lines)), None
+                    lookup.miss(Miss.AUDITED)
+                elif found and (loaded := _restore(cache, lookup, model, slot)):
+                    return loaded
+            cache.state(_State).missed[id(model)] = slot
+    return original(model, aot_compilation_path)
+
+
+def _wait_for_a_replica(cache: Cache, model: Any, slot: _Slot) -> Any:
+    with cache.lookup("vllm") as lookup:
+        look = functools.partial(model_entries.find, lookup, slot.key, model, slot.inventory)
+        lookup.find_or_lease(slot.key, look)
+        lookup.defer_miss()  # It has been counted.
+        return _restore(cache, lookup, model, slot) if lookup.entry else None
+
+
+@PATCHES.wrap("vllm.compilation.decorators:TorchCompileWithNoGuardsWrapper.aot_compile")
+def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets one replica compile the model, and stores it."""
+    compile_model = functools.partial(original, self, *args, **kwargs)
+    if (slot := cache.state(_State).missed.pop(id(self), None)) is None:
+        with foreign_code.stage(), graph_keys.as_one_compile():
+            return compile_model()
+    # A pass may run a collective as it is set up. The ranks that it needs must then stop waiting.
+    with cache.gate.enforced(), cache.leases.scope(), rank_reads.watching(cache):
+        if slot.audited or (compiled := _wait_for_a_replica(cache, self, slot)) is None:
+            cache.gate.begin_work(slot.key.name, "vllm")
+            compiled = _compile_and_store(cache, compile_model, self, slot)
+    self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
+    return compiled
+
+
+@_IN_TORCH.wrap("torch._inductor.output_code:CompiledFxGraph.post_compile")
+def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes each graph for the audit."""
+    if noted := _compiling.get():
+        noted.lines += audit_text.after_passes(self)
+    return original(self, *args, **kwargs)
+
+
+@_IN_TORCH.wrap("torch._dynamo.package:SourceInfo.add_code")
+def _add_code(original: Any, self: Any, code: types.CodeType) -> None:
+    """Notes the code that was traced."""
+    if noted := _compiling.get():
+        noted.codes.append(code)
+    original(self, code)
 
 
 def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
-    import torch._dynamo.package
-    import torch._inductor.output_code
-
     release.require_known()
-    missed, stock_load = cache.state(_State).missed, decorators._try_load_aot_compiled_fn
-
-    def restore(lookup: Lookup, model: Any, slot: _Slot) -> Any:
-        """The entry's seal has been checked. Only now does it go where vLLM unpickles it."""
-        assert lookup.entry
-        # Under a name of its own, the file is never taken for one that vLLM has checked itself.
-        path = f"{slot.path}.{os.getpid()}.fetched"
-        try:
-            folders.write_file(path, lookup.entry.files[MODEL_FILE])
-            loaded = stock_load(model, path)
-        finally:
-            Path(path).unlink(missing_ok=True)
-        if loaded is None:
-            lookup.reject(Miss.UNLOADABLE, "vLLM did not load it")
-        return loaded
-
-    def try_load(original: Any, model: Any, aot_compilation_path: str) -> Any:
-        with cache.suppress_errors("vllm", "look for a compiled model"):
-            if slot := _slot_of(cache, model, aot_compilation_path):
-                # vLLM would take its own file without our checks. Our copies serve on this disk.
-                aot_compilation_path = f"{aot_compilation_path}.unchecked"
-                with cache.lookup("vllm") as lookup:
-                    lookup.key_inputs = slot.inputs.copy
-                    found = model_entries.find(lookup, slot.key, model, slot.inventory)
-                    if found and lookup.key and _is_audited(cache, model):
-                        lines = found.files[GRAPHS_FILE].decode().splitlines()
-                        slot, lookup.key_inputs = slot._replace(audited=(lookup.key, lines)), None
-                        lookup.miss(Miss.AUDITED)
-                    elif found and (loaded := restore(lookup, model, slot)):
-                        return loaded
-                missed[id(model)] = slot
-        return original(model, aot_compilation_path)
-
-    def wait_for_a_replica(model: Any, slot: _Slot) -> Any:
-        with cache.lookup("vllm") as lookup:
-            look = functools.partial(model_entries.find, lookup, slot.key, model, slot.inventory)
-            cache.leases.wait_or_acquire(slot.key, look, stage=Stage.TRACING, holders=2)
-            loaded = restore(lookup, model, slot) if lookup.entry else None
-            lookup.reason = None  # The miss has been counted.
-            return loaded
-
-    def aot_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        compile_model = functools.partial(original, self, *args, **kwargs)
-        if (slot := missed.pop(id(self), None)) is None:
-            with foreign_code.stage(), graph_keys.as_one_compile():
-                return compile_model()
-        with cache.leases.scope():
-            is_alone = slot.audited or rank_sync.waiting_could_hang()
-            if (compiled := None if is_alone else wait_for_a_replica(self, slot)) is None:
-                if not slot.audited:
-                    provisional.require_warm(cache, slot.key, slot.inputs)
-                compiled = _compile_and_store(cache, compile_model, self, slot)
-        self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
-        return compiled
-
-    def post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if noted := _compiling.get():
-            noted.lines += audit_text.after_passes(self)
-        return original(self, *args, **kwargs)
-
-    def add_code(original: Any, self: Any, code: types.CodeType) -> None:
-        if noted := _compiling.get():
-            noted.codes.append(code)
-        original(self, code)
-
-    seams.wrap(decorators, "_try_load_aot_compiled_fn", try_load)
-    seams.wrap(decorators.TorchCompileWithNoGuardsWrapper, "aot_compile", aot_compile)
-    seams.wrap(torch._dynamo.package.SourceInfo, "add_code", add_code)
-    seams.wrap(torch._inductor.output_code.CompiledFxGraph, "post_compile", post_compile)
+    cache.state(_State).stock_load = decorators._try_load_aot_compiled_fn
+    _IN_TORCH.attach(cache, seams)
 
 
+PATCHES += model_info.PATCHES
+_SET_UP = {patch.module: lambda *_: release.require_known() for patch in PATCHES}
 LAYER = Layer(
     "vllm",
-    {
-        "vllm.model_executor.models.registry": model_info.attach,
-        "vllm.compilation.caching": _attach_hash,
-        "vllm.compilation.decorators": _attach_models,
-    },
-    needs=("graph_keys", "privacy", "bundles"),
+    {**_SET_UP, "vllm.compilation.decorators": _attach_models},
+    patches=PATCHES,
+    kinds=[MODEL, model_info.INFO],
+    needs=("graph_keys", "privacy", "bundles", "rank_reads"),
 )

@@ -2,60 +2,61 @@
 
 import os
 import sys
-import time
-from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Files, Key, Seams
-from cachekit_plugins.common import folders, switches
+from cachekit import (
+    Cache,
+    Claim,
+    Files,
+    Kind,
+    Patches,
+)
+from cachekit_plugins.common import folders
 from cachekit_plugins.layers.vllm import release
 
+PATCHES = Patches()
+INFO = Kind("vllm_info", (), None, is_gated=False, is_explained=False)
+_MODEL = "vllm.model_executor.models.registry:_LazyRegisteredModel"
 _FILE = "modelinfo.json"
 
 
-def _key(cache: Cache, model: Any, module_hash: str) -> Key | None:
-    # vLLM hashes one file. Only for its own models does its version settle their base classes.
-    if not model.module_name.startswith("vllm.") or switches.caches_disabled():
-        return None
-
-    def identify() -> list[str]:
-        platform = type(sys.modules["vllm.platforms"].current_platform).__name__
-        versions = (release.version(), sys.modules["transformers"].__version__)
-        return [*versions, platform, model.module_name, model.class_name, module_hash]
-
-    return cache.key("vllm_info", model.class_name, identify)
+class _Claims(dict[tuple[str, str], Claim]):
+    """What vLLM is finding out, by the file that it goes into and the module's hash."""
 
 
 def _path(model: Any) -> str:
     return str(model._get_cache_dir() / model._get_cache_filename())
 
 
-def attach(cache: Cache, registry: ModuleType, seams: Seams) -> None:
-    release.require_known()
-    missed_at: dict[Key, float] = {}
+@PATCHES.wrap(f"{_MODEL}._load_modelinfo_from_cache")
+def _load(cache: Cache, original: Any, self: Any, module_hash: str) -> Any:
+    """Serves what this disk lacks."""
 
-    def load(original: Any, self: Any, module_hash: str) -> Any:
-        info, key = original(self, module_hash), _key(cache, self, module_hash)
-        if key is None:
-            return info
-        if info is not None:
-            cache.touch(key)
-            return info
+    def identify() -> list[str]:
+        platform = type(sys.modules["vllm.platforms"].current_platform).__name__
+        versions = (release.version(), sys.modules["transformers"].__version__)
+        return [*versions, platform, self.module_name, self.class_name, module_hash]
 
-        def restore(files: Files) -> Any:
-            folders.write_file(_path(self), files[_FILE])
-            return original(self, module_hash)
+    def restore(files: Files) -> Any:
+        folders.write_file(_path(self), files[_FILE])
+        return original(self, module_hash)
 
-        missed_at[key] = time.monotonic()
-        return cache.load(key, restore)
+    info = original(self, module_hash)
+    # vLLM hashes one file. Only for its own models does its version settle their base classes.
+    if not self.module_name.startswith("vllm."):
+        return info
+    claim = cache.claim(INFO, self.class_name, identify, restore)
+    if info is not None:
+        claim.touch()
+    elif not claim.begin():
+        cache.state(_Claims)[_path(self), module_hash] = claim
+    return info or claim.value
 
-    def save(original: Any, self: Any, mi: Any, module_hash: str) -> None:
-        original(self, mi, module_hash)
-        if (key := _key(cache, self, module_hash)) in missed_at and os.path.exists(_path(self)):
-            seconds = time.monotonic() - missed_at.pop(key)
-            cache.save(key, lambda: folders.read_files({_FILE: _path(self)}), seconds)
 
-    model_class = registry._LazyRegisteredModel
-    seams.require(model_class, "_get_cache_dir", "_get_cache_filename")
-    seams.wrap(model_class, "_load_modelinfo_from_cache", load)
-    seams.wrap(model_class, "_save_modelinfo_to_cache", save)
+@PATCHES.wrap(f"{_MODEL}._save_modelinfo_to_cache")
+def _save(cache: Cache, original: Any, self: Any, mi: Any, module_hash: str) -> None:
+    """Stores what vLLM has found out."""
+    original(self, mi, module_hash)
+    claim = cache.state(_Claims).pop((_path(self), module_hash), None)
+    if claim and os.path.exists(_path(self)):
+        claim.store(lambda: folders.read_files({_FILE: _path(self)}))

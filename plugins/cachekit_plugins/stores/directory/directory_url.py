@@ -5,7 +5,7 @@ import re
 from urllib.parse import unquote
 
 from cachekit import SettingsError, provisional
-from cachekit.provisional import warn_once
+from cachekit.provisional import messages
 
 PRIVATE = 0o077
 # A server's address with a slip in it must not quietly become a folder of that name.
@@ -23,7 +23,9 @@ def parse(url: str) -> tuple[str, int] | None:
         for name, _, text in (item.partition("=") for item in query.split("&") if item):
             if name != "umask":
                 hint = provisional.did_you_mean(name, ["umask"])
-                warn_once(name, f"the URL option {name[:40]!r} is unknown{hint}. It is ignored.")
+                messages.warn_once(
+                    name, f"the URL option {name[:40]!r} is unknown{hint}. It is ignored."
+                )
             elif re.fullmatch(r"0?0?[0-7]{2}", text):
                 umask = int(text, 8)
             else:
@@ -50,4 +52,6 @@ def _warn_if_not_meant_as_a_folder(path: str) -> None:
     else:
         return
     folder = os.path.abspath(os.path.expanduser(path))
-    warn_once(f"folder {path}", f"the store {path!r} is taken as the folder {folder}. {advice}.")
+    messages.warn_once(
+        f"folder {path}", f"the store {path!r} is taken as the folder {folder}. {advice}."
+    )

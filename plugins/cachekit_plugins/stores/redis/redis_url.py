@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from cachekit import SettingsError, provisional
-from cachekit.provisional import warn_once
+from cachekit.provisional import messages
 
 _TLS_BY_SCHEME = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
 _SENTINEL = "+sentinel"
@@ -206,7 +206,7 @@ def _parse_options(query: str) -> dict[str, Any]:
             problem += f" (did you mean {meant}?)" if meant else ""
             if meant and meant.startswith("ssl"):  # Ignoring it might send the password in clear.
                 raise SettingsError(problem)
-            warn_once(f"option {name}", f"{problem}. It is ignored.")
+            messages.warn_once(f"option {name}", f"{problem}. It is ignored.")
         follows_password = name.endswith("password")
     return options
 
