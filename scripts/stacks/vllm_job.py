@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("layers", type=int)
     parser.add_argument("--child", action="store_true", help="run the engine in a child process")
     parser.add_argument("--eager", action="store_true", help="without compiling")
+    parser.add_argument("--ranks", type=int, default=1, help="of tensor parallelism")
     options = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(options.child))
     from torch._dynamo.utils import counters
@@ -51,6 +52,8 @@ def main() -> None:
         kv_cache_memory_bytes=1 << 24,
         attention_backend="TRITON_ATTN",
         async_scheduling=False,
+        tensor_parallel_size=options.ranks,
+        disable_custom_all_reduce=True,
         enforce_eager=options.eager,
         compilation_config={"cudagraph_capture_sizes": [1, 2]},
     )

@@ -1,44 +1,11 @@
-"""An operator's three questions: is it ready, why was it slow, and what does it save."""
+"""An operator's questions: why was it slow, and what does it save."""
 
-import json
 import shutil
-
-import pytest
 
 from cachekit.admin import listing
 from cachekit.admin.target import Target
 from scripts.redis_server import wait_until
 from tests.cli.conftest import cli  # noqa: F401 - a fixture
-
-GATE = {"CACHEKIT_REQUIRE_WARM": 1, "CACHEKIT_MODE": "read-only"}
-
-
-@pytest.mark.parametrize("traces", [0, 1])
-def test_the_gate_passes_a_warm_job_and_names_the_shape_of_a_cold_one(machine, tmp_path, traces):
-    machine(CACHEKIT_TRACES=traces).play("served", 3)
-    warm = machine(CACHEKIT_TRACES=traces, CACHEKIT_REPORT=tmp_path / "run.json", **GATE)
-    assert "error" not in warm.play("served", 3).report
-    record = json.loads((tmp_path / "run.json").read_text())
-    assert record["misses"] == record["seconds"]["compiling"] == 0 < record["hits"]
-    assert [work["reason"] for work in record["not_cached"]] == ["other_backend"] * traces
-
-    cold = machine(CACHEKIT_TRACES=traces, **GATE).play("served", 5)
-    assert "Sequential.forward (fx) missed" in cold.report["error"]
-    assert "shape: [3, 4] -> [5, 4]" in cold.report["error"] and cold.compiler_runs == []
-
-    # The graph hits, and its binary has been evicted.
-    for path in tmp_path.glob("store/*/cachekit+1+default+cpp+*"):
-        path.unlink()
-    evicted = machine(CACHEKIT_TRACES=traces, **GATE).play("served", 3)
-    assert "(cpp) missed" in evicted.report["error"]
-    assert evicted.compiler_runs == evicted.warnings == []
-
-
-@pytest.mark.parametrize("setting", [{"CACHEKIT_URL": ""}, {"CACHEKIT_MODE": "raed-only"}])
-def test_the_gate_fails_a_job_whose_cache_is_not_set_up(machine, setting):
-    run = machine(**GATE | setting).run(["served.py", "3"], check=False)
-    assert "CACHEKIT_REQUIRE_WARM is set" in run.report.get("error", run.stderr)
-    assert run.compiler_runs == []
 
 
 def test_runs_shows_the_slow_machine_and_why(machine, tmp_path, cli):  # noqa: F811

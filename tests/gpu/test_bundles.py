@@ -2,6 +2,8 @@
 
 from tests.gpu.runs import assert_warm, counts
 
+# The program's patches run in the compile, and keep notes that differ between the machines.
+VOUCHED = {"CACHEKIT_VOUCH_FOR": "__main__"}
 PLUGIN = """
 import os, threading
 from cachekit import hookimpl
@@ -26,9 +28,8 @@ def with_plugin(machine):
 
 
 def test_a_graph_carries_its_own_kernels_and_every_plugin_repairs_them(gpu_machine):
-    # The program's patches run in the compile, and keep notes that differ between the machines.
-    writer = gpu_machine(CACHEKIT_VOUCH_FOR="__main__").play("repairing")
-    machine = with_plugin(gpu_machine(CACHEKIT_VOUCH_FOR="__main__"))
+    writer = gpu_machine(**VOUCHED).play("repairing")
+    machine = with_plugin(gpu_machine(**VOUCHED))
     reader = machine.play("repairing")
     assert_warm(reader, writer)
     assert counts(reader, "graphs compiled") == counts(reader, "kernel hits") == {}
@@ -41,9 +42,7 @@ def test_a_graph_carries_its_own_kernels_and_every_plugin_repairs_them(gpu_machi
     assert len(of_multi_kernel) == 2 and len(seen.keys() & of_multi_kernel) == 1
     assert of_max_autotune == sorted(seen.keys() - of_multi_kernel)
 
-    failing = with_plugin(gpu_machine(VENDOR_FAILS=1, CACHEKIT_VOUCH_FOR="__main__")).play(
-        "repairing"
-    )
+    failing = with_plugin(gpu_machine(VENDOR_FAILS=1, **VOUCHED)).play("repairing")
     (warning,) = failing.warnings
     assert "the vendor's rule failed" in warning and failing.compiler_runs == []
     assert counts(failing, "kernel hits") and counts(failing, "timings") == {}

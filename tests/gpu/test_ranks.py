@@ -1,6 +1,7 @@
 """Processes that start together on an empty store build each binary once, and tune once."""
 
 import itertools
+import json
 from collections import Counter
 
 import pytest
@@ -60,3 +61,16 @@ def test_three_machines_tune_a_kernel_once(null_machine, together, server):
     assert sorted(bool(counts(run, "timings")) for run in runs) == [False, False, True]
     assert sum(len(builds(run)) for run in runs) == 3  # One for each configuration.
     assert launches(runs[0]) == launches(runs[1]) == launches(runs[2])
+
+
+def test_a_pipeline_stage_that_waits_for_its_peer_gives_up_the_graphs_lease(null_machine, tmp_path):
+    earlier, later = (null_machine(CACHEKIT_REPORT=tmp_path / f"{n}.json") for n in range(2))
+    blocked = later.start(["pipeline_stage.py", str(tmp_path), "later"])
+    try:
+        sending = earlier.start(["pipeline_stage.py", str(tmp_path), "earlier"])
+        run = earlier.finish(sending, timeout=200)
+        later.finish(blocked, timeout=200)
+    finally:
+        blocked.kill()
+    assert len(run.warnings) == 1 and "waiting for" in run.warnings[0]
+    assert 0 < json.loads((tmp_path / "0.json").read_text())["seconds"]["waiting"] < 30

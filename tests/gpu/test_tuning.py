@@ -24,11 +24,11 @@ def test_a_tuning_in_which_a_benchmark_failed_is_not_shared(gpu_machine):
 
 
 def test_nothing_that_rests_on_a_benchmark_without_memory_is_shared(gpu_machine):
-    starved = gpu_machine()
+    starved = gpu_machine(CACHEKIT_VOUCH_FOR="__main__")
     first = starved.play("short_of_memory", "memory", "template")
     assert first.count("fx", "skip_reasons") == {"unrecorded_condition": 1}
     assert first.count("aot", "skip_reasons") == {"unrecorded_condition": 1}
-    for healthy in (gpu_machine(CACHEKIT_MODE="read-only"), starved):
+    for healthy in (gpu_machine(CACHEKIT_MODE="read-only", CACHEKIT_VOUCH_FOR="__main__"), starved):
         run = healthy.play("short_of_memory", "none", "template")
         assert run.report["tried"] == first.report["tried"] and counts(run, "graphs compiled")
 

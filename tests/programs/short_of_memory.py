@@ -1,6 +1,7 @@
 """A GEMM whose first template fails in its benchmark, in the way that the argument names."""
 
 import sys
+from pathlib import Path
 
 import on_gpu
 import torch
@@ -8,11 +9,13 @@ from gpu_steps import measure
 from probe import report
 from torch._inductor.select_algorithm import TritonTemplateCaller
 
-failure, benchmark, tried = sys.argv[1], TritonTemplateCaller.benchmark, []
+benchmark, tried = TritonTemplateCaller.benchmark, []
+Path("failure").write_text(sys.argv[1])  # No key sees a file, so the patch is alike in each run.
 
 
 def failing(choice, *args, **kwargs):
     tried.append(choice.name)
+    failure = Path("failure").read_text()
     if failure == "memory" and len(tried) == 1:
         torch.empty(1 << 40, device="cuda")
     if failure == "error" and len(tried) == 1:

@@ -1,6 +1,7 @@
 """The real vLLM on a null GPU. `make test-vllm` installs it, and runs these."""
 
 import importlib.util
+import json
 import shutil
 
 import pytest
@@ -41,6 +42,34 @@ def as_rank_one(self, *args, create=EngineArgs.create_engine_config, **kwargs):
     return config
 
 EngineArgs.create_engine_config = as_rank_one
+"""
+# Each replica wins the lease of one rank. The collective stands where the all-reduce fusion has it.
+SPLIT_LEASES = """
+import os, pathlib, time, cachekit
+from vllm.compilation import backends, decorators
+from vllm.distributed import parallel_state
+from vllm.platforms import cuda
+
+meeting = pathlib.Path(os.environ["MEETING"])
+cuda.CudaPlatformBase.dist_backend = "gloo"
+try_load = decorators._try_load_aot_compiled_fn
+
+def in_turn(*args):
+    rank = parallel_state.get_tp_group().rank_in_group
+    while rank != int(os.environ["WINS"]) and not (meeting / f"held {rank}").exists():
+        time.sleep(0.1)
+    return try_load(*args)
+
+def with_a_collective(self):
+    group = parallel_state.get_tp_group()
+    (meeting / f"held {group.rank_in_group}").touch()
+    parallel_state._node_count(group.cpu_group)
+    cachekit.flush()
+    group.barrier()
+    os._exit(0)  # The null GPU cannot run what two ranks have compiled.
+
+decorators._try_load_aot_compiled_fn = in_turn
+backends.VllmBackend.configure_post_pass = with_a_collective
 """
 
 
@@ -141,6 +170,35 @@ def test_the_audit_withdraws_a_model_that_differs(replica, tmp_path):
     assert same.count("vllm", "bypass_reasons") == {"audited": 1} and same.warnings == []
     assert any("audit: the stored vllm entry" in warning for warning in differing.warnings)
     assert run("2").report["calls_traced"]
+
+
+def test_replicas_that_split_their_ranks_leases_do_not_wait_for_each_other(replica, tmp_path):
+    settings = {
+        "MEETING": str(tmp_path),
+        "CACHEKIT_REPORT": str(tmp_path / "{pid}.json"),
+        "VLLM_DISABLE_PYNCCL": "1",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    }
+    replicas = [
+        replica(tmp_path / "store", SPLIT_LEASES, "90,90", WINS=n, **settings) for n in "01"
+    ]
+    started = [machine.start([*JOB, "--ranks", "2"]) for machine in replicas]
+    for machine, job in zip(replicas, started, strict=True):
+        machine.finish(job, check=False, timeout=450)
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    ranks = [record for record in records if "vllm" in record["kinds"]]
+    assert (
+        len(
+            {
+                miss["key"]
+                for it in ranks
+                for miss in it["costliest_misses"]
+                if miss["kind"] == "vllm"
+            }
+        )
+        == 2
+    )
+    assert len(ranks) == 4 and all(record["seconds"]["waiting"] < 30 for record in ranks)
 
 
 def test_an_unknown_vllm_turns_the_layer_off_with_one_warning(replica, tmp_path):

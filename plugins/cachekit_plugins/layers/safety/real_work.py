@@ -3,6 +3,7 @@
 That is progress for the leases. With `CACHEKIT_REQUIRE_WARM` set, it fails the job.
 """
 
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -49,7 +50,8 @@ def _compile_graph(
     is_off = switches.caches_disabled() or not module.config.fx_graph_cache
     reason = Miss.UNCACHEABLE if module.V.aot_compilation else Miss.NO_LAYER
     name = name_of_graph(bool(kwargs.get("is_backward")))
-    cache.gate.begin_work(name, "fx", "aot", otherwise=Miss.SWITCHED_OFF if is_off else reason)
+    kind = "aot" if sys.modules["torch._functorch.config"].bundled_autograd_cache else "fx"
+    cache.gate.begin_work(name, kind, otherwise=Miss.SWITCHED_OFF if is_off else reason)
     return original(*args, **kwargs)
 
 
