@@ -19,6 +19,7 @@ from scripts.machines import PROJECT
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("cachekit_")]
 INTERFACES = (cachekit.Store, cachekit.Cache, cachekit.Lookup, cachekit.Leases, cachekit.Seams)
+INTERFACES += (cachekit.Claim, cachekit.Gate, cachekit.Kind, cachekit.Patches)
 COMMANDS = typer.main.get_command(app).commands
 DOCUMENTED_IN = {
     "settings.md": [
@@ -57,6 +58,11 @@ def test_every_name_stands_in_its_page(page):
         word for span in re.findall(r"`([^`]+)`", text) for word in re.findall(r"[\w-]+", span)
     }
     assert sorted(set(DOCUMENTED_IN[page]) - in_code) == []
+
+
+def test_the_manuals_layer_is_the_one_that_the_tests_run():
+    layer = (PROJECT / "examples" / "plugin" / "tinyjit_layer.py").read_text()
+    assert f"```python\n{layer}```" in (PROJECT / "docs" / "plugins.md").read_text()
 
 
 def test_enable_takes_every_setting():

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 from cachekit.api.cache import Cache
 from cachekit.api.kind import Kind
-from cachekit.api.patches import Patch
+from cachekit.api.patches import F, Patches
 from cachekit.patching.seams import Seams
 
 Attach = Callable[[Cache, ModuleType, Seams], None]
@@ -27,9 +28,13 @@ class Layer:
     attach: Mapping[str, Attach] = field(default_factory=dict)
     needs: Sequence[str] = ()
     group: str = "other"
-    patches: Sequence[Patch] = ()
+    patches: Patches = field(default_factory=Patches)
     kinds: Sequence[Kind] = ()
     enforces_gate: bool = False  # With the gate on, the job fails if this layer is off.
+
+    def wrap(self, *targets: str, **fields: Any) -> Callable[[F], F]:
+        """Add the function that this decorates to the `patches`, as `Patches.wrap` does."""
+        return self.patches.wrap(*targets, **fields)
 
     @property
     def modules(self) -> list[str]:

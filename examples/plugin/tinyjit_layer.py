@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from cachekit import Cache, Files, Kind, Layer, Patches, hookimpl
+from cachekit import Cache, Files, Kind, Layer, hookimpl
 
 LIBRARY = Kind("tinyjit", depends_on=("host", "c_compiler"))
-PATCHES = Patches()
+LAYER = Layer("tinyjit", kinds=[LIBRARY])
 
 
-@PATCHES.wrap("tinyjit:build")
+@LAYER.wrap("tinyjit:build")
 def build(cache: Cache, tinyjit: Any, original: Any, source: str, library: Path) -> None:
     """Serves the library, or has it built once for the fleet."""
 
@@ -27,4 +27,4 @@ def build(cache: Cache, tinyjit: Any, original: Any, source: str, library: Path)
 
 @hookimpl
 def cachekit_layers() -> list[Layer]:
-    return [Layer("tinyjit", patches=PATCHES, kinds=[LIBRARY])]
+    return [LAYER]

@@ -139,6 +139,7 @@ def test_a_change_misses(replica, first_start, tmp_path, change, cause):
     module = change.pop("module", "import plugin")
     # With this layer alone, the gate is not tripped by a kernel before the model is asked for.
     only_vllm = {"CACHEKIT_DISABLE_LAYERS": "triton,tuning", "CACHEKIT_REQUIRE_WARM": "1"}
+    only_vllm["CACHEKIT_TOLERATE"] = "no_layer"
     machine = replica(shutil.copytree(first_start[0], tmp_path / "store"), **only_vllm, **change)
     (machine.root / "work" / "change.py").write_text(module)
     run = machine.run(JOB, check=False, PLUGIN="change")

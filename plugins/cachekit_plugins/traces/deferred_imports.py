@@ -18,12 +18,7 @@ from typing import Any
 
 import torch
 
-from cachekit import (
-    Cache,
-    Patch,
-    Patches,
-    Seams,
-)
+from cachekit import Cache, Patch, Patches, Seams
 
 PATCHES = Patches()
 _DEBUG_BACKEND, _COMPILER = "torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx"

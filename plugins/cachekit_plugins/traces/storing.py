@@ -6,14 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import (
-    Cache,
-    Key,
-    Patches,
-    Seams,
-    Snapshot,
-    digest,
-)
+from cachekit import Cache, Key, Patches, Seams, Snapshot, digest
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import bypass, ddp_split

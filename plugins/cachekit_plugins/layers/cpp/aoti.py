@@ -11,16 +11,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Claim, Files, Kind, Layer, Patches, Stage
+from cachekit import Cache, Claim, Files, Kind, Layer, Stage
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import builds
 from cachekit_plugins.layers.cpp import aoti_weights
 from cachekit_plugins.layers.cpp.aoti_weights import WeightsObject
 
-PATCHES = Patches()
 AOTI = Kind(
     "aoti", ("cpu", "torch", "aoti_build", "torch_headers"), Stage.COMPILING, is_explained=False
 )
+LAYER = Layer("aoti", kinds=[AOTI])
 _OBJECTS = 3  # These are the wrapper, the kernels and the weights. Any other is not in the key.
 _LITERALS = ("_tensor_constant", "lifted_tensor")
 
@@ -38,7 +38,7 @@ class _Build:
 _building: ContextVar[_Build | None] = ContextVar("cachekit_aoti", default=None)
 
 
-@PATCHES.wrap("torch._inductor.codecache:AotCodeCompiler.compile")
+@LAYER.wrap("torch._inductor.codecache:AotCodeCompiler.compile")
 def _compile(
     cache: Cache,
     original: Any,
@@ -74,14 +74,14 @@ def _compile(
             return compile_library()
 
 
-@PATCHES.wrap("torch._inductor.codecache:_precompile_header")
+@LAYER.wrap("torch._inductor.codecache:_precompile_header")
 def _precompile_header(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Builds no header for a library that is served."""
     build = _building.get()
     return None if build and build.stored else original(*args, **kwargs)
 
 
-@PATCHES.wrap("torch._inductor.cpp_builder:CppBuilder.build")
+@LAYER.wrap("torch._inductor.cpp_builder:CppBuilder.build")
 def _build_file(original: Any, self: Any) -> None:
     """Answers each run of the compiler from the entry, or stores what the linker made."""
     build = _building.get()
@@ -111,7 +111,7 @@ def _build_file(original: Any, self: Any) -> None:
         target.touch()
 
 
-@PATCHES.wrap("torch._inductor.graph:GraphLowering.get_attr", requires="getattr_recursive")
+@LAYER.wrap("torch._inductor.graph:GraphLowering.get_attr", requires="getattr_recursive")
 def _get_attr(
     graph: ModuleType, original: Any, self: Any, target: str, *args: Any, **kwargs: Any
 ) -> Any:
@@ -123,6 +123,3 @@ def _get_attr(
     if is_weight and (value.dim() == 0 or self.can_inline_constant(value)):
         return self.add_tensor_constant(value, target)
     return original(self, target, *args, **kwargs)
-
-
-LAYER = Layer("aoti", patches=PATCHES, kinds=[AOTI])

@@ -6,13 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Layer,
-    Patches,
-)
+from cachekit import Cache, Layer
 
-PATCHES = Patches()
+LAYER = Layer("build_times")
 _unlinked = threading.local()  # A thread may build object files before it links them.
 
 
@@ -33,7 +29,7 @@ def of(library: str) -> float:
     return 0.0
 
 
-@PATCHES.wrap("torch._inductor.codecache:_precompile_header")
+@LAYER.wrap("torch._inductor.codecache:_precompile_header")
 def _precompile_header(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Times the precompiled header."""
     started = time.monotonic()
@@ -43,7 +39,7 @@ def _precompile_header(cache: Cache, original: Any, *args: Any, **kwargs: Any) -
         cache.state(HeaderTime).seconds += time.monotonic() - started
 
 
-@PATCHES.wrap("torch._inductor.cpp_builder:CppBuilder.build")
+@LAYER.wrap("torch._inductor.cpp_builder:CppBuilder.build")
 def _build(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Times the build of a kernel."""
     started = time.monotonic()
@@ -56,6 +52,3 @@ def _build(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(OSError):
             _note_beside(self.get_target_file_path()).write_text(str(seconds))
     return result
-
-
-LAYER = Layer("build_times", patches=PATCHES)

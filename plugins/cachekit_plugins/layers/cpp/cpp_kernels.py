@@ -10,17 +10,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Files,
-    Key,
-    Kind,
-    Layer,
-    Patches,
-    digest_facts,
-    provisional,
-)
+from cachekit import Cache, Claim, Files, Key, Kind, Layer, digest_facts, provisional
 from cachekit_plugins.common import folders, switches
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import builds, compilers
@@ -28,9 +18,9 @@ from cachekit_plugins.fingerprints.topics import cpp_compiler
 from cachekit_plugins.layers.cpp import build_times, vector_isa
 from cachekit_plugins.layers.cpp.build_queue import BuildQueue
 
-PATCHES = Patches()
 # The lease on its graph covers a kernel's build.
 CPP = Kind("cpp", ("cpu", "torch", "cpp_build", "torch_headers"), None, is_explained=False)
+LAYER = Layer("cpp", kinds=[CPP])
 _BINARY, _HEADER_TIME = "kernel.so", "header.seconds"
 Checks = list[Callable[[], None]]
 _LOADERS = ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache")
@@ -96,7 +86,7 @@ def _build(
     return load_and_store
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.codecache:CppCodeCache.load_async",
     requires="CppCodeCache._load_library CppCodeCache.cpp_compile_command_flags get_path",
 )
@@ -158,6 +148,3 @@ def _load_async(
             build = functools.partial(start, remark=remark)
             known[slot] = _build(cache, claim, build, submit_fn, lambda: claim_with({}).key == key)
     return known[slot]
-
-
-LAYER = Layer("cpp", patches=PATCHES, kinds=[CPP])

@@ -3,13 +3,13 @@
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Kind, Layer, Patches
+from cachekit import Cache, Kind, Layer
 
-PATCHES = Patches()
 PROBE = Kind("isa_probe", ("cpu", "torch"), None, is_explained=False)
+LAYER = Layer("isa_probes", kinds=[PROBE])
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.cpu_vec_isa:VecISA.check_build", requires="_get_isa_dry_compile_fingerprint"
 )
 def _check_build(
@@ -23,6 +23,3 @@ def _check_build(
         if works and not claim.hit:  # A failure may be a full disk, and must not spread.
             claim.store(dict)
     return works
-
-
-LAYER = Layer("isa_probes", patches=PATCHES, kinds=[PROBE])

@@ -9,13 +9,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cachekit import (
-    Cache,
-    Key,
-    Layer,
-    Patches,
-    Seams,
-)
+from cachekit import Cache, Key, Layer, Patches, Seams
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import audit_text, graph_checks, graph_conditions
 from cachekit_plugins.layers.safety import rank_sync

@@ -6,12 +6,12 @@ not check what those call, and so leaves such graphs out by default. Our facts c
 
 from typing import Any
 
-from cachekit import Layer, Patches
+from cachekit import Layer
 
-PATCHES = Patches()
+LAYER = Layer("autograd_functions", needs=("graph_keys",))
 
 
-@PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:check_node_safe")
+@LAYER.wrap("torch._functorch._aot_autograd.autograd_cache:check_node_safe")
 def _check_node_safe(original: Any, node: Any) -> None:
     """Accepts the context object of a custom `autograd.Function`."""
     import torch
@@ -20,10 +20,7 @@ def _check_node_safe(original: Any, node: Any) -> None:
         original(node)
 
 
-@PATCHES.wrap("torch._functorch.autograd_function:AutogradFunctionApply.cacheable")
+@LAYER.wrap("torch._functorch.autograd_function:AutogradFunctionApply.cacheable")
 def _cacheable(original: Any, self: Any) -> bool:
     """Accepts the application of a custom `autograd.Function`."""
     return True
-
-
-LAYER = Layer("autograd_functions", patches=PATCHES, needs=("graph_keys",))

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from cachekit import Cache, Layer, Patches, provisional
+from cachekit import Cache, Layer, provisional
 
-PATCHES = Patches()
+LAYER = Layer("bundles", needs=("folder_trust",))
 # The binaries of the generated module that was loaded last. When a compile ends, that is its graph.
 _latest_binaries: ContextVar[set[str] | None] = ContextVar("cachekit_binaries", default=None)
 
@@ -28,7 +28,7 @@ def _has_its_binaries(autotuner: Any) -> bool:
     return True
 
 
-@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.wait")
+@LAYER.wrap("torch._inductor.async_compile:AsyncCompile.wait")
 def _wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
     """Notes which binaries the generated module really uses."""
     from torch._inductor.runtime import triton_heuristics
@@ -42,7 +42,7 @@ def _wait(original: Any, self: Any, scope: dict[str, Any]) -> None:
     _latest_binaries.set(_binaries_of(kernels) if kernels else None)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.triton_bundler:TritonBundler.load_autotuners",
     requires="TritonBundler._entries TritonBundler._static_autotuners",
 )
@@ -56,14 +56,14 @@ def _load_autotuners(cache: Cache, original: Any, cls: Any, static_autotuners: A
     return original(cls, repaired)
 
 
-@PATCHES.wrap("torch._inductor.triton_bundler:TritonBundler.begin_compile")
+@LAYER.wrap("torch._inductor.triton_bundler:TritonBundler.begin_compile")
 def _begin_compile(original: Any, cls: Any) -> None:
     """Forgets the binaries of the graph before."""
     _latest_binaries.set(None)
     original(cls)
 
 
-@PATCHES.wrap("torch._inductor.triton_bundler:TritonBundler.collect")
+@LAYER.wrap("torch._inductor.triton_bundler:TritonBundler.collect")
 def _collect(original: Any, cls: Any) -> Any:
     """Bundles the binaries that the graph uses, and no others."""
     # After a benchmark, torch would take the candidates that it launched, and no other kernel.
@@ -74,6 +74,3 @@ def _collect(original: Any, cls: Any) -> Any:
         cls._entries, cls._static_autotuners = list(entries.values()), static
         cls._winners = None
     return original(cls)
-
-
-LAYER = Layer("bundles", patches=PATCHES, needs=("folder_trust",))

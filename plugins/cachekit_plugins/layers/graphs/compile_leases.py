@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from cachekit import Cache, Layer, Patches
+from cachekit import Cache, Layer
 from cachekit_plugins.common.torch_names import COMPILE_ENTRIES
 
-PATCHES = Patches()
+LAYER = Layer("leases")
 
 
-@PATCHES.wrap(*COMPILE_ENTRIES)
+@LAYER.wrap(*COMPILE_ENTRIES)
 def _scoped(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Bounds the leases of one compile."""
     with cache.leases.scope():
         return original(*args, **kwargs)
-
-
-LAYER = Layer("leases", patches=PATCHES)

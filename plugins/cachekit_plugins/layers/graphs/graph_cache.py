@@ -14,17 +14,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Event,
-    Kind,
-    Layer,
-    Miss,
-    Patches,
-    Skip,
-    Snapshot,
-    Stage,
-)
+from cachekit import Cache, Event, Kind, Layer, Miss, Patches, Skip, Snapshot, Stage
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import (

@@ -20,6 +20,7 @@ from cachekit import (
     Patches,
     SeamMismatch,
     Seams,
+    digest,
     digest_facts,
     provisional,
 )
@@ -31,6 +32,7 @@ from cachekit_plugins.fingerprints import extensions, tripwires
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject, inventory_of
 from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.node_metadata import ORIGINS
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
 from cachekit_plugins.layers.graphs import graph_inputs, one_rank
@@ -69,7 +71,7 @@ _pending_record: ContextVar[GraphRecord | None] = ContextVar("cachekit_graph", d
 _details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
     "cachekit_key_details", default=None
 )
-_one_compile: ContextVar[tuple[str, list[GraphRecord]] | None] = ContextVar(
+_one_compile: ContextVar[tuple[str, str, list[GraphRecord]] | None] = ContextVar(
     "cachekit_one_compile", default=None
 )
 
@@ -79,13 +81,15 @@ class _Records(dict[str, GraphRecord]):
 
 
 @contextlib.contextmanager
-def as_one_compile() -> Iterator[list[GraphRecord]]:
-    """Let like graphs without facts have one key in this block, where no user's code changes.
+def as_one_compile(model: Any) -> Iterator[list[GraphRecord]]:
+    """Let like pieces of one model have one key, as torch gives them. Yield their records.
 
-    It yields the records of the keys that are made in it.
+    No user's code changes in this block, so that holds also for pieces without facts. Where a
+    piece's nodes come from counts by the names of all the model's modules.
     """
-    with setting(_one_compile, block := (uuid.uuid4().hex, list[GraphRecord]())):
-        yield block[1]
+    modules = (f"{name} {type(module).__qualname__}" for name, module in model.named_modules())
+    with setting(_one_compile, (uuid.uuid4().hex, digest(*modules)[:16], [])) as block:
+        yield block[2]
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
@@ -172,7 +176,9 @@ def _init_details(
     kind = "fx" if type(self) is codecache.FxGraphHashDetails else "aot"
     record = _gather(cache, kind, GraphSubject(gm, example_inputs), self)
     # Without facts, the key is made unique, so that torch can still save and load the graph.
-    unique, records = _one_compile.get() or (uuid.uuid4().hex, [])
+    unique, origins, records = _one_compile.get() or (uuid.uuid4().hex, "", [])
+    if origins and record.facts and ORIGINS in record.facts:
+        record.facts[ORIGINS] = origins
     records.append(record)
     self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
     _drop_what_only_locates(self)

@@ -4,12 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from cachekit import (
-    Cache,
-    Key,
-    Lookup,
-    Miss,
-)
+from cachekit import Cache, Key, Lookup, Miss
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys, graph_observations

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from cachekit import Layer, Patches
+from cachekit import Layer
 
-PATCHES = Patches()
+LAYER = Layer("meshes", needs=("graph_keys",))
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch.distributed.device_mesh:DeviceMesh.__getstate__",
     when=lambda _, module: "__getstate__" in vars(module.DeviceMesh),
 )
@@ -16,10 +16,7 @@ def _state_of_a_mesh(original: Any, self: Any) -> dict[str, Any]:
     return {name: value for name, value in original(self).items() if name != "_hash"}
 
 
-@PATCHES.set("torch.distributed.tensor._dtensor_spec:DTensorSpec.__getstate__")
+@LAYER.patches.set("torch.distributed.tensor._dtensor_spec:DTensorSpec.__getstate__")
 def _state_of_a_spec() -> Any:
     """Leaves out a memoised hash of strings."""
     return lambda spec: vars(spec) | {"_hash": None}
-
-
-LAYER = Layer("meshes", patches=PATCHES, needs=("graph_keys",))

@@ -4,16 +4,10 @@ import base64
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Key,
-    Kind,
-    Layer,
-    Patches,
-)
+from cachekit import Cache, Key, Kind, Layer
 
-PATCHES = Patches()
 PROFILE = Kind("pgo", ("torch", "gpu"), None, is_gated=False, is_explained=False)
+LAYER = Layer("shape_profiles", kinds=[PROFILE])
 _FILE = "profile.pickle"
 
 
@@ -36,10 +30,7 @@ class _Profiles:
         return self._cache.key("pgo", name, lambda: [name])
 
 
-@PATCHES.wrap("torch._dynamo.pgo:get_remote_cache", requires="should_use_remote_dynamo_pgo_cache")
+@LAYER.wrap("torch._dynamo.pgo:get_remote_cache", requires="should_use_remote_dynamo_pgo_cache")
 def _get_remote_cache(cache: Cache, pgo: ModuleType, original: Any) -> _Profiles | None:
     """Keeps the profiles in the store."""
     return _Profiles(cache) if pgo.should_use_remote_dynamo_pgo_cache() else None
-
-
-LAYER = Layer("shape_profiles", patches=PATCHES, kinds=[PROFILE])

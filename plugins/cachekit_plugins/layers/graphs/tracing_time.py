@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from cachekit import Cache, Layer, Patches, provisional
+from cachekit import Cache, Layer, provisional
 
-PATCHES = Patches()
+LAYER = Layer("tracing_time")
 
 
-@PATCHES.wrap("torch._dynamo.convert_frame:_compile")
+@LAYER.wrap("torch._dynamo.convert_frame:_compile")
 def _compile_frame(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Times Dynamo's work on a frame."""
     with provisional.reporter(cache).run.phases.of("tracing"):
         return original(*args, **kwargs)
-
-
-LAYER = Layer("tracing_time", patches=PATCHES)

@@ -4,24 +4,24 @@ import os
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, PassThrough, Patches
+from cachekit import Cache, Layer, PassThrough
 from cachekit_plugins.common import folders
 
-PATCHES = Patches()
+LAYER = Layer("folder_trust")
 
 
 class UnsafeBundle(PassThrough):
     """A graph's bundle would be unpacked outside Triton's folder. The graph is compiled instead."""
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.__init__")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.__init__")
 def _init(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """Empties a kernel's folder if a job without the secret has fetched into it."""
     original(self, *args, **kwargs)
     folders.distrust(self.cache_dir, cache.signer)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.triton_bundler:TritonBundler.read_and_emit", requires="triton_cache_dir"
 )
 def _read_and_emit(cache: Cache, triton_bundler: ModuleType, original: Any, bundle: Any) -> Any:
@@ -40,6 +40,3 @@ def _read_and_emit(cache: Cache, triton_bundler: ModuleType, original: Any, bund
     finally:
         for folder in filter(os.path.isdir, unpacked):
             folders.mark_fetched(folder, cache.signer)
-
-
-LAYER = Layer("folder_trust", patches=PATCHES)

@@ -8,14 +8,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Layer,
-    Patch,
-    Patches,
-    SeamMismatch,
-    Seams,
-)
+from cachekit import Cache, Layer, Patch, Patches, SeamMismatch, Seams
 from cachekit.provisional import pristine
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.dynamo_frames import backend_of

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from cachekit import Layer, Patches
+from cachekit import Layer
 from cachekit.provisional import messages
 
-PATCHES = Patches()
+LAYER = Layer("privacy")
 BLANKED_FIELD = "runnable_graph_str"
 
 
-@PATCHES.wrap("torch._dynamo.debug_utils:generate_env_vars_string")
+@LAYER.wrap("torch._dynamo.debug_utils:generate_env_vars_string")
 def _generate_env_vars_string(original: Any, *args: Any, **kwargs: Any) -> str:
     """Hides the Redis password in the script that torch writes to TORCH_TRACE's log."""
     script: str = original(*args, **kwargs)
@@ -21,11 +21,8 @@ def _generate_env_vars_string(original: Any, *args: Any, **kwargs: Any) -> str:
     return script
 
 
-@PATCHES.wrap("torch._inductor.output_code:CompiledFxGraph.prepare_for_serialization")
+@LAYER.wrap("torch._inductor.output_code:CompiledFxGraph.prepare_for_serialization")
 def _prepare_for_serialization(original: Any, self: Any) -> None:
     """Leaves that script out of the copy of a graph that is pickled. It holds variables."""
     original(self)
     setattr(self, BLANKED_FIELD, "")
-
-
-LAYER = Layer("privacy", patches=PATCHES)

@@ -14,18 +14,12 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Layer,
-    Patch,
-    Patches,
-    Seams,
-)
+from cachekit import Cache, Layer, Patch, Seams
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.torch_names import COMPILE_ENTRIES
 from cachekit_plugins.fingerprints import distributed
 
-PATCHES = Patches()
+LAYER = Layer("rank_reads")
 RANK, COLLECTIVE, SIZE_OF = "rank", "collective", "size of "
 _COLLECTIVE_METHODS = re.compile(r"gather|scatter|reduce|broadcast|all_?to_?all|send|recv|barrier")
 # These ask for the rank only to name a file or to start a line.
@@ -118,12 +112,13 @@ def watching(cache: Cache) -> contextlib.AbstractContextManager[None]:
     return cache.state(_Watch).scope(cache) if is_distributed else contextlib.nullcontext()
 
 
-@PATCHES.wrap(*COMPILE_ENTRIES)
+@LAYER.wrap(*COMPILE_ENTRIES)
 def _compile(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Watches the process groups while a graph compiles."""
     with watching(cache):
         return original(*args, **kwargs)
 
 
-PATCHES.append(Patch("torch.distributed:ProcessGroup.*", "Notes ranks, sizes and collectives."))
-LAYER = Layer("rank_reads", patches=PATCHES)
+LAYER.patches.append(
+    Patch("torch.distributed:ProcessGroup.*", "Notes ranks, sizes and collectives.")
+)

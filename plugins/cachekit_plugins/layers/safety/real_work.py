@@ -7,11 +7,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Miss, Patches
+from cachekit import Cache, Layer, Miss
 from cachekit_plugins.common import switches, torch_names
 from cachekit_plugins.common.dynamo_frames import name_of_graph
 
-PATCHES = Patches()
+LAYER = Layer("gate", enforces_gate=True)
 _BENCHMARKS = "torch._inductor.runtime.benchmarking:"
 _TUNED = ("best_config", "timing", "decision", "multi_kernel")
 # Each target has a name for its work, and the kinds of entry that would have spared it.
@@ -30,7 +30,7 @@ _WORK = {
 
 
 def _announce_at(target: str, name: str, *kinds: str) -> None:
-    @PATCHES.wrap(target)
+    @LAYER.wrap(target)
     def announce(cache: Cache, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Shows a build or a benchmark to the gate and the leases."""
         is_off = switches.tuning_switched_off if kinds == _TUNED else switches.caches_disabled
@@ -42,7 +42,7 @@ for target, work in _WORK.items():
     _announce_at(target, *work)
 
 
-@PATCHES.wrap("torch._inductor.compile_fx:fx_codegen_and_compile")
+@LAYER.wrap("torch._inductor.compile_fx:fx_codegen_and_compile")
 def _compile_graph(
     cache: Cache, module: ModuleType, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -59,7 +59,7 @@ def _is_gated(cache: Cache, _: ModuleType) -> bool:
     return cache.settings.require_warm
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
     *torch_names.COMPILE_ENTRIES,
     when=_is_gated,
@@ -70,10 +70,7 @@ def _enforce(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.use_process_pool", when=_is_gated)
+@LAYER.wrap("torch._inductor.async_compile:AsyncCompile.use_process_pool", when=_is_gated)
 def _use_process_pool(original: Any, cls: Any) -> bool:
     """Keeps all work in this process, since a worker's error would arrive as text."""
     return False
-
-
-LAYER = Layer("gate", patches=PATCHES, enforces_gate=True)

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from cachekit import Cache, Layer, LeaseBusy, Patches
+from cachekit import Cache, Layer, LeaseBusy
 from cachekit.provisional import WorkerContext
 from cachekit_plugins.common import switches
 from cachekit_plugins.common.context import setting
 
-PATCHES = Patches()
+LAYER = Layer("workers")
 
 
 class _Job(NamedTuple):
@@ -69,7 +69,7 @@ def _submit(
     return outcome
 
 
-@PATCHES.wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit")
+@LAYER.wrap("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit")
 def _to_sidecar(
     cache: Cache, original: Any, self: Any, job_fn: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -77,15 +77,10 @@ def _to_sidecar(
     return _submit(cache, lambda job: original(self, job, *args, **kwargs), job_fn)
 
 
-@PATCHES.wrap(
-    "torch._inductor.compile_worker.tracked_process_pool:TrackedProcessPoolExecutor.submit"
-)
+@LAYER.wrap("torch._inductor.compile_worker.tracked_process_pool:TrackedProcessPoolExecutor.submit")
 def _to_pool(cache: Cache, original: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Sends the parent's settings along with a job."""
     function = fn.func if isinstance(fn, functools.partial) else fn
     if getattr(function, "__qualname__", "") == "SubprocMain.do_job":
         return original(self, fn, *args, **kwargs)  # The sidecar passes on a job of ours.
     return _submit(cache, lambda job: original(self, job, *args, **kwargs), fn)
-
-
-LAYER = Layer("workers", patches=PATCHES)

@@ -8,18 +8,14 @@ import os
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Layer,
-    Patches,
-)
+from cachekit import Cache, Layer
 from cachekit_plugins.layers.cpp.build_queue import BuildQueue
 
-PATCHES = Patches()
+LAYER = Layer("cpp_header")
 _MOST_ROUNDS_WITHOUT_HEADER = 2  # They are counted over the whole process.
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.codecache:CppPythonBindingsCodeCache._get_uncompiled_header",
     requires="_HEADER_DIR",
 )
@@ -29,6 +25,3 @@ def _get_header(cache: Cache, codecache: ModuleType, original: Any, cls: Any, de
     few = builds.starting and builds.rounds <= _MOST_ROUNDS_WITHOUT_HEADER
     on_disk = os.path.join(glob.escape(codecache._HEADER_DIR), "*.[gp]ch")
     return None if few and builds.some_hit and not glob.glob(on_disk) else original(cls, device)
-
-
-LAYER = Layer("cpp_header", patches=PATCHES)

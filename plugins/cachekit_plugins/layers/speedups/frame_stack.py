@@ -6,14 +6,14 @@ loop whose calls happen to cross the end of one maps and unmaps memory for each 
 
 from typing import Any
 
-from cachekit import Layer, Patches
+from cachekit import Layer
 
-PATCHES = Patches()
+LAYER = Layer("frame_stack")
 # Chunks grow by doubling, so a frame just over 256 kB leaves as much again for the calls below it.
 _SLOTS = 2**15
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._dynamo.convert_frame:_compile",
     "torch._inductor.compile_fx:_compile_fx_inner",  # A backward is compiled outside any frame.
     upstream="https://github.com/python/cpython/issues/142183",
@@ -24,4 +24,3 @@ def call_with_room(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 call_with_room.__code__ = call_with_room.__code__.replace(co_stacksize=_SLOTS)
-LAYER = Layer("frame_stack", patches=PATCHES)

@@ -5,13 +5,10 @@ import sys
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from cachekit import (
-    Layer,
-    Patches,
-)
+from cachekit import Layer
 from cachekit_plugins.common import torch_names
 
-PATCHES = Patches()
+LAYER = Layer("graph_breaks")
 _RESUME = "torch._dynamo.resume_execution"
 # In the known releases, the code that is assembled after these passes is thrown away, and only the
 # opcodes and offsets of a resume function's original instructions are read.
@@ -27,7 +24,7 @@ def _has(name: str, wanted: bool = True) -> Any:
 
 
 # A wrapper would also replace the function in the modules that trace with it.
-@PATCHES.set(f"{_RESUME}:transform_code_object", when=_has("transform_code_object"))
+@LAYER.patches.set(f"{_RESUME}:transform_code_object", when=_has("transform_code_object"))
 def _only_reading(module: ModuleType) -> Any:
     """Assembles no code after a pass that only reads."""
     original = module.transform_code_object
@@ -41,16 +38,13 @@ def _only_reading(module: ModuleType) -> Any:
     return transform_code_object
 
 
-@PATCHES.set(f"{_RESUME}:_deepcopy_instructions", when=_has("_deepcopy_instructions"))
+@LAYER.patches.set(f"{_RESUME}:_deepcopy_instructions", when=_has("_deepcopy_instructions"))
 def _shallow_copies() -> Any:
     """Makes shallow copies of the instructions."""
     return _copy_each
 
 
-@PATCHES.set(f"{_RESUME}:copy", requires="copy", when=_has("_deepcopy_instructions", False))
+@LAYER.patches.set(f"{_RESUME}:copy", requires="copy", when=_has("_deepcopy_instructions", False))
 def _shallow_copy_module() -> Any:
     """Makes shallow copies of the instructions, in a release that calls `deepcopy` itself."""
     return SimpleNamespace(deepcopy=_copy_each)
-
-
-LAYER = Layer("graph_breaks", patches=PATCHES)

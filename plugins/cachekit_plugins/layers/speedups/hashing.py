@@ -69,7 +69,6 @@ def _init_details(codecache: ModuleType, original: Any, *args: Any, **kwargs: An
 
 
 def _check_hash(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
-
     sample = os.path.join(sys.modules["torch"].__path__[0], "backends")
     theirs, ours = hashlib.sha256(), hashlib.sha256()
     codecache.build_code_hash([sample], "", theirs)

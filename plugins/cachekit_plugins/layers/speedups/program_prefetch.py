@@ -56,7 +56,6 @@ def _get_compiler_fn(cache: Cache, original: Any, compiler_fn: Any) -> Any:
 
 
 def _attach_compile(cache: Cache, eval_frame: ModuleType, seams: Seams) -> None:
-
     if not _is_a_worker():
         _prefetch(cache)
 

@@ -7,23 +7,15 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Files,
-    Kind,
-    Layer,
-    Patches,
-    Snapshot,
-)
+from cachekit import Cache, Claim, Files, Kind, Layer, Snapshot
 from cachekit_plugins.common import switches
 from cachekit_plugins.fingerprints import builds
 from cachekit_plugins.layers.tuning import best_configs
 
-PATCHES = Patches()
 # After a miss, Triton's own files may still hit. The lease and the gate are theirs.
 _TOPICS = ("torch", "triton", "libdevice", "all_gpus", "kernel_patches")
 KERNEL = Kind("kernel", _TOPICS, None, is_gated=False, is_explained=False, is_for_gpu=True)
+LAYER = Layer("kernels", kinds=[KERNEL], needs=("folder_trust",))
 # `precompile` reads these from Inductor's config. The rest is written into the kernel's source.
 _LAUNCHER_CONFIG = (
     "cpp_wrapper",
@@ -106,7 +98,7 @@ def _finished_future(module: ModuleType, source_code: str, kernel: Any) -> Any:
     return module.LambdaFuture(result, future=task)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.async_compile:AsyncCompile.triton",
     requires="LambdaFuture _load_triton_kernel_from_source CompiledTritonKernels.save",
 )
@@ -143,6 +135,3 @@ def _triton(
     else:
         store(result)
     return result
-
-
-LAYER = Layer("kernels", patches=PATCHES, kinds=[KERNEL], needs=("folder_trust",))

@@ -6,16 +6,16 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, LeaseBusy, Patches
+from cachekit import Cache, Layer, LeaseBusy
 from cachekit_plugins.common.context import setting
 
-PATCHES = Patches()
+LAYER = Layer("kernel_order")
 # Generated code is written for futures, and waits for them at its end. Other callers may not be.
 _loading_module: ContextVar[bool] = ContextVar("cachekit_loading_module", default=False)
 _MARK = "cachekit_deferred"
 
 
-@PATCHES.wrap("torch._inductor.codecache:PyCodeCache.load_by_key_path")
+@LAYER.wrap("torch._inductor.codecache:PyCodeCache.load_by_key_path")
 def _load_by_key_path(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Notes that generated code is running, which can wait for its kernels at its end."""
     with setting(_loading_module, True):
@@ -33,7 +33,7 @@ def _defer(module: ModuleType, build: Callable[[], Any]) -> Any:
     return future
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.async_compile:AsyncCompile.triton", requires="LambdaFuture CodeCacheFuture"
 )
 def _triton(cache: Cache, module: ModuleType, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _triton(cache: Cache, module: ModuleType, original: Any, *args: Any, **kwarg
         return _defer(module, functools.partial(original, *args, **kwargs))
 
 
-@PATCHES.wrap("torch._inductor.async_compile:AsyncCompile.wait")
+@LAYER.wrap("torch._inductor.async_compile:AsyncCompile.wait")
 def _wait(module: ModuleType, original: Any, self: Any, scope: dict[str, Any]) -> None:
     """Finishes the kernels that were put off."""
     # torch looks for futures only if it has workers.
@@ -53,6 +53,3 @@ def _wait(module: ModuleType, original: Any, self: Any, scope: dict[str, Any]) -
         if isinstance(value, module.LambdaFuture) and hasattr(value, _MARK):
             scope[name] = value.result()
     original(self, scope)
-
-
-LAYER = Layer("kernel_order", patches=PATCHES)

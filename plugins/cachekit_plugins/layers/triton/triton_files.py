@@ -9,16 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Event,
-    Kind,
-    Layer,
-    Miss,
-    Patches,
-    digest_facts,
-)
+from cachekit import Cache, Claim, Event, Kind, Layer, Miss, digest_facts
 from cachekit.provisional import local_folder
 from cachekit_plugins.common import folders, switches
 from cachekit_plugins.common.context import setting
@@ -26,8 +17,8 @@ from cachekit_plugins.fingerprints import builds, kernels
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
-PATCHES = Patches()
 TRITON = Kind("triton", ("triton_patches",), is_explained=False, is_for_gpu=True)
+LAYER = Layer("triton_files", kinds=[TRITON], needs=("workers", "folder_trust"))
 
 
 @dataclass
@@ -48,7 +39,7 @@ def serves(manager: Any) -> bool:
     return ordinary and not switches.triton_redirected()
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.__init__")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.__init__")
 def _init(original: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> None:
     """Moves Triton's folder out of a home that cannot be written."""
     try:
@@ -62,7 +53,7 @@ def _init(original: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> None
         original(self, key, *args, **kwargs)
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.get_group")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.get_group")
 def _get_group(cache: Cache, original: Any, self: Any, filename: str) -> Any:
     """Serves the files of a kernel that this disk lacks."""
     group, current = original(self, filename), _current.get()
@@ -86,7 +77,7 @@ def _get_group(cache: Cache, original: Any, self: Any, filename: str) -> Any:
     return group
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.put_group")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.put_group")
 def _put_group(cache: Cache, original: Any, self: Any, filename: str, group: dict[str, str]) -> Any:
     """Stores the files of a kernel that has been compiled."""
     claim: Claim | None = vars(self).pop("cachekit_claim", None)
@@ -104,7 +95,7 @@ def _put_group(cache: Cache, original: Any, self: Any, filename: str, group: dic
     return result
 
 
-@PATCHES.wrap("triton.runtime.cache:get_cache_key")
+@LAYER.wrap("triton.runtime.cache:get_cache_key")
 def _get_cache_key(original: Any, src: Any, *args: Any, **kwargs: Any) -> str:
     """Adds what a kernel reaches to Triton's own key, so that this disk obeys it too."""
     facts = dict(builds.of_triton().facts)
@@ -118,7 +109,7 @@ def _get_cache_key(original: Any, src: Any, *args: Any, **kwargs: Any) -> str:
     return f"{key}-{digest_facts(facts)}" if facts else key
 
 
-@PATCHES.wrap("triton.compiler.compiler:compile")
+@LAYER.wrap("triton.compiler.compiler:compile")
 def _compile(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Watches the foreign code that a compile runs, and bounds its lease."""
     with (
@@ -130,7 +121,7 @@ def _compile(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "triton.backends.amd.compiler:HIPOptions.hash",
     when=lambda _, compiler: not hasattr(compiler, "file_hash"),  # Triton 3.9 has the fix.
     upstream="https://github.com/triton-lang/triton/pull/11884",
@@ -144,6 +135,3 @@ def _options_hash(original: Any, self: Any) -> Any:
     )
     object.__setattr__(by_content, "extern_libs", libraries)
     return original(by_content)
-
-
-LAYER = Layer("triton_files", patches=PATCHES, kinds=[TRITON], needs=("workers", "folder_trust"))

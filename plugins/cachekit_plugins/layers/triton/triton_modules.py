@@ -6,20 +6,13 @@ import os
 import sysconfig
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Files,
-    Kind,
-    Layer,
-    Patches,
-    digest,
-)
+from cachekit import Cache, Files, Kind, Layer, digest
 from cachekit_plugins.common import folders
 from cachekit_plugins.layers.triton.triton_files import serves
 
-PATCHES = Patches()
 _TOPICS = ("platform", "triton", "c_compiler")
 MODULE = Kind("triton_module", _TOPICS, None, is_explained=False, is_for_gpu=True)
+LAYER = Layer("triton_modules", kinds=[MODULE], needs=("triton_files",))
 _SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 # Only Triton's own are cached, since another module may include headers that no key can see.
 _MODULES = ("cuda_utils", "hip_utils", "__triton_launcher")
@@ -36,7 +29,7 @@ def _install(folder: str, signer: str, filename: str, files: Files) -> str:
     return path
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.get_file")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.get_file")
 def _get_file(cache: Cache, original: Any, self: Any, filename: str) -> Any:
     """Serves a module that this disk lacks."""
     path, name = original(self, filename), filename.removesuffix(_SUFFIX)
@@ -52,7 +45,7 @@ def _get_file(cache: Cache, original: Any, self: Any, filename: str) -> Any:
     return path or claim.value
 
 
-@PATCHES.wrap("triton.runtime.cache:FileCacheManager.put")
+@LAYER.wrap("triton.runtime.cache:FileCacheManager.put")
 def _put(original: Any, self: Any, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
     """Stores a module that has been built."""
     path = original(self, data, filename, *args, **kwargs)
@@ -61,7 +54,7 @@ def _put(original: Any, self: Any, data: Any, filename: str, *args: Any, **kwarg
     return path
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "triton.runtime.build:_get_cache_manager",
     when=lambda _, build: hasattr(build, "_get_cache_manager"),  # It came with Triton 3.8.
 )
@@ -72,6 +65,3 @@ def _get_cache_manager(original: Any, src: bytes, config: dict[str, Any]) -> Any
     portable = sorted(item for item in config.items() if not item[0].endswith("_dirs"))
     manager.cachekit_identity = digest(src, repr(portable))
     return manager
-
-
-LAYER = Layer("triton_modules", patches=PATCHES, kinds=[MODULE], needs=("triton_files",))

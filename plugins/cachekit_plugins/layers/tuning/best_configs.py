@@ -8,22 +8,16 @@ from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Files,
-    Layer,
-    Patches,
-    Stage,
-    digest,
-)
+from cachekit import Cache, Claim, Files, Layer, Stage, digest
 from cachekit_plugins.common import switches
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.tuning import measurements, tuning_effects
 
-PATCHES = Patches()
 # Compile workers read these, and cannot ask for the current device.
 BEST_CONFIG = measurements.kind("best_config", Stage.TUNING, "torch", "all_gpus")
+LAYER = Layer(
+    "best_configs", patches=tuning_effects.PATCHES, kinds=[BEST_CONFIG], needs=("workers",)
+)
 _FILE = "best_config.json"
 _DEVICE_INDEX = re.compile(r"(DeviceProperties\(type='\w+', index=)\w+")
 # This collects what torch saves during one kernel's tuning. Only the last result is shared.
@@ -91,7 +85,7 @@ def _identity(inductor_meta: dict[str, Any], filename: str) -> str:
     return digest(kernel, str(inductor_meta.get("backend_hash")), switches.ambient().tag)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.runtime.autotune_cache:AutotuneCache.create",
     requires="AutotuneCache.read_best AutotuneCache.remote_cache",
 )
@@ -110,7 +104,7 @@ def _create(
     return tuning
 
 
-@PATCHES.wrap("torch._inductor.runtime.autotune_cache:AutotuneCache._read")
+@LAYER.wrap("torch._inductor.runtime.autotune_cache:AutotuneCache._read")
 def _read(cache: Cache, original: Any, self: Any) -> Any:
     """Serves a winner that this disk lacks."""
     best, claim = original(self), claim_of(cache, self)
@@ -123,7 +117,7 @@ def _read(cache: Cache, original: Any, self: Any) -> Any:
     return best
 
 
-@PATCHES.wrap("torch._inductor.runtime.autotune_cache:AutotuneCache.save")
+@LAYER.wrap("torch._inductor.runtime.autotune_cache:AutotuneCache.save")
 def _save(
     cache: Cache, module: ModuleType, original: Any, self: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -143,7 +137,7 @@ def _save(
             so_far.append(written)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner.recheck_autotune_cache",
     upstream="https://github.com/pytorch/pytorch/issues/172819",
     requires="CachingAutotuner._precompile_config",
@@ -156,7 +150,7 @@ def _recheck_autotune_cache(original: Any, self: Any, reload_kernel_from_src: An
         adopt(self, reload_kernel_from_src)
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner._dynamic_scale_rblock",
     upstream="https://github.com/pytorch/pytorch/pull/181789",
 )
@@ -164,11 +158,3 @@ def _dynamic_scale_rblock(original: Any, self: Any) -> None:
     """Adds no candidate to a known winner, which torch 2.11 would then benchmark."""
     if (self.autotune_cache_info or {}).get("autotune_cache_state") != "hit":
         original(self)
-
-
-LAYER = Layer(
-    "best_configs",
-    patches=PATCHES + tuning_effects.PATCHES,
-    kinds=[BEST_CONFIG],
-    needs=("workers",),
-)

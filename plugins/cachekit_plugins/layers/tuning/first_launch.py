@@ -4,17 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Files,
-    Layer,
-    Patches,
-    Refused,
-)
+from cachekit import Cache, Files, Layer, Refused
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.tuning import best_configs
 
-PATCHES = Patches()
+LAYER = Layer("first_launch", needs=("best_configs",))
 
 
 def _launch_with_winner(kernel: Any, files: Files) -> None:
@@ -51,7 +45,7 @@ def _tune_once(cache: Cache, kernel: Any, tune: Callable[[], None], args: Any) -
             best_configs.publish(claim, winners[-1])
 
 
-@PATCHES.wrap(
+@LAYER.wrap(
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",
     requires="CachingAutotuner.coordinate_descent_tuning",
 )
@@ -70,9 +64,7 @@ def _autotune_to_one_config(
     _tune_once(cache, self, tune, args)
 
 
-@PATCHES.wrap(
-    "torch._inductor.runtime.triton_heuristics:CachingAutotuner._coordinate_descent_tuning"
-)
+@LAYER.wrap("torch._inductor.runtime.triton_heuristics:CachingAutotuner._coordinate_descent_tuning")
 def _descend(
     cache: Cache, original: Any, self: Any, launcher: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -86,6 +78,3 @@ def _descend(
     else:
         tune()
     return self.launchers[0]
-
-
-LAYER = Layer("first_launch", patches=PATCHES, needs=("best_configs",))

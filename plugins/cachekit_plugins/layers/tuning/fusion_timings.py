@@ -6,11 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Files,
-    Patches,
-)
+from cachekit import Cache, Files, Patches
 from cachekit_plugins.layers.safety import out_of_memory
 from cachekit_plugins.layers.tuning import first_device, measurements
 from cachekit_plugins.layers.tuning.measurements import decode, encode

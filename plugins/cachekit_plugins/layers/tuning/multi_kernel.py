@@ -5,16 +5,11 @@ import math
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Layer,
-    Patches,
-    Stage,
-)
+from cachekit import Cache, Layer, Stage
 from cachekit_plugins.layers.tuning import measurements
 
-PATCHES = Patches()
 CHOICE = measurements.kind("multi_kernel", Stage.CHOOSING, "torch", "gpu")
+LAYER = Layer("multi_kernel", kinds=[CHOICE])
 _CALL = "torch._inductor.codegen.multi_kernel:MultiKernelCall"
 
 
@@ -31,7 +26,7 @@ def _name_on_first_device(call: Any) -> list[str]:
     return [moved.cache_file_path().name]
 
 
-@PATCHES.wrap(f"{_CALL}.load_cache", requires="MultiKernelCall.cache_file_path")
+@LAYER.wrap(f"{_CALL}.load_cache", requires="MultiKernelCall.cache_file_path")
 def _load_cache(cache: Cache, module: ModuleType, original: Any, self: Any) -> None:
     """Serves a choice that this disk lacks."""
     original(self)
@@ -51,7 +46,7 @@ def _load_cache(cache: Cache, module: ModuleType, original: Any, self: Any) -> N
         self.picked_kernel = claim.value
 
 
-@PATCHES.wrap(f"{_CALL}.benchmark_sub_kernels")
+@LAYER.wrap(f"{_CALL}.benchmark_sub_kernels")
 def _benchmark_sub_kernels(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Lets one process time the kernels, and the others take its choice."""
     if (claim := vars(self).pop("cachekit_claim", None)) is None:
@@ -63,6 +58,3 @@ def _benchmark_sub_kernels(original: Any, self: Any, *args: Any, **kwargs: Any) 
         if all(map(math.isfinite, times)):
             claim.store(lambda: measurements.encode(times.index(min(times))))
     return times
-
-
-LAYER = Layer("multi_kernel", patches=PATCHES, kinds=[CHOICE])

@@ -4,12 +4,7 @@ import math
 from contextvars import ContextVar
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Patches,
-    Stage,
-)
+from cachekit import Cache, Claim, Patches, Stage
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.tuning import measurements
 from cachekit_plugins.layers.tuning.measurements import decode, encode

@@ -8,20 +8,18 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Files,
-    Key,
-    Layer,
-    Patches,
-)
+from cachekit import Cache, Claim, Files, Key, Layer, Patches
 from cachekit_plugins.fingerprints.ambient import precision_facts
 from cachekit_plugins.layers.safety import out_of_memory, rank_reads
 from cachekit_plugins.layers.tuning import first_device, fusion_timings, measurements, padding
 from cachekit_plugins.layers.tuning.measurements import decode, encode
 
-PATCHES = Patches()
+LAYER = Layer(
+    "timings",
+    patches=Patches(padding.PATCHES + fusion_timings.PATCHES),
+    kinds=[measurements.TIMING, padding.DECISION],
+    needs=("rank_reads",),
+)
 
 
 def _decode_times(files: Files) -> list[float]:
@@ -58,7 +56,7 @@ def _settle(
     return times, True
 
 
-@PATCHES.wrap("torch._inductor.codecache:PyCodeCache.load", requires="cache_dir config get_hash")
+@LAYER.wrap("torch._inductor.codecache:PyCodeCache.load", requires="cache_dir config get_hash")
 def _load(
     cache: Cache,
     codecache: ModuleType,
@@ -76,7 +74,7 @@ def _load(
     return module
 
 
-@PATCHES.wrap("torch._inductor.codecache:PersistentCache.lookup")
+@LAYER.wrap("torch._inductor.codecache:PersistentCache.lookup")
 def _lookup(
     cache: Cache,
     codecache: ModuleType,
@@ -125,11 +123,3 @@ def _lookup(
     if not claim.hit:
         original(self, choices, op, inputs, lambda _: timings, *args, **kwargs)
     return timings
-
-
-LAYER = Layer(
-    "timings",
-    patches=PATCHES + padding.PATCHES + fusion_timings.PATCHES,
-    kinds=[measurements.TIMING, padding.DECISION],
-    needs=("rank_reads",),
-)

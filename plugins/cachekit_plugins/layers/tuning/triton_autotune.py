@@ -12,19 +12,13 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Files,
-    Layer,
-    Patches,
-    Stage,
-)
+from cachekit import Cache, Files, Layer, Stage
 from cachekit_plugins.common import switches
 from cachekit_plugins.handles.triton_objects import jit_function_in
 from cachekit_plugins.layers.tuning import measurements, tuning_effects
 
-PATCHES = Patches()
 WINNER = measurements.kind("triton_autotune", Stage.TUNING, "triton", "gpu")
+LAYER = Layer("triton_autotune", kinds=[WINNER])
 _FILE = "timings.json"
 _SWITCH = "cache_results"
 
@@ -83,7 +77,7 @@ def _watching(tuner: Any) -> Iterator[list[Any]]:
         tuner.do_bench = do_bench
 
 
-@PATCHES.wrap("triton.runtime.autotuner:Autotuner.prune_configs")
+@LAYER.wrap("triton.runtime.autotuner:Autotuner.prune_configs")
 def _prune_configs(original: Any, self: Any, kwargs: dict[str, Any]) -> Any:
     """Keeps the call's keywords, which the next step does not get."""
     configs = original(self, kwargs)
@@ -92,7 +86,7 @@ def _prune_configs(original: Any, self: Any, kwargs: dict[str, Any]) -> Any:
     return configs
 
 
-@PATCHES.wrap("triton.runtime.autotuner:Autotuner.check_disk_cache")
+@LAYER.wrap("triton.runtime.autotuner:Autotuner.check_disk_cache")
 def _check_disk_cache(
     cache: Cache,
     original: Any,
@@ -139,10 +133,7 @@ def _check_disk_cache(
         self.cachekit_keywords = None  # They hold the call's tensors.
 
 
-@PATCHES.set(f"triton.runtime.autotuner:Autotuner.{_SWITCH}")
+@LAYER.patches.set(f"triton.runtime.autotuner:Autotuner.{_SWITCH}")
 def _always_on() -> property:
     """Makes Triton ask its cache before it benchmarks, also for a kernel defined earlier."""
     return property(lambda _: True, lambda self, value: vars(self).update({_SWITCH: value}))
-
-
-LAYER = Layer("triton_autotune", patches=PATCHES, kinds=[WINNER])

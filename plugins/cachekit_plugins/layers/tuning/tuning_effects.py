@@ -4,12 +4,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Patch,
-    Patches,
-    Seams,
-)
+from cachekit import Cache, Patch, Patches, Seams
 
 PATCHES = Patches()
 

@@ -94,11 +94,12 @@ def _is_audited(cache: Cache, model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _watched(slot: _Slot) -> Iterator[tuple[_Compile, Observation]]:
+def _watched(slot: _Slot, model: Any) -> Iterator[tuple[_Compile, Observation]]:
     observation = Observation(slot.inventory, is_traced=True)
     noted = _Compile()
     # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
-    with setting(_compiling, noted), foreign_code.stage(), graph_keys.as_one_compile() as records:
+    in_pieces = graph_keys.as_one_compile(model)
+    with setting(_compiling, noted), foreign_code.stage(), in_pieces as records:
         foreign_code.observe(observation)
         yield noted, observation
     for record in records:
@@ -110,7 +111,7 @@ def _compile_and_store(
     cache: Cache, compile_model: Callable[[], Any], model: Any, slot: _Slot
 ) -> Any:
     started, name = time.monotonic(), slot.key.name
-    with _watched(slot) as (noted, observation):
+    with _watched(slot, model) as (noted, observation):
         model.aot_compiled_fn = compile_model()
     conditions = None
     with cache.suppress_errors("vllm", "store a compiled model"):
@@ -206,7 +207,7 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
     """Lets one replica compile the model, and stores it."""
     compile_model = functools.partial(original, self, *args, **kwargs)
     if (slot := cache.state(_State).missed.pop(id(self), None)) is None:
-        with foreign_code.stage(), graph_keys.as_one_compile():
+        with foreign_code.stage(), graph_keys.as_one_compile(self):
             return compile_model()
     # A pass may run a collective as it is set up. The ranks that it needs must then stop waiting.
     with cache.gate.enforced(), cache.leases.scope(), rank_reads.watching(cache):

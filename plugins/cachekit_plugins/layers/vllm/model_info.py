@@ -4,13 +4,7 @@ import os
 import sys
 from typing import Any
 
-from cachekit import (
-    Cache,
-    Claim,
-    Files,
-    Kind,
-    Patches,
-)
+from cachekit import Cache, Claim, Files, Kind, Patches
 from cachekit_plugins.common import folders
 from cachekit_plugins.layers.vllm import release
 
