@@ -29,7 +29,7 @@ class FleetClaim:
         self._session, self._kind, self._bypass, self._restore = session, kind, bypass, restore
         self.key, self.hit = key, False
         self.value: Any = None
-        self._started = 0.0
+        self._started, self._has_tried = 0.0, False
 
     def __enter__(self) -> "FleetClaim":
         with contextlib.ExitStack() as stack:
@@ -70,7 +70,9 @@ class FleetClaim:
             self._session().saver.touch(self.key)
 
     def _search(self, lookup: Lookup, key: Key) -> bool:
-        if entry := lookup.find(key):
+        # A copy that would not restore may have been replaced in the store since.
+        if entry := lookup.find(key, mutable=self._has_tried):
+            self._has_tried = True
             try:
                 self.value, self.hit = self._restore(entry.files), True
             except Refused as refusal:

@@ -10,11 +10,15 @@ from types import ModuleType
 from typing import Any
 
 from cachekit.patching.import_watch import when_imported
+from cachekit.patching.origins import is_library
 from cachekit.patching.seams import SeamMismatch, Seams
 
 # "namespace/name.overload/dispatch key", as in `torch.library._impls` -> the kernel.
 _kernels: dict[str, Callable[[], object]] = {}
+_by_the_program: set[str] = set()
 _changes = [0]
+# These only pass on a registration that their caller has asked for.
+_MESSENGERS = ("cachekit.", "torch.library", "torch._library.", "torch._ops")
 PY_IMPL = "py_impl "  # This starts the dispatch key of a rule that only Python's dispatcher runs.
 
 
@@ -33,13 +37,21 @@ def kernels() -> dict[str, object]:
     }
 
 
+def is_by_the_program(registration: str) -> bool:
+    """Such a kernel may well be one of torch's own functions, or hide its code."""
+    return registration in _by_the_program
+
+
 def version() -> tuple[int, int]:
     """It changes whenever a kernel is added, replaced or removed."""
     return _changes[0], len(sys.modules["torch.library"]._impls)
 
 
 def _record(registration: str, fn: object) -> None:
-    _kernels[registration] = _reference(fn)
+    _kernels[registration], frame = _reference(fn), sys._getframe()
+    while (module := str(frame.f_globals.get("__name__"))).startswith(_MESSENGERS) and frame.f_back:
+        frame = frame.f_back
+    (_by_the_program.discard if is_library(module) else _by_the_program.add)(registration)
     _changes[0] += 1
 
 

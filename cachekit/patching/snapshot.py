@@ -230,6 +230,9 @@ class Snapshot:
             read: Callable[[Any], Any] = operator.attrgetter(part)
             owners += (having := list(filter(read, functions)))
             values += map(read, having)
+            for it in having if part == "__kwdefaults__" else ():  # It can be edited in place.
+                name = f"{it.__globals__.get('__name__')}.{it.__qualname__}"
+                self.add(Container(it.__kwdefaults__, (name,)))
 
     def refresh(self, *, by_the_program: bool) -> None:
         """Look again. Unless it is `by_the_program`, what is new counts only if it is foreign."""

@@ -99,6 +99,14 @@ def test_the_gate_fails_before_a_benchmark_or_a_build(gpu_machine, tmp_path, kin
     assert run.returncode and f"({kind}) missed" in run.stderr and builds(run) == []
 
 
+def test_the_gate_passes_a_users_kernel_that_is_only_analysed_again(gpu_machine, tmp_path):
+    gpu_machine().play("on_gpu", "user kernel")
+    for path in tmp_path.glob("store/*/cachekit+1+default+aot+*"):
+        path.unlink()
+    run = gpu_machine(CACHEKIT_REQUIRE_WARM=1).play("on_gpu", "user kernel")
+    assert (run.count("aot", "misses"), run.count("fx", "hits"), builds(run)) == (1, 1, [])
+
+
 def test_a_reader_needs_no_home(gpu_machine, tmp_path):
     cases = ["triton.autotune", "reduction"]
     writer = gpu_machine().play("on_gpu", *cases)

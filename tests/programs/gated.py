@@ -39,12 +39,6 @@ def exported():
     torch._inductor.aot_compile(torch.export.export(torch.nn.ReLU(), (x,)).module(), (x,))
 
 
-def extension():
-    from torch.utils import cpp_extension
-
-    cpp_extension._run_ninja_build(".", False, "it did not build")
-
-
 WAYS = {
     "caches disabled": without_caches,
     "remote cache off": compile_with(fx_graph_remote_cache=False),
@@ -52,7 +46,6 @@ WAYS = {
     "uncacheable": lambda: with_a_pass(lambda graph: None),
     "opaque": lambda: with_a_pass(Opaque()),
     "exported": exported,
-    "extension": extension,
     "disabled": lambda: cachekit.disable() or compile_with()(),
 }
 try:

@@ -395,6 +395,9 @@ def _class_parts(cls: type) -> Iterator[Any]:
         yield from _library_parts(name)
     else:
         yield from (cls.__qualname__, type(cls), cls.__bases__, members_of(cls))
+        if "_abc_impl" in vars(cls):  # `register` makes subclasses that no class lists as such.
+            registered = sys.modules["_abc"]._get_dump(cls)[0]
+            yield from sorted(getattr(it(), "__qualname__", "") for it in registered)
 
 
 def members_of(cls: type) -> Fields:

@@ -99,9 +99,12 @@ def _is_torchs(registration: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def overrides(version: tuple[int, int]) -> list[str]:
-    """The registrations by which foreign code has become a kernel of one of torch's operators."""
-    kernels = op_registrations.kernels().items()
-    return [name for name, kernel in kernels if _is_torchs(name) and has_user_code(kernel)]
+    """The registrations by which the program has given a kernel to one of torch's operators."""
+    return [
+        name
+        for name, kernel in op_registrations.kernels().items()
+        if _is_torchs(name) and (op_registrations.is_by_the_program(name) or has_user_code(kernel))
+    ]
 
 
 def require_overrides_were_seen() -> None:

@@ -18,7 +18,7 @@ _GETTER = re.compile(
 _SELF_CONTAINED = re.compile(
     r"""
     builtins\.(?!(open|input|eval|exec|compile|__import__|globals|breakpoint|id|hash)$).*
-    | _?(abc|bisect|cmath|collections|contextlib|contextvars|copy|dataclasses|decimal|enum)\..*
+    | _?(abc|bisect|cmath|collections|contextlib|contextvars|copy|dataclasses|enum)\..*
     | _?(fractions|functools|heapq|itertools|json|math|numbers|operator|re|reprlib|string)\..*
     | _?(struct|textwrap|types|typing|typing_extensions|warnings|sympy)\..*
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
@@ -37,7 +37,8 @@ _SELF_CONTAINED = re.compile(
     | torch\.(amp|autograd|cuda\.amp|cpu\.amp|fft|functional|fx|library|linalg|nn|overrides)\..*
     | torch\.(return_types|special|_decomp|_functorch|_higher_order_ops|_inductor|_jit_internal)\..*
     | torch\.(_library|_meta_registrations|_ops|_prims|_prims_common|_refs|_subclasses|_tensor)\..*
-    | torch\.utils\.(_contextlib|_mode_utils|_ordered_set|_python_dispatch|_pytree|checkpoint)\..*
+    | torch\.utils\.(_contextlib|_mode_utils|_ordered_set|_python_dispatch|_pytree)\..*
+    | torch\.utils\.checkpoint\.(?!DefaultDeviceType).*
     | torch\.(_compile|_dynamo\.(eval_frame|external_utils)|utils\._sympy)\..*
     | torch\.(compiler|jit\._trace)\.is_\w+ | torch\.cuda\.device | torch\.torch_version\..*
     """,

@@ -22,6 +22,7 @@ _RECORDS = re.compile(
     | torch\.fx\.(traceback|graph_module|_lazy_graph_module|_compatibility|_symbolic_trace)\b
     | torch\.(_higher_order_ops\.\w+\.\w*side_table|_functorch\._aot_autograd\.logging_utils)\b
     | torch\.(_custom_class_base|_decomp\.decompositions_for_rng|_functorch\.predispatch|nested)\b
+    | torch\._tensor_str\.PRINT_OPTS
     | torch\.fx\.experimental\.proxy_tensor\._FAKE_TENSOR_ID | [\w.]*(?i:_cache|_counter|_shown)\b
     | torch\._inductor\.(
         async_compile | autotune_process | compile_worker | cudagraph_\w+ | debug | metrics
@@ -159,7 +160,8 @@ def _counts(name: str, change: pristine.Change) -> bool:
         return True
     if _is_dynamos_wrapper(value, was) or (was is pristine.ABSENT and _FILLED_LAZILY.match(name)):
         return False
-    is_rebound = len(change.path) == 2 and (callable(was) or type(was) in _METHODS)
+    holds_code = len(change.path) == 2 or change.path[1] == "py_kernels"
+    is_rebound = holds_code and (callable(was) or type(was) in _METHODS)
     return is_rebound or not _RECORDS.match(name)
 
 

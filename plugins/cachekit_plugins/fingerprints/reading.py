@@ -8,6 +8,7 @@ nothing.
 
 import collections
 import functools
+import itertools
 import os
 import re
 import sys
@@ -48,15 +49,15 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 # Code that names one of these may depend on a function without calling it.
 _LOOKS_INTO_FUNCTIONS = frozenset(("__code__", "__defaults__", "__kwdefaults__", "__closure__"))
 # A graph leads by these to the program's paths, variables and real tensors, which are in no key.
-_BEHIND_THE_GRAPH = frozenset(
-    ("stack_trace", "from_node", "_dynamo_source", "grapharg", "real_inputs", "params_flat")
-)
+_BEHIND_THE_GRAPH = {"stack_trace", "from_node", "_dynamo_source", "grapharg"}
+_BEHIND_THE_GRAPH |= {"real_inputs", "params_flat", "tensor_dict"}
 # A rule mostly draws on fake tensors, and the draw becomes a node. A pass draws real numbers.
 _DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|(normal|bernoulli)_?|uniform_|multinomial")
 _HAS_REAL_TENSORS = frozenset(
     ("item", "tolist", "numpy", "unset_fake_temporarily", "_disable_current_modes", "get_attr")
 )
 _PATH = re.compile(r"""(^|["'\s])/[^/\s]+/""")
+_MOST_ITEMS = 256
 _METHODS = (staticmethod, classmethod)
 _BY_NAME = (type, types.FunctionType, *NATIVE_CALLABLES)
 
@@ -107,10 +108,13 @@ def _is_a_note(name: str, value: Any) -> bool:
     return is_a_stack or name.endswith(("start_time", "end_time"))
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: Any, depth: int = 3) -> Any:
     if type(value) in ATOMS:
         return repr(value)
-    return len(value) if isinstance(value, list | dict | set) else type(value).__name__
+    if not (depth and isinstance(value, list | dict | set | tuple)):
+        return type(value).__name__
+    items = dict.values(value) if isinstance(value, dict) else value
+    return len(value), [_summary(it, depth - 1) for it in itertools.islice(items, _MOST_ITEMS)]
 
 
 class Reading(Walker):

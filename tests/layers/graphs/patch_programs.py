@@ -151,7 +151,13 @@ f = lambda x: x.sin()
 )
 _IMPORTING = _WITH_CODE + "def f(x):\n    import patching\n    return x.sin()\n"
 # The edit changes the result, in a way that may cost the hit.
+_KERNEL = "library = torch.library.Library('aten', 'IMPL')\n{}\nf = lambda x: F.silu(x) + 1"
 ELUSIVE = {
+    "torch's function as a kernel": _KERNEL.format("<<library.impl('silu', F.hardswish, 'AutogradCPU')|>>"),
+    "scripted kernel": _KERNEL.format("kernel = torch.jit.trace(lambda x: x * <<2|5>>, X)\nlibrary.impl('silu', kernel, 'AutogradCPU')"),
+    "autocast rule": "<<torch.library.register_autocast('aten::sin', 'cpu', torch.bfloat16)|>>\nf = lambda x: x.sin()\ndef run(f):\n    with torch.autocast('cpu'): return f(X)",
+    "default edited in place": "<<torch.meshgrid.__kwdefaults__['indexing'] = 'xy'|>>\nf = lambda x: torch.meshgrid(x[0], x[1])[0] + 1",
+    "virtual subclass": "import abc\nclass Scaled(abc.ABC): pass\nclass Kind: pass\n<<Scaled.register(Kind)|>>" + _SCALED.format("(5 if isinstance(Kind(), Scaled) else 2)"),
     "writer's rule imports a patch": _LAZY_FAKE + "expected = torch.<<cos|sin>>" + _PATCHING.format(_COSINE, ""),
     "reader's rule imports a patch": _LAZY_FAKE + "expected = torch.<<sin|cos>>" + _PATCHING.format("", _COSINE),
     "writer's model imports a patch": _IMPORTING + "expected = torch.<<cos|sin>>" + _PATCHING.format(_COSINE, ""),
@@ -201,6 +207,26 @@ def f(x):
     torch._dynamo.graph_break()
     return (y + 1).sin()
 expected = lambda x: (x.<<cos|tanh>>() + 1).sin()""",
+    "pass with its memory in a dict": _with_pass("first()") + """
+STATE = {'first': True}
+def first():
+    to, STATE['first'] = 'cos' if STATE['first'] else 'sin', False
+    return to
+def f(x):
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return (y + <<1|2>>).sin()
+expected = lambda x: (x.cos() + <<1|2>>).sin()""",
+    "pass that reads a tensor's attribute": _with_pass("'sin'") + """
+class Early(Pass):
+    def __call__(self, graph):
+        for node in graph.find_nodes(op='call_function', target=torch.sin):
+            node.target = torch.cos if node.args[0].meta['tensor_dict']['tag'] == 'cos' else torch.tanh
+torch._inductor.config.pre_grad_custom_pass = Early()
+f = lambda x: torch.sin(x)
+def run(f):
+    (x := X.clone()).tag = '<<cos|tanh>>'
+    return f(x)""",
     "pass that defines its op": _with_pass("define(graph)") + """
 def define(graph):
     op = torch.library.custom_op('cases::late', lambda x: x.<<cos|tanh>>(), mutates_args=(), schema='(Tensor x) -> Tensor')

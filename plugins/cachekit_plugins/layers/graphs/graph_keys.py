@@ -88,8 +88,9 @@ def as_one_compile(model: Any) -> Iterator[list[GraphRecord]]:
     piece's nodes come from counts by the names of all the model's modules.
     """
     modules = (f"{name} {type(module).__qualname__}" for name, module in model.named_modules())
-    with setting(_one_compile, (uuid.uuid4().hex, digest(*modules)[:16], [])) as block:
-        yield block[2]
+    records: list[GraphRecord] = []
+    with setting(_one_compile, (uuid.uuid4().hex, digest(*modules)[:16], records)):
+        yield records
 
 
 def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:

@@ -4,6 +4,7 @@ That is progress for the leases. With `CACHEKIT_REQUIRE_WARM` set, it fails the 
 """
 
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +18,11 @@ _TUNED = ("best_config", "timing", "decision", "multi_kernel")
 # Each target has a name for its work, and the kinds of entry that would have spared it.
 _WORK = {
     "torch._inductor.cpp_builder:run_compile_cmd": ("a C++ build", "cpp", "aoti", "isa_probe"),
-    "torch.utils.cpp_extension:_run_ninja_build": ("an extension's build", "extension"),
-    "triton.compiler.compiler:ASTSource.make_ir": ("a Triton kernel", "triton"),
-    "triton.compiler.compiler:IRSource.make_ir": ("a Triton kernel", "triton"),
-    "triton.experimental.gluon._runtime:GluonASTSource.make_ir": ("a Gluon kernel", "triton"),
+    "torch._inductor.codecache:_worker_task_halide": ("a Halide build", "halide"),
     "triton.runtime.build:_build": ("a C build of Triton's", "triton_module"),
     "triton.runtime.autotuner:Autotuner._bench": ("a kernel's tuning", "triton_autotune"),
+    "triton.backends.nvidia.compiler:CUDABackend.add_stages": ("a Triton kernel", "triton"),
+    "triton.backends.amd.compiler:HIPBackend.add_stages": ("a Triton kernel", "triton"),
     f"{_BENCHMARKS}Benchmarker.benchmark_cpu": ("a benchmark", *_TUNED),
     f"{_BENCHMARKS}TritonBenchmarker.benchmark_gpu": ("a benchmark", *_TUNED),
     f"{_BENCHMARKS}InductorBenchmarker.benchmark_gpu": ("a benchmark", *_TUNED),
@@ -40,6 +40,20 @@ def _announce_at(target: str, name: str, *kinds: str) -> None:
 
 for target, work in _WORK.items():
     _announce_at(target, *work)
+
+
+@LAYER.wrap("torch.utils.cpp_extension:_run_ninja_build")
+def _run_ninja(
+    cache: Cache, original: Any, build_directory: str, *args: Any, **kwargs: Any
+) -> None:
+    """Shows the build of an extension to the gate. ninja also runs where it has nothing to do."""
+    log = Path(build_directory, ".ninja_log")
+    if before := log.exists() and log.read_bytes():
+        original(build_directory, *args, **kwargs)
+    if not before or log.read_bytes() != before:
+        cache.gate.begin_work(log.parent.name, "extension")
+    if not before:
+        original(build_directory, *args, **kwargs)
 
 
 @LAYER.wrap("torch._inductor.compile_fx:fx_codegen_and_compile")
