@@ -9,13 +9,16 @@ shares nothing that depends on the object.
 
 import builtins
 import collections
+import collections.abc
 import hashlib
 import importlib.util
 import logging
+import numbers
 import os
 import re
 import sys
 import types
+from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +65,9 @@ _ABOUT_THE_GROUPS = tuple(
 _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
 _OPEN_A_DEVICE = re.compile(r"torch\.cuda\.[\w.]*(?<=\.)(current_|get_rng_state)")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
+_ABSTRACT = [
+    it for of in (collections.abc, numbers) for it in vars(of).values() if type(it) is ABCMeta
+]
 MISSING = "(not defined)"
 UNKNOWN = "as the graph records it"
 _LOGGERS = "any logger"
@@ -395,7 +401,9 @@ def _class_parts(cls: type) -> Iterator[Any]:
         yield from _library_parts(name)
     else:
         yield from (cls.__qualname__, type(cls), cls.__bases__, members_of(cls))
-        if "_abc_impl" in vars(cls):  # `register` makes subclasses that no class lists as such.
+        # `register` makes subclasses that no class lists among its bases.
+        yield from (base.__name__ for base in _ABSTRACT if issubclass(cls, base))
+        if "_abc_impl" in vars(cls):
             registered = sys.modules["_abc"]._get_dump(cls)[0]
             yield from sorted(getattr(it(), "__qualname__", "") for it in registered)
 

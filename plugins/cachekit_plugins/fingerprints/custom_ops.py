@@ -107,6 +107,11 @@ def overrides(version: tuple[int, int]) -> list[str]:
     ]
 
 
+@functools.lru_cache(maxsize=1)
+def registered_rules(version: tuple[int, int]) -> set[int]:
+    return set(map(id, op_registrations.kernels().values()))
+
+
 def require_overrides_were_seen() -> None:
     """A kernel that was registered before cachekit was on shows only by the file that did it."""
     _require_seen(op_registrations.version())

@@ -63,7 +63,8 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     is_inspected = any(not name.startswith(of_tensors) for name in foreign.roots)
     facts = {
         **toolchain.torch_facts(),
-        **ambient.facts(before_autograd=is_aot),
+        # A pass may ask for the modes that torch itself is done with after autograd.
+        **ambient.facts(before_autograd=is_aot or is_inspected),
         **torch_settings.facts(kind),
         **foreign.facts(),
         **extensions.facts(nodes, tensors, before_autograd=is_aot),

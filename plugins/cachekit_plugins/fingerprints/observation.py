@@ -209,9 +209,12 @@ def _require_no_memory(before: Reading, after: Reading) -> None:
     with variables.unseen(), tripwires.lifted(), contextlib.suppress(LookupError):
         for number, _ in before.steps:
             after.enter(number)
-    for name in sorted(before.consulted & before.state.keys() & after.state.keys()):
-        if before.state[name] != after.state[name]:
-            raise Unaccounted(f"it has changed {name}, which it also goes by")
+    changed = {name for name, values in after.state.items() if before.state.get(name) != values}
+    # Only a value that was there before, and that the code merely writes, is known to be harmless.
+    if remembered := changed - (before.state.keys() - before.consulted):
+        raise Unaccounted(f"it has changed {min(remembered)}, which it may also go by")
+    if not changed and (before.surface, before.steps) != (after.surface, after.steps):
+        raise Unaccounted("it has changed something that it can reach")
 
 
 def first_unmet(conditions: Conditions, inventory: Inventory) -> str | None:

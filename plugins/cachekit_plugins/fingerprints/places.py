@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from cachekit import digest
-from cachekit.provisional import pristine
+from cachekit.provisional import op_registrations, pristine
 from cachekit_plugins.fingerprints import custom_ops, libraries
 from cachekit_plugins.fingerprints.live_objects import ATOMS, NATIVE_CALLABLES, closure_of
 
@@ -160,8 +160,9 @@ def _counts(name: str, change: pristine.Change) -> bool:
         return True
     if _is_dynamos_wrapper(value, was) or (was is pristine.ABSENT and _FILLED_LAZILY.match(name)):
         return False
-    holds_code = len(change.path) == 2 or change.path[1] == "py_kernels"
-    is_rebound = holds_code and (callable(was) or type(was) in _METHODS)
+    if change.path[1] == "py_kernels":  # A rule that came through `py_impl` is judged there.
+        return id(value) not in custom_ops.registered_rules(op_registrations.version())
+    is_rebound = len(change.path) == 2 and (callable(was) or type(was) in _METHODS)
     return is_rebound or not _RECORDS.match(name)
 
 

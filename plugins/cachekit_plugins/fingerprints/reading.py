@@ -7,6 +7,7 @@ nothing.
 """
 
 import collections
+import enum
 import functools
 import itertools
 import os
@@ -41,7 +42,7 @@ from cachekit_plugins.fingerprints.live_objects import (
     fields_of,
 )
 from cachekit_plugins.fingerprints.local_imports import LocalImport
-from cachekit_plugins.fingerprints.places import Places
+from cachekit_plugins.fingerprints.places import Places, label_of
 from cachekit_plugins.fingerprints.references import Reference
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -52,7 +53,9 @@ _LOOKS_INTO_FUNCTIONS = frozenset(("__code__", "__defaults__", "__kwdefaults__",
 _BEHIND_THE_GRAPH = {"stack_trace", "from_node", "_dynamo_source", "grapharg"}
 _BEHIND_THE_GRAPH |= {"real_inputs", "params_flat", "tensor_dict"}
 # A rule mostly draws on fake tensors, and the draw becomes a node. A pass draws real numbers.
-_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|(normal|bernoulli)_?|uniform_|multinomial")
+_DRAWS = re.compile(
+    r"rand(n|int|perm|om_)?(_like)?|\w*(normal|uniform|bernoulli|dropout)_?|multinomial|orthogonal_"
+)
 _HAS_REAL_TENSORS = frozenset(
     ("item", "tolist", "numpy", "unset_fake_temporarily", "_disable_current_modes", "get_attr")
 )
@@ -111,8 +114,8 @@ def _is_a_note(name: str, value: Any) -> bool:
 def _summary(value: Any, depth: int = 3) -> Any:
     if type(value) in ATOMS:
         return repr(value)
-    if not (depth and isinstance(value, list | dict | set | tuple)):
-        return type(value).__name__
+    if not (depth and isinstance(value, list | dict | set | tuple | collections.deque)):
+        return value.name if isinstance(value, enum.Enum) else label_of(value)
     items = dict.values(value) if isinstance(value, dict) else value
     return len(value), [_summary(it, depth - 1) for it in itertools.islice(items, _MOST_ITEMS)]
 

@@ -36,6 +36,20 @@ def _with_pass(to, *, uuid="'constant'", argument=""):
     return _PASS.format(to=to, uuid=uuid, argument=argument)
 
 
+def _remembering(state, ask):
+    """A pass that changes only its first graph. The edit is in the second."""
+    return _with_pass("first()") + f"""
+{state}
+def first():
+    {ask}
+    return 'cos' if is_first else 'sin'
+def f(x):
+    y = x.sin()
+    torch._dynamo.graph_break()
+    return (y + <<1|2>>).sin()
+expected = lambda x: (x.cos() + <<1|2>>).sin()"""  # fmt: skip
+
+
 # The edit changes the result. Without it, the program hits.
 RAN = {
     "pass with a constant uuid": _with_pass("'<<cos|tanh>>'"),
@@ -207,16 +221,11 @@ def f(x):
     torch._dynamo.graph_break()
     return (y + 1).sin()
 expected = lambda x: (x.<<cos|tanh>>() + 1).sin()""",
-    "pass with its memory in a dict": _with_pass("first()") + """
-STATE = {'first': True}
-def first():
-    to, STATE['first'] = 'cos' if STATE['first'] else 'sin', False
-    return to
-def f(x):
-    y = x.sin()
-    torch._dynamo.graph_break()
-    return (y + <<1|2>>).sin()
-expected = lambda x: (x.cos() + <<1|2>>).sin()""",
+    "memory in a dict": _remembering("STATE = {'first': True}", "is_first, STATE['first'] = STATE['first'], False"),
+    "memory in a new attribute": _remembering("STATE = argparse.Namespace()", "is_first, STATE.seen = not hasattr(STATE, 'seen'), True"),
+    "memory on a function": _remembering("", "is_first, first.seen = not hasattr(first, 'seen'), True"),
+    "pass that asks for the grad mode": _with_pass("'cos' if torch.is_grad_enabled() else 'tanh'") + "def run(f):\n    with torch.set_grad_enabled(<<True|False>>): return f(X)",
+    "rule put straight into a table": "<<torch.ops.aten.silu.default.py_kernels[torch._C.DispatchKey.Autograd] = F.hardswish|>>\nf, expected = lambda x: F.silu(x) + 1, lambda x: F.<<hardswish|silu>>(x) + 1",
     "pass that reads a tensor's attribute": _with_pass("'sin'") + """
 class Early(Pass):
     def __call__(self, graph):
