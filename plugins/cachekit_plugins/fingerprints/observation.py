@@ -210,8 +210,8 @@ def _require_no_memory(before: Reading, after: Reading) -> None:
         for number, _ in before.steps:
             after.enter(number)
     changed = {name for name, values in after.state.items() if before.state.get(name) != values}
-    # Only a value that was there before, and that the code merely writes, is known to be harmless.
-    if remembered := changed - (before.state.keys() - before.consulted):
+    # Code asks for a new attribute in ways that do not show as a read, such as `hasattr`.
+    if remembered := changed & (before.consulted | (before.names - before.state.keys())):
         raise Unaccounted(f"it has changed {min(remembered)}, which it may also go by")
     if not changed and (before.surface, before.steps) != (after.surface, after.steps):
         raise Unaccounted("it has changed something that it can reach")

@@ -1,5 +1,7 @@
 """The facts that a kind of entry can depend on, by the names that it declares."""
 
+import functools
+import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -41,9 +43,10 @@ def _patches(of: Callable[[], builds.Patches]) -> Callable[[], Facts]:
     return lambda: {"patches": "looked for", **of().facts}
 
 
+@functools.cache
 def _torch_version() -> Facts:
-    torch = sys.modules.get("torch")
-    return {"torch": str(torch.__version__)} if torch else {}
+    """It is the same whether or not torch has been imported."""
+    return {"torch": it.version for it in list(importlib.metadata.distributions(name="torch"))[:1]}
 
 
 _TOPICS: dict[str, tuple[Callable[[], Facts], ...]] = {

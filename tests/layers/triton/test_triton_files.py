@@ -23,4 +23,5 @@ def test_it_bypasses_the_cache_when_told_to_compile(machine, fill_store):
     fill_store("hand_written", "90")
     for setting in ("TRITON_ALWAYS_COMPILE", "TORCHINDUCTOR_FORCE_DISABLE_CACHES"):
         run = machine(**{setting: 1}).play("hand_written", "90")
-        assert run.report["90"]["compiled"] and run.report["cachekit"]["kinds"] == {}
+        assert run.report["90"]["compiled"]
+        assert [run.report["cachekit"][it] for it in ("hits", "misses", "uploads")] == [0, 0, 0]
