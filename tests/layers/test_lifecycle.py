@@ -18,7 +18,7 @@ UNSAFE_WITHOUT = {
         "triton_modules",
         "vllm",
     },
-    "rank_reads": {"graphs", "traces", "timings"},
+    "rank_reads": {"graphs", "traces", "timings", "vllm"},
     "privacy": {"graphs", "traces", "vllm"},
     "graph_keys": {"graphs", "traces", "vllm", "meshes", "autograd_functions"},
     "cpp": {"graphs", "traces"},

@@ -46,7 +46,8 @@ def _patches(of: Callable[[], builds.Patches]) -> Callable[[], Facts]:
 @functools.cache
 def _torch_version() -> Facts:
     """It is the same whether or not torch has been imported."""
-    return {"torch": it.version for it in list(importlib.metadata.distributions(name="torch"))[:1]}
+    torch = next(iter(importlib.metadata.distributions(name="torch")), None)
+    return {"torch": torch.version} if torch else {}
 
 
 _TOPICS: dict[str, tuple[Callable[[], Facts], ...]] = {
