@@ -177,9 +177,9 @@ def start_from_environment() -> None:
         _process.cancel_waiting.append(before_compiler_import(start))
         # An import that is nested in another watched one is noticed only when that has ended.
         triggers = importlib.metadata.entry_points(group="cachekit.triggers").names
-        _process.cancel_waiting += [
-            when_imported(it, start) for it in {*COMPILER_PACKAGES, *triggers}
-        ]
+        for name in (*COMPILER_PACKAGES, *triggers):
+            if _process.cache is None:  # A trigger may have been imported before torch.
+                _process.cancel_waiting.append(when_imported(name, start))
 
 
 def serve_parent(chosen: Settings, relay: Address, outage: StoreError | None) -> CacheFacade | None:

@@ -4,19 +4,24 @@ import dataclasses
 import importlib
 import os
 
-from cachekit import Layer, plugin_manager
+from cachekit import Layer, Patches, plugin_manager
 
 if patch := os.environ["PATCH"].split():
-    every_layer = plugin_manager.PluginManager.layers
+    name, module = patch
+    every_layer = vars(plugin_manager.PluginManager)["layers"].func
 
     def layers(self: plugin_manager.PluginManager) -> list[Layer]:
-        found = every_layer(self)
-        (place,) = (place for place, layer in enumerate(found) if layer.name == patch[0])
-        attach = dict(found[place].attach)
-        del attach[patch[1]]
-        found[place] = dataclasses.replace(found[place], attach=attach)
+        found: list[Layer] = every_layer(self)
+        (place,) = (place for place, layer in enumerate(found) if layer.name == name)
+        layer = found[place]
+        assert module in layer.modules
+        found[place] = dataclasses.replace(
+            layer,
+            attach={other: it for other, it in layer.attach.items() if other != module},
+            patches=Patches(it for it in layer.patches if it.module != module),
+        )
         return found
 
-    plugin_manager.PluginManager.layers = layers  # type: ignore[method-assign]
+    vars(plugin_manager.PluginManager)["layers"].func = layers
 
 importlib.import_module("workload").main()
