@@ -60,7 +60,7 @@ def _url(value: object) -> str:
     url = parsing.text(value)
     if not url or not url.isprintable():
         raise ValueError("it is empty or holds a control character")
-    is_relative_path = isinstance(value, os.PathLike) and not url.startswith(("/", "~", "."))
+    is_relative_path = isinstance(value, os.PathLike) and not url.startswith(("/", "~"))
     return f"./{url}" if is_relative_path and ":" not in url else url
 
 

@@ -10,6 +10,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
@@ -32,7 +33,7 @@ class LocalCopies:
 
     def __init__(self, path: str, open_store: Callable[[str], Store], settings: Settings) -> None:
         self.path = path
-        self._store = open_store(path)
+        self._store = open_store(Path(path).as_uri())  # Nobody has typed it, so it may hold a `$`.
         self._settings = settings
 
     def get(self, keys: Sequence[Key]) -> list[bytes | None]:
