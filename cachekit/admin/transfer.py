@@ -26,6 +26,7 @@ def copy(
 ) -> Copied:
     destination.require_writable()
     store, ttl, copied = destination.store, destination.settings.ttl, Copied()
+    sizes: dict[str, int] = {}
     for batch in batches(rows):
         labels = {row.key: row.labels for row in batch}
         stored = []
@@ -40,9 +41,15 @@ def copy(
             stored.append(Key.parse(str(key), str(header.get("family"))) or key)
             members = [hints.label_member(*label) for label in labels[str(key)]]
             uses[key.hint("use")] = [hints.USED, *filter(STORABLE.fullmatch, members)]
-            copied.entries += 1
-            copied.size += len(blob)
+            sizes[str(key)] = len(blob)
         store.add_members(hints.listings(stored), hints.MAX_MEMBERS, ttl)
         store.add_members(uses, hints.MAX_USES, ttl)
         progress(len(batch))
+    # Each write may have made the destination drop an earlier one.
+    for names in batches(sizes):
+        for name, start in zip(names, store.peek(names, 1), strict=True):
+            if start is None:
+                copied.left_out[name] = "the destination has dropped it, to stay under its size cap"
+            else:
+                copied.entries, copied.size = copied.entries + 1, copied.size + sizes[name]
     return copied

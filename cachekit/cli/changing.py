@@ -102,6 +102,8 @@ def copy(
     origin = options.open_target(source, namespace, all_namespaces)
     target = options.open_target(destination, namespace)
     options.invocation.location = f"{origin.location} or {target.location}"
+    if next(origin.keys(), None) is None:  # A folder or a prefix that is mistyped looks empty.
+        raise CachekitError(f"{origin.location} does not exist, or has no entry in this namespace")
     with output.progress("copying") as progress:
         copied = transfer.copy(origin, target, listing.rows(origin, chosen), progress)
     if json:

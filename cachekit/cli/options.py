@@ -98,7 +98,11 @@ def _labels(text: str) -> list[tuple[str, str]]:
 
 
 def _age(text: str) -> float:
-    return 0.0 if text.strip().rstrip("smhdw") == "0" else parsing.seconds(text)
+    if (typed := parsing.clean(text)).rstrip("smhdw") == "0":
+        return 0.0
+    if typed.replace(".", "").isdecimal():  # Taken as seconds, it would evict nearly everything.
+        raise ValueError(f"{typed!r} has no unit; write {typed}d, {typed}h or {typed}s")
+    return parsing.seconds(text)
 
 
 def without_credentials(message: str, arguments: Sequence[str]) -> str:

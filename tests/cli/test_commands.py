@@ -209,6 +209,19 @@ def test_copy_keeps_signatures_and_leaves_damage_behind(server, url, new_cache, 
     assert load(new_cache(tmp_path / "copy", secret=SECRET)) == FILES
 
 
+def test_copy_counts_only_what_the_destinations_cap_has_left(
+    url, new_cache, cli, monkeypatch, tmp_path
+):
+    cache = new_cache(url)
+    for number in range(12):
+        save(cache, str(number), {"file": os.urandom(50_000)})
+    monkeypatch.setenv("CACHEKIT_MAX_DIRECTORY_SIZE", "300kB")
+    copied = cli("copy", url, tmp_path / "small", "--json")
+    left = len(cli("ls", "--json", "--url", tmp_path / "small").json)
+    assert (copied.code, copied.json["entries"]) == (1, left) and left < 12
+    assert len(copied.json["left_out"]) == 12 - left
+
+
 HOSTILE = '[red]x\x1b[2J\n"*\\{é'
 
 
@@ -240,11 +253,24 @@ def test_labels_and_names_stay_text(url, new_cache, cli):
         (["ls", "--url", f"redis://:hunter2@127.0.0.1:{free_port()}"], 3, "Connection refused"),
         (["--url", "redis://:hunter2@a:b", "ls"], 2, "port must be a number"),
         (["ls", "redis://:hunter2@a"], 2, "unexpected extra argument"),
+        (["evict", "--older-than", "7", "--yes"], 2, "--older-than: '7' has no unit; write 7d"),
+        (["evict", "--unused-for", "0.5", "--yes"], 2, "--unused-for: '0.5' has no unit"),
+        (["copy", "./not there", "./elsewhere"], 1, "./not there does not exist"),
         (["ls", "--older-than", "soon"], 2, "--older-than: 'soon' is not a duration"),
         (["ls", "--lable", "a=b"], 2, "--lable"),
         (["list"], 2, "No such command"),
     ],
-    ids=["down", "bad url", "url out of place", "bad value", "bad option", "bad command"],
+    ids=[
+        "down",
+        "bad url",
+        "url out of place",
+        "no unit",
+        "no unit, unused",
+        "no source",
+        "bad value",
+        "bad option",
+        "bad command",
+    ],
 )
 def test_an_error_is_one_line_with_no_secret(cli, arguments, code, cause):
     result = cli(*arguments)
