@@ -1,13 +1,15 @@
 import multiprocessing
 import os
+import re
 import stat
 import time
 
 import pytest
 
-from cachekit import SettingsError
+from cachekit import Settings, SettingsError
 from cachekit_plugins.stores.directory.directory_store import DirectoryStore
 from cachekit_plugins.stores.directory.directory_url import parse as parse_url
+from tests.helpers import FILES, load, save
 
 KEY = "cachekit:1:default:test:a"
 
@@ -102,7 +104,7 @@ def test_what_has_not_been_used_for_its_lifetime_is_dropped(tmp_path):
         ("file://~/cache", "/home/someone/cache"),
         ("file://localhost/data", "/data"),
         ("file:/data", "/data"),
-        ("cache", "/cache"),
+        ("./cache", "/cache"),
         ("./localhost", "/localhost"),
     ],
 )
@@ -129,15 +131,63 @@ def test_a_mistyped_server_is_not_taken_for_a_folder(url):
         ("true", "not a switch"),
         ("$SCRATCH/cache", "$SCRATCH was not expanded"),
         ("/data/${USER}/cache", "${USER} was not expanded"),
-        ("./my-redis", None),
-        ("build/cache", None),
+        ("file:///shared/$USER/cachekit", "$USER was not expanded"),
+        ("{{ .Values.cacheUrl }}", "was not expanded"),
+        ("<no value>", "<no value> was not expanded"),
+        ("my-bucket/cachekit", "a path with /, ~, ./ or ../"),
+        ("s3//bucket/x", "a URL starts like"),
+        (".cache", "a path with /, ~, ./ or ../"),
+        ("\u2018/mnt/cache\u2019", "is not a store"),
+        ("/mnt/cache?umask=002", "write file://"),
+        ("/mnt/cache # production", "no option or comment"),
+        ("~nobody9/x", "no user 'nobody9'"),
     ],
 )
-def test_what_was_hardly_meant_as_a_folder_is_one_with_a_warning(url, advice, said):
-    assert parse_url(url)[0] == os.path.abspath(url)
-    assert [advice in warning for warning in said()] == [True] * bool(advice)
+def test_what_is_not_written_as_a_folder_is_refused_with_its_cause(url, advice):
+    with pytest.raises(SettingsError, match=re.escape(advice)):
+        parse_url(url)
+
+
+@pytest.mark.parametrize("url", ["./my-redis", "../a b", ".", "/what?", "~/x"])
+def test_a_path_is_a_folder(url, said):
+    assert parse_url(url)[0] == os.path.abspath(os.path.expanduser(url)) and said() == []
+
+
+@pytest.mark.parametrize("url", ["my-redis", "redis//cache:6379", "redis//cache?password=hunter2"])
+def test_a_job_with_such_a_url_keeps_its_local_copies(new_cache, tmp_path, monkeypatch, said, url):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "$HOME?a=b #"))
+    save(cache := new_cache(url, same_disk=True))
+    assert load(cache) == FILES and os.listdir(tmp_path) == ["$HOME?a=b #"]
+    (warning,) = said()
+    assert "goes on without it" in warning and "hunter2" not in warning
 
 
 def test_a_file_url_with_a_host_is_refused():
     with pytest.raises(SettingsError, match="absolute path"):
         parse_url("file://data/cache")
+
+
+def fill(store, namespace, count, size=1000):
+    keys = [f"cachekit:1:{namespace}:test:{number:040x}" for number in range(count)]
+    for key in keys:
+        store.put(key, bytes(size), None)
+    return keys
+
+
+def test_a_cap_holds_for_its_own_namespace_alone(tmp_path):
+    theirs = fill(DirectoryStore(str(tmp_path), max_size=10**12), "production", 40)
+    ours = fill(store := DirectoryStore(str(tmp_path), max_size=10_000), "product", 400)
+    assert all(store.peek(theirs, 1))
+    assert 0 < sum(map(bool, store.peek(ours, 1))) < 200
+
+
+def test_a_job_that_names_no_cap_does_not_lower_one_that_was_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(Settings, "max_directory_size", 10_000)
+    kept = fill(DirectoryStore(str(tmp_path), max_size=10**12), "default", 400)
+    fill(
+        store := DirectoryStore(str(tmp_path), max_size=Settings.max_directory_size), "default", 40
+    )
+    assert all(store.peek(kept, 1))
+    fill(DirectoryStore(str(tmp_path), max_size=20_000), "default", 200)
+    assert not all(store.peek(kept, 1))

@@ -40,7 +40,10 @@ class DirectoryStore(Store):
         """`ttl` is this process's setting. It bears only on items with no recorded lifetime."""
         self._folder = Folder(root, umask)
         self._sidecars = sidecars.Sidecars(self._folder)
-        self._trimmer = directory_trim.Trimmer(self._folder, max_size, ttl)
+        trimmer = functools.partial(
+            directory_trim.Trimmer, self._folder, max_size=max_size, ttl=ttl
+        )
+        self._trimmer_of = functools.cache(trimmer)
 
     def get(
         self, keys: Sequence[str], limit: int, progress: Callable[[], None]
@@ -58,7 +61,7 @@ class DirectoryStore(Store):
         # `doctor` writes hints, and must not apply its own size cap to the store of a job.
         if hint_purpose(key) is None:
             with contextlib.suppress(OSError):  # The entry is stored, and the next write trims.
-                self._trimmer.after_write(len(value), ttl)
+                self._trimmer_of(directory_trim.namespace_of(key)).after_write(len(value), ttl)
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         with _explained(writing=True):
@@ -74,8 +77,8 @@ class DirectoryStore(Store):
                 remove(self._folder.path_of(key))
                 edit = functools.partial(forget, key)
                 self._update(key, edit) if _is_packed(key) else self._sidecars.update(key, edit)
-            if not all(map(hint_purpose, keys)):
-                self._trimmer.after_delete()
+            for namespace in {directory_trim.namespace_of(k) for k in keys if not hint_purpose(k)}:
+                self._trimmer_of(namespace).after_delete()
 
     def scan(self, prefix: str) -> Iterator[str]:
         root = self._folder.root

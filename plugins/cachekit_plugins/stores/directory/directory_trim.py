@@ -3,6 +3,8 @@
 No write may take longer in a larger store. So a pass over the store is spread over many writes,
 by any processes, in steps of a few files each. A pass that finds the store over its cap sets
 a cutoff time, and the next one evicts what was last used before that.
+
+All of this is for one namespace. Another may belong to a team with another cap.
 """
 
 import bisect
@@ -16,6 +18,7 @@ import re
 import time
 from collections.abc import Iterator
 
+from cachekit import Settings, digest
 from cachekit.provisional import DEFAULT_TTL, STORABLE
 from cachekit_plugins.stores import hint_documents
 from cachekit_plugins.stores.directory import directory_sidecars as sidecars
@@ -29,6 +32,7 @@ from cachekit_plugins.stores.directory.directory_sidecars import Sidecars
 
 _STAMP = ".cachekit-size"  # It holds the size after the last pass plus what was written since.
 _PASS = ".cachekit-trim"  # It exists while a pass is under way.
+_CAP = ".cachekit-cap"  # It holds the cap that a job has named last.
 _OUR_PREFIXES = ("cachekit+", TEMPORARY_PREFIX, sidecars.PREFIX)
 FILES_PER_STEP = 128
 _WRITES_PER_STEP = 4
@@ -37,6 +41,10 @@ _PASS_EVERY_SECONDS = 86400
 _ABANDONED_AFTER_SECONDS = 3600
 _TRIM_TO = 0.8  # A trim goes down to this share of the cap, so that the next is many writes away.
 _AGE_STEP = 1.1  # Sizes are summed by age, in classes that each span this factor.
+
+
+def namespace_of(key: str) -> str:
+    return "".join(key.split(":")[2:3])
 
 
 def shards(root: str) -> list[str]:
@@ -81,11 +89,14 @@ class _Pass:
 class Trimmer:
     """Writers that race may repeat a step or lose an addition to the size. A pass corrects that."""
 
-    def __init__(self, folder: Folder, max_size: int, ttl: int | None) -> None:
+    def __init__(self, folder: Folder, namespace: str, max_size: int, ttl: int | None) -> None:
         self._folder, self._sidecars = folder, Sidecars(folder)
-        self._max_size = max_size
+        self._namespace, self._given_size, self._max_size = namespace, max_size, max_size
         self._unrecorded_lifetime = max(DEFAULT_TTL, ttl or math.inf)
-        self._stamp, self._pass = (os.path.join(folder.root, name) for name in (_STAMP, _PASS))
+        suffix = "" if namespace == Settings.namespace else f"-{digest(namespace)}"
+        self._stamp, self._pass, self._cap = (
+            os.path.join(folder.root, name + suffix) for name in (_STAMP, _PASS, _CAP)
+        )
         self._writes = itertools.count()
         self._listing: tuple[tuple[float, str], list[str]] = ((0, ""), [])
 
@@ -95,7 +106,7 @@ class Trimmer:
         except ValueError:
             total, passed = 0, 0
         total, now = total + size, time.time()
-        current = self._load_pass()
+        current, self._max_size = self._load_pass(), self._settle_cap()
         is_due = now - passed >= min(_PASS_EVERY_SECONDS, ttl or math.inf)
         is_its_turn = next(self._writes) % _WRITES_PER_STEP == 0
         if is_its_turn if current else (is_due or total > self._max_size):
@@ -108,6 +119,19 @@ class Trimmer:
         """Call off an eviction, since the store may now be under its cap."""
         if (current := self._load_pass()) and current.excess > 0:
             remove(self._pass)
+
+    def _settle_cap(self) -> int:
+        """A job that names a cap records it. One that has the default takes any that is higher."""
+        recorded = (self._folder.read(self._cap, 30) or [b""])[0]
+        if self._given_size == Settings.max_directory_size:
+            return max(self._given_size, int(recorded) if recorded.isdigit() else 0)
+        if recorded != (given := b"%d" % self._given_size):
+            self._folder.replace(self._cap, given)
+        return self._given_size
+
+    def _is_ours(self, name: str) -> bool:
+        is_temporary = name.startswith(TEMPORARY_PREFIX)
+        return is_temporary or namespace_of(sidecars.key_of_file(name)) == self._namespace
 
     def _load_pass(self) -> _Pass | None:
         try:
@@ -156,7 +180,7 @@ class Trimmer:
                 yield shard, ""
             place, names = self._listing
             if place != (current.started, shard):
-                names = names_in(self._folder.root, shard)
+                names = list(filter(self._is_ours, names_in(self._folder.root, shard)))
                 self._listing = ((current.started, shard), names)
             start = bisect.bisect_right(names, at_name) if shard == at_shard else 0
             yield from ((shard, name) for name in names[start : start + FILES_PER_STEP + 1])
