@@ -38,6 +38,14 @@ class StoreError(CachekitError):
         self.writes_only = writes_only
         self.some_keys = some_keys
 
+    @staticmethod
+    def open_to_all() -> "StoreError":
+        return StoreError(
+            "anyone may be able to write to it, and so to run code in this job",
+            "Sign entries (`cachekit secret FILE` makes a secret), or restrict its writers with a "
+            "password or a folder's permissions, or set CACHEKIT_TRUST_NETWORK=1",
+        )
+
     def _detached(self) -> "StoreError":
         """A copy with no traceback, to keep or to raise again.
 

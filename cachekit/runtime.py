@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from cachekit.config import settings
+from cachekit.config import settings, withholding
 from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, NoCache, SettingsError, StoreError
 from cachekit.patching import op_registrations, pristine, torch_switches
@@ -51,6 +51,7 @@ def enable(
     mode: str | None = None,
     secret: str | bytes | None = None,
     secret_file: str | os.PathLike[str] | None = None,
+    trust_network: bool | None = None,
     namespace: str | None = None,
     labels: Mapping[str, str] | str | None = None,
     ttl: float | str | timedelta | None = None,
@@ -76,7 +77,7 @@ def enable(
     Each argument overrides its `CACHEKIT_` variable, for child processes too. With no URL anywhere,
     the store is a directory in the user's cache folder. Raises `SettingsError` for a bad argument.
 
-    Entries hold code. Without a secret, whoever can write to the store can run code here.
+    Entries hold code. Without a secret, a store that anyone can write to is not used.
     """
     arguments = {name: value for name, value in locals().items() if value is not None}
     from cachekit import plugin_manager
@@ -256,6 +257,13 @@ def _prepare_before_torch_compiles(*, is_late: bool) -> None:
 
 
 def _export(variables: Mapping[str, str]) -> None:
+    stand_ins = settings.stand_ins(variables, os.environ)
+    try:
+        variables = withholding.withhold(variables, stand_ins)
+    except OSError as error:
+        variables = {**variables, **stand_ins}
+        cause = f"cannot write a temporary file ({messages.describe(error)})"
+        messages.warn_once("export", f"{cause}, so child processes run without the cache.")
     for name, value in variables.items():
         _process.replaced_variables[name] = os.environ.get(name)
         os.environ[name] = value

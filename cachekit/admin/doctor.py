@@ -21,7 +21,10 @@ from cachekit.engine.facade import CacheFacade
 from cachekit.errors import CachekitError, SettingsError, StoreError
 from cachekit.format import hints, seal
 from cachekit.util import messages
+from cachekit.util.deadline import call_within
 from cachekit.util.messages import describe, format_size
+
+_STRANGER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ def _store(target: Target) -> Iterator[Check]:
     fix = "Move the store closer to the jobs" if is_slow else ""
     yield Check("round trip", "warning" if is_slow else "ok", f"{round_trip * 1000:.2f} ms", fix)
     yield _rights(target)
+    yield _strangers(target)
     yield _eviction(facts, target.settings)
 
 
@@ -139,6 +143,33 @@ def _rights(target: Target) -> Check:
     return Check("rights", "ok", "can read and write")
 
 
+def _strangers(target: Target) -> Check:
+    """Whether a client with no credentials can write, and so put code into unsigned jobs."""
+    chosen, fault = target.settings, StoreError.open_to_all()
+    is_restricted = target.store.restricts_writers()
+    if not is_restricted and chosen.needs_restricted_writers:
+        return Check("writers", "problem", f"jobs will not use it: {fault}", fault.remedy)
+    stranger = None if chosen.read_only else target.store.without_credentials()
+    if stranger is None:
+        finding = "restricted" if is_restricted else "not restricted"
+        return Check("writers", "ok" if is_restricted or chosen.secret else "warning", finding)
+    name = hints.name(chosen.namespace, "doctor", uuid.uuid4().hex)
+    try:
+        with contextlib.closing(stranger):
+            call_within(_STRANGER_SECONDS, lambda _: stranger.put(name, b"1", 60))
+    except (StoreError, TimeoutError):
+        return Check("writers", "ok", "a client with no credentials cannot write")
+    with contextlib.suppress(StoreError):
+        target.store.delete([name])
+    finding = "a client with no credentials can write"
+    if chosen.secret:
+        return Check("writers", "ok", f"{finding}, but cannot sign")
+    # Where jobs bring credentials, their owner believes that the store asks for them.
+    is_intended = chosen.trust_network or stranger.restricts_writers()
+    fix = "Have the store refuse such clients, or sign entries with a secret"
+    return Check("writers", "warning" if is_intended else "problem", finding, fix)
+
+
 def _eviction(facts: dict[str, str], chosen: Settings) -> Check:
     policy = facts.get("maxmemory_policy")
     if policy is None:
@@ -162,7 +193,8 @@ def _signing(chosen: Settings) -> Check:
     if chosen.secret:
         return Check("signing", "ok", f"on, as signer {seal.signer_id(chosen.secret)}")
     finding = "off: whoever can write to the store can run code in every job"
-    return Check("signing", "warning", finding, "Set CACHEKIT_SECRET or CACHEKIT_SECRET_FILE")
+    fix = "Make a secret with `cachekit secret FILE`, and set CACHEKIT_SECRET_FILE"
+    return Check("signing", "warning", finding, fix)
 
 
 def _plugins() -> Iterator[Check]:

@@ -50,6 +50,17 @@ class Store(abc.ABC):
     def scan(self, prefix: str) -> Iterator[str]:
         """Each key that starts with `prefix`, at least once. Jobs never call this."""
 
+    def restricts_writers(self) -> bool:
+        """Whether only some can write to it. If not, a job needs a secret to use it.
+
+        It is asked once, before any other call.
+        """
+        return False
+
+    def without_credentials(self) -> "Store | None":
+        """The same store as a stranger reaches it. `cachekit doctor` tries to write to that."""
+        return None
+
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
         """The first `length` bytes and the size of each value, or None."""
         values = self.get(keys, 2**31 - 1, lambda: None)

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cachekit.cli import changing, checking, history, options, viewing
+from cachekit.cli import changing, checking, history, options, signing, viewing
 from cachekit.cli.output import Exit
 from cachekit.errors import CachekitError, SettingsError, StoreError
 from cachekit.util.messages import describe, say
@@ -24,6 +24,7 @@ app = typer.Typer(
 COMMANDS = (
     *(viewing.ls, viewing.show, viewing.stats, viewing.explain, history.runs, history.report),
     *(changing.evict, checking.verify, changing.copy, checking.check, checking.doctor),
+    signing.secret,
 )
 for command in COMMANDS:
     app.command()(command)

@@ -198,7 +198,7 @@ def secret(value: object) -> bytes:
     if len(key) < MIN_SECRET_BYTES:
         raise ValueError(
             f"a secret needs at least {MIN_SECRET_BYTES} bytes; make one with "
-            "`openssl rand -hex 32`"
+            "`cachekit secret FILE`"
         )
     # Random bytes may hold a NUL, which no variable of a child process can.
     return key.hex().encode() if b"\0" in key else key

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachekit.config import parsing
+from cachekit.config import parsing, withholding
 from cachekit.errors import SettingsError
 from cachekit.format import key
-from cachekit.util.messages import warn_once
+from cachekit.util.messages import redact_url, warn_once
 from cachekit.util.reasons import BYPASSES, FOUND_LATE
 
 PREFIX = "CACHEKIT_"
@@ -30,6 +30,7 @@ class Settings:
     url: str = field(default="", repr=False)
     mode: str = "read-write"
     secret: bytes | None = field(default=None, repr=False)
+    trust_network: bool = False
     namespace: str = "default"
     labels: Mapping[str, str] = field(default_factory=dict)
     ttl: int | None = DEFAULT_TTL
@@ -54,6 +55,11 @@ class Settings:
     @property
     def read_only(self) -> bool:
         return self.mode == "read-only"
+
+    @property
+    def needs_restricted_writers(self) -> bool:
+        """An unsigned entry is only as trustworthy as all who can write to the store."""
+        return not (self.secret or self.trust_network)
 
 
 def _url(value: object) -> str:
@@ -87,6 +93,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "mode": parsing.mode,
     "secret": parsing.secret,
     "secret_file": parsing.secret_in_file,
+    "trust_network": parsing.boolean,
     "namespace": _namespace,
     "labels": parsing.labels,
     "ttl": parsing.lifetime,
@@ -170,7 +177,7 @@ def _torch_url(environ: Mapping[str, str]) -> str:
 
 def check_names(environ: Mapping[str, str]) -> None:
     """Warn of each `CACHEKIT_` variable that is not ours, and refuse a misspelt protection."""
-    known = [*PARSERS, "disable"]
+    known = [*PARSERS, "disable", "withheld"]
     for name in sorted(environ):
         setting = name[len(PREFIX) :].lower()
         if not name.upper().startswith(PREFIX) or not _read(environ, name):
@@ -215,6 +222,10 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
 
     check_names(environ)
     given = {*chosen, "secret_file"} if "secret" in chosen else set(chosen)
+    try:
+        environ = withholding.reveal(environ, unless=set(map(variable, given)))
+    except ValueError as error:
+        raise UnsafeEnvironment(str(error)) from None
     for name, parse in PARSERS.items():
         if name in given or not _read(environ, variable(name)):
             continue
@@ -243,16 +254,17 @@ def _merge_secrets(chosen: dict[str, Any]) -> bool:
 
 def load_secret(environ: Mapping[str, str]) -> bytes | None:
     """The secret alone, for `dumps` and `loads`, which need no other setting."""
-    names = (variable("secret"), variable("secret_file"))
+    names = (variable("secret"), variable("secret_file"), withholding.VARIABLE)
     return load({name: environ[name] for name in names if name in environ}, {"url": "."}).secret
 
 
 def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[str, str]:
     """The variables that give a child process the URL, and each of the `arguments`."""
     names = {"url", *arguments}
+    if os.environ.get(variable("secret")) == withholding.MARK:
+        names.add("secret")  # It came from a parent, whose pad a new one is about to replace.
     if names & {"secret", "secret_file"}:
         names |= {"secret", "secret_file"}  # The one that was not given is cleared.
-    # A secret that came from a file stays out of the environment, which logs and reports copy.
     file = arguments.get("secret_file")
     labels = {name: text for name, text in settings.labels.items() if "," not in name + text}
     written = {
@@ -276,6 +288,17 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
         for name, value in written.items()
         if name in names
     }
+
+
+def stand_ins(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """What the environment is to show for each of these variables that may hold a password."""
+    url, secret = (variables.get(variable(name), "") for name in ("url", "secret"))
+    shown = {variable("secret"): withholding.MARK} if secret else {}
+    # A URL that is in the environment already has been put there by the user.
+    has_password = "password" in url.lower().partition("?")[2] or re.match(r"[^/~.].*@", url)
+    if has_password and url not in environ.values():
+        shown[variable("url")] = f"{redact_url(url)} {withholding.MARK}"
+    return shown
 
 
 def _default_directory() -> str:

@@ -15,6 +15,7 @@ from cachekit.storage import relay
 from cachekit.storage.local import LocalCopies, local_folder
 from cachekit.storage.remote import RemoteStore
 from cachekit.storage.writer import Job, Upload, Writer
+from cachekit.util.deadline import call_within
 from cachekit.util.messages import warn_once
 
 
@@ -123,7 +124,13 @@ class Tiers:
     def _open_remote(self) -> Store:
         if self.parent:
             return relay.RelayedStore(self.parent)
-        return self._open_store(self._settings.url)
+        store = self._open_store(self._settings.url)
+        if self._settings.needs_restricted_writers and not call_within(
+            self._settings.timeout, lambda _: store.restricts_writers()
+        ):
+            store.close()
+            raise StoreError.open_to_all()
+        return store
 
 
 def _is_multiprocessing_child() -> bool:

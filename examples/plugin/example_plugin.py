@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ class SqliteStore(cachekit.Store):
     def scan(self, prefix: str) -> Iterator[str]:
         rows = self._run("SELECT key FROM cache WHERE substr(key, 1, ?) = ?", len(prefix), prefix)
         return (key for (key,) in rows)
+
+    def restricts_writers(self) -> bool:
+        return not os.path.exists(self.path) or not os.stat(self.path).st_mode & stat.S_IWOTH
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         try:  # A connection for each call, since calls come from several threads.

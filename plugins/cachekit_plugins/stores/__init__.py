@@ -1,5 +1,7 @@
 """The built-in stores."""
 
+from dataclasses import replace
+
 from cachekit import Settings, Store, hookimpl
 from cachekit_plugins.stores.bucket import bucket_url
 from cachekit_plugins.stores.bucket.bucket_store import BucketStore
@@ -12,7 +14,8 @@ from cachekit_plugins.stores.redis.redis_store import RedisStore
 @hookimpl
 def cachekit_open_store(url: str, settings: Settings) -> Store | None:
     if address := redis_url.parse(url):
-        return RedisStore(address)
+        is_unguarded = settings.needs_restricted_writers and not address.has_credentials
+        return RedisStore(replace(address, stays_on_loopback=is_unguarded and address.is_local))
     if bucket := bucket_url.parse(url):
         return BucketStore(bucket_url.client_for(bucket), bucket.prefix)
     if location := directory_url.parse(url):

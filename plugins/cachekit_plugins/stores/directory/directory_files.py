@@ -70,6 +70,16 @@ class Folder:
         name = file_name(key)
         return os.path.join(self.root, f"{zlib.crc32(name.encode()) & 0xFF:02x}", name)
 
+    def is_writable_by_all(self, subfolders: Callable[[str], list[str]]) -> bool:
+        """Whether it is, or what this process creates in it will be."""
+        with contextlib.suppress(*NO_SUCH_FILE):
+            mode = os.stat(self.root).st_mode
+            names = subfolders(self.root) if mode & stat.S_IXOTH else []
+            modes = [mode, *(os.stat(os.path.join(self.root, name)).st_mode for name in names)]
+            if any(found & stat.S_IWOTH for found in modes):
+                return True
+        return not self._umask & stat.S_IWOTH
+
     @retry_if_stale
     def read(
         self, path: str, limit: int, progress: Callable[[], None] | None = None

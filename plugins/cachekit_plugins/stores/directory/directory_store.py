@@ -88,6 +88,10 @@ class DirectoryStore(Store):
                     keys = self._keys_in(name)
                     yield from (k for k in keys if k.startswith(prefix) and STORABLE.fullmatch(k))
 
+    def restricts_writers(self) -> bool:
+        with _explained(writing=False):
+            return not self._folder.is_writable_by_all(directory_trim.shards)
+
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
         with _explained(writing=False):
             found = (self._folder.read(self._folder.path_of(key), length) for key in keys)

@@ -49,8 +49,8 @@ def _typed(reply: Any) -> Any:
 class Cluster:
     """The map of a cluster's slots, and a client for each node."""
 
-    def __init__(self, seed: Node, client_options: dict[str, Any]) -> None:
-        self._seed = seed
+    def __init__(self, seed: Node, client_options: dict[str, Any], stays_on_loopback: bool) -> None:
+        self._seed, self._stays_on_loopback = seed, stays_on_loopback
         self._options = client_options
         self._clients: dict[Node, Any] = {}
         # This holds the first slot of each range, and its primary.
@@ -176,7 +176,6 @@ class Cluster:
         import redis
 
         if node not in self._clients:
-            self._clients.setdefault(
-                node, adapt(redis.Redis(*node, **self._options), self._seed[0])
-            )
+            client = redis.Redis(*node, **self._options)
+            self._clients.setdefault(node, adapt(client, self._stays_on_loopback, self._seed[0]))
         return self._clients[node]

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from cachekit import StoreError
+from cachekit_plugins.stores.loopback import is_loopback
 from cachekit_plugins.stores.redis.redis_url import RedisAddress
 
 # A load balancer may drop a connection that is idle for a minute, and tell neither end.
@@ -38,7 +39,7 @@ def passwords_of(address: RedisAddress) -> list[str]:
     return [password for password in found if password]
 
 
-def adapt(client: Any, cluster_name: str | None = None) -> Any:
+def adapt(client: Any, stays_on_loopback: bool, cluster_name: str | None = None) -> Any:
     """Give a client that has not connected yet our kind of connection."""
     pool = client.connection_pool
     stock: Any = pool.connection_class
@@ -52,6 +53,8 @@ def adapt(client: Any, cluster_name: str | None = None) -> Any:
         def _connect(self) -> Any:
             nonlocal needs_name
             self.last_used = time.monotonic()
+            if stays_on_loopback and not is_loopback(getattr(self, "host", "localhost")):
+                raise StoreError.open_to_all()
             try:
                 return super()._connect()
             except ssl.SSLCertVerificationError:

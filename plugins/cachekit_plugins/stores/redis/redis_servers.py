@@ -1,6 +1,7 @@
 """Gets each command to its server: a single one, the primary that Sentinel names, or a cluster."""
 
 import inspect
+import ssl
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ def _client_options(address: RedisAddress, retries: int = 0) -> dict[str, Any]:
     from redis.retry import Retry
 
     # Without HELLO and CLIENT SETINFO, the first command is the first round trip.
-    has_driver_info = "driver_info" in inspect.signature(redis.Redis.__init__).parameters
+    parameters = inspect.signature(redis.Redis.__init__).parameters
+    has_driver_info = "driver_info" in parameters
     options: dict[str, Any] = {
         "protocol": 2,
         **dict.fromkeys(("driver_info",) if has_driver_info else ("lib_name", "lib_version")),
@@ -35,6 +37,12 @@ def _client_options(address: RedisAddress, retries: int = 0) -> dict[str, Any]:
         options.update(socket_connect_timeout=_CONNECT_TIMEOUT_SECONDS, socket_keepalive=True)
     if address.options.get("ssl"):
         options["ssl_check_hostname"] = address.options.get("ssl_cert_reqs") != "none"
+    # Python 3.13 refuses a private CA whose certificates lack a key identifier, as Google's do.
+    if "ssl_exclude_verify_flags" in parameters and {"ssl_ca_certs", "ssl_ca_path"} & {
+        *address.options
+    }:
+        asked_for = address.options.get("ssl_include_verify_flags", ())
+        options["ssl_exclude_verify_flags"] = list({ssl.VERIFY_X509_STRICT} - {*asked_for})
     options |= {k: v for k, v in address.options.items() if not k.startswith("sentinel_")}
     if path := options.pop("password_file", None):
         options.pop("password", None)
@@ -67,9 +75,10 @@ class Servers:
     """A cluster is known by its first redirection, so a single server costs no extra round trip."""
 
     def __init__(self, address: RedisAddress, client: Any = None) -> None:
-        self._client = client or adapt(_connect(address))
+        self._client = client or adapt(_connect(address), address.stays_on_loopback)
         options = _client_options(address) | {"socket_connect_timeout": _NODE_TIMEOUT_SECONDS}
-        self._cluster = Cluster((address.socket_path or address.host, address.port), options)
+        seed = (address.socket_path or address.host, address.port)
+        self._cluster = Cluster(seed, options, address.stays_on_loopback)
         self._has_worked = False
 
     def run(self, commands: Sequence[Command]) -> list[Any]:

@@ -106,6 +106,12 @@ class RedisStore(Store):
                     if key.isascii():
                         yield key.decode()
 
+    def restricts_writers(self) -> bool:
+        return self._address.has_credentials or self._address.is_local
+
+    def without_credentials(self) -> Store:
+        return RedisStore(self._address.anonymous())
+
     def peek(self, keys: Sequence[str], length: int) -> list[tuple[bytes, int] | None]:
         # In this order, a key that is evicted or made between two of them shows as absent.
         asked = [

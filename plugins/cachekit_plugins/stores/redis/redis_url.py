@@ -7,16 +7,19 @@ No error here repeats a part of the URL that could be a password.
 import ipaddress
 import os
 import re
+import ssl
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
 from cachekit import SettingsError, provisional
 from cachekit.provisional import messages
+from cachekit_plugins.stores.loopback import is_loopback
 
 _TLS_BY_SCHEME = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
 _SENTINEL = "+sentinel"
+_CREDENTIALS = ("password", "password_file", "ssl_certfile")
 _UNIX_SCHEMES = ("unix", "redis+unix", "valkey+unix")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(?P<host>\[[^\]]*\]|[\w.-]*)(?::(?P<port>.*))?")
@@ -47,6 +50,13 @@ def _boolean(text: str) -> bool:
         raise ValueError("it must be true or false") from None
 
 
+def _verify_flags(text: str) -> list[ssl.VerifyFlags]:
+    try:
+        return [ssl.VerifyFlags[name] for name in re.findall(r"\w+", text.upper())]
+    except KeyError:
+        raise ValueError("it must list flags such as VERIFY_X509_STRICT") from None
+
+
 _OPTIONS: dict[str, Callable[[str], Any]] = {
     "db": _database,
     "username": str,
@@ -63,6 +73,8 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "ssl_password": str,
     "ssl_cert_reqs": _requirement,
     "ssl_check_hostname": _boolean,
+    "ssl_exclude_verify_flags": _verify_flags,
+    "ssl_include_verify_flags": _verify_flags,
 }
 # redis-py accepts these, so they occur in TORCHINDUCTOR_REDIS_URL. cachekit chooses them itself.
 _OVERRULED = (
@@ -87,6 +99,21 @@ class RedisAddress:
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # redis-py's own names.
     sentinels: tuple[tuple[str, int], ...] = ()
     service: str = ""  # The sentinels know the primary by this name.
+    # This is set where a loopback address is all that vouches for the store. A sentinel or a
+    # cluster's node there may still name a server elsewhere.
+    stays_on_loopback: bool = False
+
+    @property
+    def has_credentials(self) -> bool:
+        return any(self.options.get(name) for name in _CREDENTIALS)
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.socket_path) or is_loopback(self.host)
+
+    def anonymous(self) -> "RedisAddress":
+        dropped = (*_CREDENTIALS, "username", "ssl_keyfile", "ssl_password")
+        return replace(self, options={n: v for n, v in self.options.items() if n not in dropped})
 
 
 def parse(url: str) -> RedisAddress | None:
