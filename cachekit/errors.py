@@ -54,3 +54,18 @@ class StoreError(CachekitError):
         return StoreError(
             str(self), self.remedy, writes_only=self.writes_only, some_keys=self.some_keys
         )
+
+
+class ValueTooLarge(StoreError):
+    """A store declines one value, which would push out much of what it holds."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy, writes_only=True, some_keys=True)
+
+
+class PartialRead(StoreError):
+    """A read of many keys has failed for some. `values` has those that it did get."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy, some_keys=True)
+        self.values: dict[str, bytes | None] = {}

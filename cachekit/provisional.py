@@ -14,7 +14,7 @@ from cachekit.config.parsing import boolean as parse_boolean
 from cachekit.config.parsing import did_you_mean, nearest
 from cachekit.config.settings import DEFAULT_TTL, Settings
 from cachekit.engine.leases import WaitBudget, current_budget
-from cachekit.errors import StoreError
+from cachekit.errors import PartialRead, StoreError, ValueTooLarge
 from cachekit.format.hints import purpose_of as hint_purpose
 from cachekit.format.key import STORABLE
 from cachekit.handles import current_signer
@@ -35,7 +35,9 @@ __all__ = [
     "DEFAULT_TTL",
     "KEY_PART",
     "STORABLE",
+    "PartialRead",
     "StoreThread",
+    "ValueTooLarge",
     "WorkerContext",
     "current_signer",
     "did_you_mean",

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -17,6 +18,8 @@ from cachekit.engine.facade import CacheFacade
 from cachekit.testing import cachekit_fakeredis  # noqa: F401 - a fixture
 from cachekit.util import messages
 from scripts import redis_server, s3_server
+from scripts.buckets.bucket_server import BucketServer
+from scripts.buckets.bucket_state import Quirks
 from scripts.machines import Machine
 from scripts.nullgpu import build, device_log
 from tests import forks
@@ -136,6 +139,20 @@ def bucket(minio, clean_process, monkeypatch):
 
 
 @pytest.fixture
+def start_bucket(clean_process, monkeypatch):
+    """Call it with a scheme and some quirks, for a server to which the libraries are pointed."""
+    with contextlib.ExitStack() as stack:
+
+        def start(scheme="s3", tls=None, **quirks):
+            started = stack.enter_context(BucketServer(scheme, Quirks(**quirks), tls))
+            for name, value in started.environment().items():
+                monkeypatch.setenv(name, value)
+            return started
+
+        yield start
+
+
+@pytest.fixture
 def store_url(request, tmp_path):
     """Call it with a kind of store, for the URL of an empty one."""
     makers = {
@@ -143,6 +160,8 @@ def store_url(request, tmp_path):
         "redis-server": lambda: request.getfixturevalue("server").url,
         "cluster": lambda: request.getfixturevalue("cluster")[0].url,
         "s3": lambda: request.getfixturevalue("bucket"),
+        "gcs": lambda: request.getfixturevalue("start_bucket")("gs").url,
+        "azure": lambda: request.getfixturevalue("start_bucket")("az").url,
     }
     return lambda kind: makers[kind]()
 

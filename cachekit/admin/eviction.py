@@ -1,13 +1,16 @@
 """Choosing entries and removing them. Jobs may run meanwhile: a vanished key is only a miss."""
 
+import contextlib
+import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
 from cachekit.format import hints
 from cachekit.format.key import Key
+from cachekit.storage import revocation
 
 Label = tuple[str, str]
 
@@ -19,6 +22,8 @@ class Plan:
     evict: list[Row] = field(default_factory=list)
     # Entries that others use too, with the labels to take off them.
     unlabel: list[tuple[Row, list[Label]]] = field(default_factory=list)
+    revokes: bool = False  # Machines must also stop using their own copies.
+    is_all: bool = False  # That goes for every entry of the namespace.
 
     @property
     def size(self) -> int:
@@ -55,11 +60,22 @@ def _beyond(rows: Iterable[Row], size: int) -> list[Row]:
     return []
 
 
+def sparing_never(target: Target, rows: Iterable[Row], spared: list[Row]) -> Iterator[Row]:
+    """Set aside what is kept for ever. A read-only fleet records no use, and may be using it."""
+    for batch in batches(rows):
+        lifetimes = target.store.lifetimes([row.key for row in batch])
+        spared += (row for row, life in zip(batch, lifetimes, strict=True) if life == math.inf)
+        yield from (row for row, life in zip(batch, lifetimes, strict=True) if life != math.inf)
+
+
 def carry_out(target: Target, chosen: Plan, progress: Progress = no_progress) -> None:
     target.require_writable()
-    for batch in batches(chosen.evict):
-        remove(target, [row.key for row in batch])
-        progress(len(batch))
+    with contextlib.ExitStack() as stack:
+        for namespace, keys in _to_revoke(target, chosen).items():
+            stack.enter_context(revocation.revoking(target.store, namespace, keys))
+        for batch in batches(chosen.evict):
+            remove(target, [row.key for row in batch])
+            progress(len(batch))
     for shared in batches(chosen.unlabel):
         removals = {
             key.hint("use"): [hints.label_member(*label) for label in labels]
@@ -68,6 +84,34 @@ def carry_out(target: Target, chosen: Plan, progress: Progress = no_progress) ->
         }
         target.store.remove_members(removals)
         progress(len(shared))
+
+
+def _to_revoke(target: Target, chosen: Plan) -> Mapping[str, list[Key] | None]:
+    by_namespace: dict[str, list[Key]] = {}
+    for key in filter(None, (Key.parse(row.key) for row in chosen.evict if chosen.revokes)):
+        by_namespace.setdefault(key.namespace, []).append(key)
+    # A disk may also hold what the store has lost.
+    return (
+        dict.fromkeys([target.settings.namespace, *by_namespace]) if chosen.is_all else by_namespace
+    )
+
+
+def drop_empty_manifests(target: Target) -> None:
+    """There is one for each command line, and nothing else would remove those that never expire."""
+    store, is_there = target.store, dict[str, bool]()
+    manifests = [name for name in target.names() if hints.purpose_of(name) == "needs"]
+    for names in batches(manifests, 32):
+        listed = {
+            name: [str(hints.subject_of(name, member)) for member in members]
+            for name, members in zip(
+                names, store.members(names, hints.MAX_MANIFEST_MEMBERS), strict=True
+            )
+        }
+        new = list({key for keys in listed.values() for key in keys} - {"None", *is_there})
+        unlisted = [key for key, facts in zip(new, store.listed(new), strict=True) if not facts]
+        is_there |= dict.fromkeys(new, True)
+        is_there |= dict(zip(unlisted, map(bool, store.peek(unlisted, 1)), strict=True))
+        store.delete([name for name, keys in listed.items() if not any(map(is_there.get, keys))])
 
 
 def remove(target: Target, names: Sequence[str]) -> None:

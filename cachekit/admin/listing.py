@@ -16,6 +16,7 @@ from cachekit.reporting.explanation import as_texts
 
 _USUAL_HEADER_BYTES = 4096
 _TORCH_PREFIX = "pt2:"
+_NOT_READ = "\0" * 201  # It is longer than any name.
 
 
 class Row(NamedTuple):
@@ -48,6 +49,7 @@ class Selection:
     device: str | None = None
     pytorch: bool = False  # PyTorch's own `pt2:` entries, in place of ours.
     since: float | None = None  # It was last used at most so many seconds ago.
+    name: str | None = None  # The entry's name holds this text.
 
     @property
     def narrows(self) -> bool:
@@ -57,6 +59,7 @@ class Selection:
         ages = ((self.older_than, row.created), (self.unused_for, row.last_used))
         return (
             (not self.kinds or row.kind in self.kinds)
+            and (self.name is None or self.name.lower() in row.name.lower())
             and all(label in row.labels for label in self.labels)
             and all(age is None or (when is not None and now - when >= age) for age, when in ages)
             and (self.since is None or now - (row.last_used or 0) <= self.since)
@@ -66,13 +69,46 @@ class Selection:
 
 
 def rows(target: Target, selection: Selection, progress: Progress = no_progress) -> Iterator[Row]:
-    now = time.time()
+    return completed(target, sketches(target, selection, progress), progress)
+
+
+def sketches(
+    target: Target, selection: Selection, progress: Progress = no_progress
+) -> Iterator[Row]:
+    """Rows that may lack what only a header tells. In a bucket, each header costs a request."""
+    now, needs_headers = time.time(), bool(selection.name or selection.torch or selection.device)
+    needs_headers |= selection.older_than is not None  # A copy is younger than its entry.
     if selection.pytorch:
         found = _torch_rows(target, progress)
     else:
         keys = (key for key in target.keys() if not selection.kinds or key.kind in selection.kinds)  # noqa: SIM118
-        found = rows_of(target, keys, progress)
+        found = (rows_of if needs_headers else _sketches_of)(target, keys, progress)
     return (row for row in found if selection.fits(row, now))
+
+
+def completed(
+    target: Target, found: Iterable[Row], progress: Progress = no_progress
+) -> Iterator[Row]:
+    """The same rows in the same order, with what the sketches among them lack."""
+    for batch in batches(found):
+        keys = [key for row in batch if row.name == _NOT_READ and (key := Key.parse(row.key))]
+        whole = {row.key: row for row in rows_of(target, keys, progress)}
+        yield from filter(None, (whole.get(it.key) if it.name == _NOT_READ else it for it in batch))
+
+
+def _sketches_of(target: Target, keys: Iterable[Key], progress: Progress) -> Iterator[Row]:
+    for batch in batches(keys):
+        listed = zip(batch, target.store.listed([str(key) for key in batch]), strict=True)
+        known = {key: facts for key, facts in listed if facts}
+        uses = target.store.members([key.hint("use") for key in known], hints.MAX_USES)
+        # Without its hint, an entry's labels are those in its header.
+        used = {key: use for key, use in zip(known, uses, strict=True) if use}
+        for key, use in used.items():
+            size, written = known[key]
+            row = _row(key, None, size, use)
+            yield row._replace(name=_NOT_READ, created=written, last_used=row.last_used or written)
+        progress(len(used))
+        yield from rows_of(target, [key for key in batch if key not in used], progress)
 
 
 def rows_of(target: Target, keys: Iterable[Key], progress: Progress = no_progress) -> Iterator[Row]:

@@ -89,6 +89,14 @@ def _by_labels(runs: Sequence[Record]) -> dict[str, list[Record]]:
 def _about_runs(runs: Sequence[Record]) -> Iterator[str]:
     from cachekit.admin import charts
 
+    findings = [
+        [_text(finding), _text(run["id"]), _text(run["host"])]
+        for run in runs
+        for finding in run["findings"]
+    ]
+    if findings:
+        yield "<h2>Findings of the audit</h2>"
+        yield _table(("finding", "run", "host"), findings[:_MOST_ROWS], range(0))
     groups = _by_labels(runs)
     legend = {
         f"{number}. {textwrap.wrap(name, _LONGEST_LEGEND)[0]}": members

@@ -45,6 +45,7 @@ def as_counts(runs: Iterable[Record]) -> dict[str, float]:
     counts = Counter[str]()
     for run in runs:
         counts.update(seconds_saved=run["seconds"]["saved"], bytes_loaded=run["bytes_loaded"])
+        counts.update(audit_findings=run["audit_findings"])
         for kind, of_kind in run["kinds"].items():
             counts[f"hits:{kind}"] += of_kind["hits"]
             counts.update({f"misses:{kind}:{why}": n for why, n in of_kind["miss_reasons"].items()})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cachekit.admin import run_listing
-from cachekit.admin.listing import Selection, rows
+from cachekit.admin.listing import Selection, sketches
 from cachekit.admin.target import Progress, Target, no_progress
 from cachekit.format import hints
 from cachekit.util.messages import as_text
@@ -26,7 +26,7 @@ def summarise(
     total = {"entries": 0, "size": 0}
     kinds: dict[str, dict[str, int]] = {}
     labels: dict[str, dict[str, int]] = {}
-    for row in rows(target, selection, progress):
+    for row in sketches(target, selection, progress):
         groups = [total, kinds.setdefault(row.kind, dict.fromkeys(total, 0))]
         groups += [
             labels.setdefault("=".join(pair), dict.fromkeys(total, 0)) for pair in row.labels
@@ -62,6 +62,7 @@ def _fleet(counts: Mapping[str, float]) -> dict[str, Any]:
         "misses_by_kind": misses,
         "seconds_saved": counts.get("seconds_saved", 0.0),
         "bytes_loaded": int(counts.get("bytes_loaded", 0)),
+        "audit_findings": int(counts.get("audit_findings", 0)),
     }
 
 
@@ -83,6 +84,7 @@ def as_prometheus(summary: Mapping[str, Any]) -> str:
         ("hits_total", "Hits of read-write jobs.", hits),
         ("misses_total", "Misses of read-write jobs.", misses),
         ("loaded_bytes_total", "Size of the entries that hit.", [({}, summary["bytes_loaded"])]),
+        ("audit_findings_total", "Entries found wrong.", [({}, summary["audit_findings"])]),
         # This is a gauge, because the time that misses cost is subtracted from it.
         ("saved_seconds", "Compile time saved, net.", [({}, summary["seconds_saved"])]),
     ]

@@ -12,6 +12,7 @@ from cachekit.config import settings
 from cachekit.config.settings import Settings
 from cachekit.errors import CachekitError, SettingsError, StoreError
 from cachekit.format.key import FORMAT, STORABLE, Key, prefix
+from cachekit.storage.remote import sign_in
 from cachekit.util.deadline import call_within
 from cachekit.util.messages import redact_url
 
@@ -20,6 +21,7 @@ Progress = Callable[[int], None]  # It is called with the number of keys that we
 
 BATCH = 500
 _LEAST_TIMEOUT_SECONDS = 5.0
+_PATIENCE = 10  # A person may have to confirm a sign-in.
 
 
 class NotFound(CachekitError):
@@ -54,6 +56,8 @@ class Target:
     def check_reachable(self) -> "Target":
         """Probe the store under a deadline, which the long operations that follow cannot have."""
         seconds = max(self.settings.timeout, _LEAST_TIMEOUT_SECONDS)
+        if self.store.sign_in_seconds:
+            sign_in(self.store, self.store.sign_in_seconds * _PATIENCE)
         try:
             call_within(seconds, lambda progress: self.store.get(["cachekit:probe"], 1, progress))
         except TimeoutError:

@@ -1,5 +1,6 @@
 """Copies entries to another store byte for byte, so that their seals and signatures still hold."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,9 +8,14 @@ from cachekit.admin.inspection import open_entry
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
 from cachekit.admin.verification import whole_values
-from cachekit.errors import EntryError
+from cachekit.errors import EntryError, ValueTooLarge
 from cachekit.format import hints
 from cachekit.format.key import STORABLE, Key
+
+_UNTRUSTED = (
+    "anyone may be able to write to the source, and it is not signed with this secret; to copy it "
+    "anyway, set CACHEKIT_TRUST_NETWORK=1"
+)
 
 
 @dataclass
@@ -25,25 +31,32 @@ def copy(
     source: Target, destination: Target, rows: Iterable[Row], progress: Progress = no_progress
 ) -> Copied:
     destination.require_writable()
-    store, ttl, copied = destination.store, destination.settings.ttl, Copied()
-    sizes: dict[str, int] = {}
+    store, copied, sizes = destination.store, Copied(), dict[str, int]()
+    # In a store that jobs trust, what a stranger has put into the source would be run.
+    takes_unsigned = source.settings.trust_network or source.store.restricts_writers()
     for batch in batches(rows):
         labels = {row.key: row.labels for row in batch}
-        stored = []
-        uses = {}
+        lifetimes = dict(zip(labels, source.store.lifetimes(list(labels)), strict=True))
+        uses_by_ttl: dict[int | None, dict[Key, list[str]]] = {}
         for key, blob in whole_values(source, [key for key in map(Key.parse, labels) if key]):
+            name, ttl = str(key), _longer(lifetimes[str(key)], destination.settings.ttl)
             try:
-                header = open_entry(source, key, blob).entry.header
-            except EntryError as error:
-                copied.left_out[str(key)] = str(error)
+                opened = open_entry(source, key, blob)
+                if opened.seal != "signed" and not takes_unsigned:
+                    raise EntryError(_UNTRUSTED)
+                store.put(name, blob, ttl)
+            except (EntryError, ValueTooLarge) as error:
+                copied.left_out[name] = str(error)
                 continue
-            store.put(str(key), blob, ttl)
-            stored.append(Key.parse(str(key), str(header.get("family"))) or key)
-            members = [hints.label_member(*label) for label in labels[str(key)]]
-            uses[key.hint("use")] = [hints.USED, *filter(STORABLE.fullmatch, members)]
-            sizes[str(key)] = len(blob)
-        store.add_members(hints.listings(stored), hints.MAX_MEMBERS, ttl)
-        store.add_members(uses, hints.MAX_USES, ttl)
+            key = Key.parse(name, str(opened.entry.header.get("family"))) or key
+            members = filter(STORABLE.fullmatch, (hints.label_member(*it) for it in labels[name]))
+            uses_by_ttl.setdefault(ttl, {})[key] = [hints.USED, *members]
+            sizes[name] = len(blob)
+        for ttl, uses in uses_by_ttl.items():
+            store.add_members(hints.listings(uses), hints.MAX_MEMBERS, ttl)
+            store.add_members(
+                {key.hint("use"): use for key, use in uses.items()}, hints.MAX_USES, ttl
+            )
         progress(len(batch))
     # Each write may have made the destination drop an earlier one.
     for names in batches(sizes):
@@ -53,3 +66,7 @@ def copy(
             else:
                 copied.entries, copied.size = copied.entries + 1, copied.size + sizes[name]
     return copied
+
+
+def _longer(lifetime: float, ttl: int | None) -> int | None:
+    return None if ttl is None or lifetime == math.inf else max(math.ceil(lifetime), ttl)

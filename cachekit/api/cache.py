@@ -49,8 +49,15 @@ class Claim(Protocol):
     def store(self, snapshot: Callable[[], Files | Snapshot], seconds: float | None = None) -> None:
         """Save the result. Unless `seconds` are given, the work took the time since `begin`."""
 
-    def touch(self) -> None:
-        """Record that the compiler's own copy was used, and upload ours if the store lacks it."""
+    def touch(self) -> bool:
+        """Record that the compiler has its own copy, and upload ours if the store lacks it.
+
+        After False that copy may have been revoked, and the caller goes on as if there were none.
+        """
+
+    @property
+    def revocation(self) -> str:
+        """A text that changes whenever the entry is revoked. It is empty if it never was."""
 
 
 class Gate(Protocol):
@@ -222,11 +229,11 @@ class Cache(Protocol):
     def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
         """Store what this machine took `seconds` to build. The upload runs in the background."""
 
-    def touch(self, key: Key) -> None:
-        """Record that torch's own copy was used, and upload the entry if the store has lost it."""
+    def touch(self, key: Key) -> bool:
+        """As `Claim.touch`, for a key."""
 
     def withdraw(self, key: Key) -> None:
-        """Delete a wrong entry from the local copies and, unless read-only, from the store."""
+        """Delete a wrong entry from the local copies and, unless read-only, revoke it."""
 
     def serialize(self, obj: object) -> Snapshot:
         """Pickle `obj` with its handles stripped by the plugins. It may raise `Refused`."""

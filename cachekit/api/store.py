@@ -24,6 +24,8 @@ class Store(abc.ABC):
     latency_seconds: float = 0.05
     # If each write costs money, uses and counters are collected and written in a few large calls.
     batches_hints: bool = False
+    # If this is set, `sign_in` is called first, and may take so long.
+    sign_in_seconds: float = 0.0
 
     @abc.abstractmethod
     def get(
@@ -50,6 +52,9 @@ class Store(abc.ABC):
     def scan(self, prefix: str) -> Iterator[str]:
         """Each key that starts with `prefix`, at least once. Jobs never call this."""
 
+    def sign_in(self) -> None:  # noqa: B027 - optional
+        """Obtain credentials. Other calls must do so too, if they come first."""
+
     def restricts_writers(self) -> bool:
         """Whether only some can write to it. If not, a job needs a secret to use it.
 
@@ -65,6 +70,14 @@ class Store(abc.ABC):
         """The first `length` bytes and the size of each value, or None."""
         values = self.get(keys, 2**31 - 1, lambda: None)
         return [None if value is None else (value[:length], len(value)) for value in values]
+
+    def listed(self, keys: Sequence[str]) -> list[tuple[int, float] | None]:
+        """The size of each value and when it was written, if a `scan` has told. Else None."""
+        return [None] * len(keys)
+
+    def lifetimes(self, keys: Sequence[str]) -> list[float]:
+        """The seconds for which each key is wanted: infinite for ever, and 0 if it is not known."""
+        return [0] * len(keys)
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         """Record a use of each key, never shortening its life, and tell which exist."""

@@ -17,6 +17,7 @@ from cachekit.util.messages import as_text, say
 def evict(
     keys: Annotated[list[str] | None, typer.Argument(help="As `ls` prints them.")] = None,
     kind: options.Kinds = None,
+    name: options.Name = None,
     label: options.Labels = None,
     older_than: options.OlderThan = None,
     unused_for: options.UnusedFor = None,
@@ -27,6 +28,9 @@ def evict(
         str | None, typer.Option(metavar="SIZE", help="Keep the most valuable that fit, as 2GB.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="With no filter: all of it.")] = False,
+    include_never: Annotated[
+        bool, typer.Option("--include-never", help="With --unused-for: also what never expires.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     json: options.Json = False,
@@ -34,8 +38,8 @@ def evict(
     namespace: options.Namespace = None,
     all_namespaces: options.AllNamespaces = False,
 ) -> None:
-    """Remove entries. It is safe while jobs run."""
-    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch)
+    """Remove entries. Unless it goes by age or size, machines drop their own copies too."""
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch, name)
     down_to = None if to_size is None else options.parsed("--to-size", _size, to_size)
     if not (keys or chosen.narrows or down_to is not None or everything):
         raise SettingsError("name keys, a filter or --to-size; to evict everything, say --all")
@@ -50,17 +54,27 @@ def evict(
             named = listing.rows_of(target, dict.fromkeys(target.resolve(keys)))
             rows = iter([row for row in named if chosen.fits(row, time.time())])
         else:
-            rows = listing.rows(target, chosen, progress)
+            needs_headers = dry_run or down_to is not None
+            rows = (listing.rows if needs_headers else listing.sketches)(target, chosen, progress)
+        spared: list[listing.Row] = []
+        if unused_for is not None and not include_never:
+            rows = eviction.sparing_never(target, rows, spared)
         plan = eviction.plan(rows, chosen.labels, down_to)
+    plan.revokes = (older_than, unused_for, to_size) == (None, None, None) and not pytorch
+    plan.is_all = plan.revokes and not (keys or chosen.narrows)
     what = output.amount(len(plan.evict), plan.size)
     if plan.unlabel:
         what += f"; {len(plan.unlabel)} that others use too only lose the label"
+    if spared:
+        what += f"; {len(spared)} that never expire are spared, unless you say --include-never"
 
-    if (plan.evict or plan.unlabel) and not dry_run:
+    if (plan.evict or plan.unlabel or plan.is_all) and not dry_run:
         if not yes and not _confirm(f"Evict from {target.location}: {what}?"):
             raise CachekitError("nothing was evicted; to evict without being asked, say --yes")
         with output.progress("evicting") as progress:
             eviction.carry_out(target, plan, progress)
+            if not (keys or pytorch):
+                eviction.drop_empty_manifests(target)
     if json:
         evicted, unlabelled = [row.key for row in plan.evict], [row.key for row, _ in plan.unlabel]
         output.as_json(
@@ -88,6 +102,7 @@ def copy(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A URL or a folder.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="A URL or a folder.")],
     kind: options.Kinds = None,
+    name: options.Name = None,
     label: options.Labels = None,
     older_than: options.OlderThan = None,
     unused_for: options.UnusedFor = None,
@@ -97,15 +112,15 @@ def copy(
     namespace: options.Namespace = None,
     all_namespaces: options.AllNamespaces = False,
 ) -> None:
-    """Copy entries to another store, with their seals and labels."""
-    chosen = options.selection(kind, label, older_than, unused_for, torch, device)
+    """Copy entries to another store, with their seals, labels and lifetimes."""
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device, name=name)
     origin = options.open_target(source, namespace, all_namespaces)
     target = options.open_target(destination, namespace)
     options.invocation.location = f"{origin.location} or {target.location}"
     if next(origin.keys(), None) is None:  # A folder or a prefix that is mistyped looks empty.
         raise CachekitError(f"{origin.location} does not exist, or has no entry in this namespace")
     with output.progress("copying") as progress:
-        copied = transfer.copy(origin, target, listing.rows(origin, chosen), progress)
+        copied = transfer.copy(origin, target, listing.sketches(origin, chosen), progress)
     if json:
         output.as_json(vars(copied))
     else:

@@ -37,8 +37,18 @@ def runs(
     elif run is not None:
         _print_run(found[0])
     elif found:
-        columns = ("run", "age", "host", "rank", "start-up", "hits", "misses", "labels")
-        output.table(columns, map(_cells, found), count=len(found))
+        columns: tuple[str, ...] = (
+            "run",
+            "age",
+            "host",
+            "rank",
+            "start-up",
+            "hits",
+            "misses",
+            "labels",
+        )
+        columns += ("audit",) * any(it["audit_findings"] for it in found)
+        output.table(columns, (_cells(it)[: len(columns)] for it in found), count=len(found))
     else:
         output.wrapped(f"No run{' that fits' * chosen.narrows} is on record in {target.location}.")
 
@@ -53,6 +63,7 @@ def _cells(run: Record) -> list[object]:
         run["hits"],
         run["misses"],
         run_listing.labels_of(run),
+        f"{run['audit_findings']} wrong" if run["audit_findings"] else "-",
     ]
 
 
@@ -84,6 +95,11 @@ def _print_run(run: Record) -> None:
         output.wrapped(f"{miss['seconds']:.1f} s: {miss['name']} ({miss['kind']})", "  ")
         for cause in miss["causes"]:
             output.wrapped(cause, "    ")
+    if run["findings"]:
+        output.line()
+        output.line("Findings of the audit:")
+    for finding in run["findings"]:
+        output.wrapped(finding, "  ")
     if run["not_cached"]:
         output.line()
         output.line("Work that is not cached:")

@@ -25,6 +25,7 @@ AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", help="Every nam
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Kinds = Annotated[list[str] | None, _filter("--kind", "KIND", "Such as fx or cpp. Repeatable.")]
 Labels = Annotated[list[str] | None, _filter("--label", "K=V", "With this label. Repeatable.")]
+Name = Annotated[str | None, _filter("--name", "TEXT", "With this in its name.")]
 OlderThan = Annotated[str | None, _filter("--older-than", "AGE", "Stored so long ago, as 7d.")]
 UnusedFor = Annotated[str | None, _filter("--unused-for", "AGE", "Not used for so long.")]
 Since = Annotated[str | None, _filter("--since", "AGE", "Within so long, as 2h.")]
@@ -65,14 +66,15 @@ def selection(
     torch: str | None,
     device: str | None,
     pytorch: bool = False,
+    name: str | None = None,
 ) -> Selection:
     # An unset shell variable must not turn a filter into "everything".
     if any(
         text is not None and not text.strip(", ")
-        for text in (*(kinds or ()), *(labels or ()), torch, device)
+        for text in (*(kinds or ()), *(labels or ()), torch, device, name)
     ):
         raise SettingsError("a filter is empty")
-    if pytorch and (labels or older_than or unused_for or torch or device):
+    if pytorch and (labels or older_than or unused_for or torch or device or name):
         raise SettingsError("PyTorch's entries have no age, labels or versions; use --kind alone")
     return Selection(
         tuple(kind.strip().lower() for text in kinds or () for kind in text.split(",")),
@@ -82,6 +84,7 @@ def selection(
         torch and torch.strip(),
         device and device.strip(),
         pytorch,
+        name=name and name.strip(),
     )
 
 

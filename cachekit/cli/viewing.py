@@ -46,6 +46,7 @@ def _sort_key(order: Order) -> Any:
 
 def ls(
     kind: options.Kinds = None,
+    name: options.Name = None,
     label: options.Labels = None,
     older_than: options.OlderThan = None,
     unused_for: options.UnusedFor = None,
@@ -61,14 +62,16 @@ def ls(
     all_namespaces: options.AllNamespaces = False,
 ) -> None:
     """List entries."""
-    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch)
+    chosen = options.selection(kind, label, older_than, unused_for, torch, device, pytorch, name)
     target = options.open_target(url, namespace, all_namespaces)
     with output.progress("reading") as progress:
-        found = listing.rows(target, chosen, progress)
+        is_in_sketch = sort in (Order.used, Order.size, Order.kind)
+        found = (listing.sketches if is_in_sketch else listing.rows)(target, chosen, progress)
         if limit is None:
             rows: list[Row] = sorted(found, key=_sort_key(sort), reverse=reverse)
         else:
             rows = (heapq.nlargest if reverse else heapq.nsmallest)(limit, found, _sort_key(sort))
+        rows = list(listing.completed(target, rows, progress))
     if json:
         output.json_array(row.as_json() for row in rows)
     elif rows or not sys.stdout.isatty():
@@ -149,6 +152,8 @@ def _print_stats(location: str, found: dict[str, Any]) -> None:
         f"Jobs have had {found['hits']} hits and {found['misses']} misses, and "
         f"{'saved' if saved >= 0 else 'lost'} {format_duration(abs(saved), True)}."
     )
+    if found["audit_findings"]:
+        output.line(f"Findings of the audit: {found['audit_findings']}. See `cachekit runs`.")
     nothing = {"entries": 0, "size": 0}
     kinds = [
         (

@@ -65,9 +65,12 @@ class FleetClaim:
             taken = time.monotonic() - self._started if seconds is None else seconds
             self._session().saver.save(self.key, snapshot, taken)
 
-    def touch(self) -> None:
-        if self.key:
-            self._session().saver.touch(self.key)
+    def touch(self) -> bool:
+        return self.key is None or self._session().saver.touch_compilers_copy(self.key)
+
+    @property
+    def revocation(self) -> str:
+        return self._session().tiers.revocations.stamp(self.key) if self.key else ""
 
     def _search(self, lookup: Lookup, key: Key) -> bool:
         # A copy that would not restore may have been replaced in the store since.

@@ -110,12 +110,12 @@ class CacheFacade:
             self.gate.begin_work(key.name, key.kind)
         self.session.saver.save(key, snapshot, seconds)
 
-    def touch(self, key: Key) -> None:
-        self.session.saver.touch(key)
+    def touch(self, key: Key) -> bool:
+        return self.session.saver.touch_compilers_copy(key)
 
     def withdraw(self, key: Key) -> None:
         self.session.prefetcher.drop(key)
-        self.session.saver.delete(key)
+        self.session.saver.withdraw(key)
 
     def serialize(self, obj: object) -> Snapshot:
         state, stripped = handles.strip(obj, self.plugins)
@@ -132,7 +132,10 @@ class CacheFacade:
                 self.session.stats_publisher.record_miss(miss)
 
     def report_fault(self, topic: str, kind: str, text: str, reason: str = "error") -> None:
-        self.session.reporter.fault(topic, kind, text, reason)
+        try:
+            self.session.reporter.fault(topic, kind, text, reason)
+        finally:
+            self.session.stats_publisher.send_counters()
 
     def suppress_errors(self, kind: str, task: str) -> AbstractContextManager[None]:
         return self.session.reporter.suppress_errors(kind, task)

@@ -16,7 +16,7 @@ from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.errors import EntryError, StoreError
 from cachekit.format.entry import Entry, is_whole, read_header
-from cachekit.format.hints import MAX_MANIFEST_MEMBERS, MAX_MEMBERS, sequel
+from cachekit.format.hints import MAX_MEMBERS, sequel
 from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
@@ -114,6 +114,7 @@ class TieredLookup:
 
     def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
         def search_remote() -> None:
+            self._tiers.revocations.ask_for()
             if mutable or not self._choose_prefetched(lambda: [key]):
                 self._choose(self._from_store([key]), remote=True)
 
@@ -168,7 +169,7 @@ class TieredLookup:
                 return
             names = [key.index, key.manifest, sequel(key)]
             index, manifest, following = self._tiers.remote.read(
-                lambda store, _: store.members(names, MAX_MANIFEST_MEMBERS)
+                lambda store, _: self._tiers.revocations.read_beside(store, names)
             )
             self._manifests.was_read(self._manifests.of_graph(key), manifest)
             if not self.is_nested:
@@ -189,6 +190,9 @@ class TieredLookup:
         self.entry, self.reason, self.detail = None, reason, detail
 
     def reject(self, reason: Miss, detail: str | Exception) -> None:
+        if isinstance(detail, MemoryError):  # The entry is sound, and must not be called faulty.
+            self.miss(Miss.OUT_OF_MEMORY)
+            return
         self.miss(reason, detail := detail if isinstance(detail, str) else describe(detail))
         if not self._rejected:
             self._rejected = True
@@ -268,6 +272,8 @@ class TieredLookup:
         try:
             with self._reporter.run.phases.of("fetching"):
                 search()
+        except MemoryError:
+            self.miss(Miss.OUT_OF_MEMORY)
         except StoreError as fault:
             self.miss(Miss.STORE_UNAVAILABLE, str(fault))
             self._strict_error = self._reporter.strict_error(fault)
@@ -288,6 +294,9 @@ class TieredLookup:
                 entry = self._tiers.decode(key, blob)
             except EntryError as error:
                 problem = problem or (key, error)
+                continue
+            except MemoryError:
+                self.miss(Miss.OUT_OF_MEMORY)
                 continue
             if accept(entry):
                 self.key, self.entry, self._fetched = key, entry, blob if remote else None

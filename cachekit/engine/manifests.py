@@ -117,7 +117,7 @@ class Manifests:
             close_batch()
             self._write(store, batch[0])
 
-        self._tiers.submit(MetadataWrite(write, on_done=close_batch))
+        self._tiers.submit(MetadataWrite(write, on_done=close_batch, deferrable=True))
 
     def _write(self, store: Store, manifests: set[Manifest]) -> None:
         additions, outdated = {}, []

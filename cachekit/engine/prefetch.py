@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.engine.manifests import Manifest, Manifests
+from cachekit.errors import PartialRead
 from cachekit.format import hints
 from cachekit.format.entry import is_whole
 from cachekit.format.key import Key
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.remote import Progress
+from cachekit.storage.revocation import EarlyRead
 from cachekit.storage.tiers import Tiers
 from cachekit.util.deadline import StoreThread
 
@@ -35,12 +37,13 @@ class _Fetch(StoreThread):
         store: Store,
         local: LocalCopies,
         manifest: Manifest,
+        listing: EarlyRead,
         after: list[_Fetch],
         on_known: Callable[[], object],
     ) -> None:
         super().__init__(self._fetch)
         self._prefetch, self._store, self._local = prefetch, store, local
-        self._after, self._on_known = after, on_known
+        self._listing, self._after, self._on_known = listing, after, on_known
         self.manifest = manifest
         self.members: list[str] | None = None
         self._progress: Progress = lambda: None
@@ -49,11 +52,10 @@ class _Fetch(StoreThread):
         for earlier in self._after:  # It may bring the same entries.
             earlier.join()
         with contextlib.suppress(Exception):  # The first lookup meets the same fault, and says so.
-            if self._after and self._after[-1].members is None:
+            self._listing.join()
+            if self._listing.sets is None:
                 return
-            self.members = list(
-                self._store.members([self.manifest.name], hints.MAX_MANIFEST_MEMBERS)[0]
-            )
+            self.members = list(self._listing.sets[0])
             if self.members:
                 self._on_known()
             keys = self._prefetch.lacking(self.members, self._local)
@@ -82,9 +84,11 @@ class Prefetcher:
         """Fetch, on a thread, what the last program of this identity went on to use."""
         manifest = self._manifests.begin_program(identity)
         if store := self._tiers.remote.for_background():
-            fetch = _Fetch(
-                self, store, self._tiers.local(), manifest, list(self._running), on_known
+            local, listing = (
+                self._tiers.local(),
+                self._tiers.revocations.read_early(store, [manifest.name]),
             )
+            fetch = _Fetch(self, store, local, manifest, listing, list(self._running), on_known)
             fetch.start()
             self._running.append(fetch)
 
@@ -122,7 +126,13 @@ class Prefetcher:
         limit = max(room // len(ahead) - 1, 0) if ahead else cap
         if len(now) > 1:
             limit = min(limit, _SMALL_VARIANT_BYTES)
-        blobs = store.get([str(key) for key in (*now, *ahead)], limit, progress)
+        names = [str(key) for key in (*now, *ahead)]
+        try:
+            blobs = store.get(names, limit, progress)
+        except PartialRead as fault:
+            if not fault.values.keys() >= set(names[: len(now)]):
+                raise
+            blobs = list(map(fault.values.get, names))  # The rest is read when it is looked up.
         fetched = zip(ahead, blobs[len(now) :], strict=True)
         if whole := {key: blob for key, blob in fetched if blob and is_whole(blob)}:
             self._held.update(whole)

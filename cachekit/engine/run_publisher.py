@@ -137,6 +137,7 @@ class RunPublisher:
                 },
                 "costliest_misses": list(map(self._describe, self._log.costliest(_MISSES))),
                 "not_cached": list(map(vars, self._log.not_cached())),
+                "findings": list(self._log.findings),
             }
         )
         return record

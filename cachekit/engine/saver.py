@@ -6,18 +6,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cachekit.api.cache import Snapshot
+from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.engine.manifests import Manifests
+from cachekit.errors import StoreError
 from cachekit.format import entry
 from cachekit.format.entry import Files
 from cachekit.format.header import make_header
 from cachekit.format.key import Key
 from cachekit.reporting.explanation import INPUTS_FILE
 from cachekit.reporting.reporter import Reporter
+from cachekit.storage import revocation
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite, Refresh, Upload
 from cachekit.util.reasons import Skip
+
+_WITHDRAWAL_BYTES = 1 << 20  # Its several requests are given as much time as a write of this size.
 
 
 class Saver:
@@ -41,9 +46,11 @@ class Saver:
             taken = taken if isinstance(taken, Snapshot) else Snapshot(taken)
             blob = self._encode(key, taken, seconds)
         except Exception as error:  # noqa: BLE001 - it costs this entry, never the job
+            self._tiers.local().note_unstored(key)
             self._reporter.not_saved(key, error)
             return
         if blob is None:
+            self._tiers.local().note_unstored(key)
             self._reporter.skip(key, Skip.VETOED)
             return
         self._tiers.local().put(key, blob, built_here=True)
@@ -69,16 +76,28 @@ class Saver:
                 self._manifests.add(key)
         return built_here
 
+    def touch_compilers_copy(self, key: Key) -> bool:
+        """Like `touch`, but return whether the compiler's own copy may be used."""
+        self.touch(key)
+        return self._tiers.local().admits_compilers_copy(key)
+
     def keep_fetched(self, key: Key, blob: bytes) -> None:
         self._tiers.local().put(key, blob, built_here=False)
         if not self._settings.read_only:
             self._tiers.submit(Refresh(key))
 
-    def delete(self, key: Key) -> None:
+    def withdraw(self, key: Key) -> None:
+        def write(store: Store) -> None:
+            try:
+                with revocation.revoking(store, key.namespace, [key]):
+                    store.delete([str(key)])
+            except StoreError:
+                store.delete([str(key)])  # A full store takes no mark, but it can still delete.
+                raise
+
         self._tiers.local().delete(key)
         if not self._settings.read_only:
-            write = MetadataWrite(lambda store: store.delete([str(key)]), frees_space=True)
-            self._tiers.submit(write)
+            self._tiers.submit(MetadataWrite(write, _WITHDRAWAL_BYTES, frees_space=True))
             self._tiers.drain()  # In strict mode the job is about to fail.
 
     def _encode(self, key: Key, snapshot: Snapshot, seconds: float) -> bytes | None:
@@ -101,9 +120,9 @@ class Saver:
             header, {**snapshot.files, **inputs}, settings.secret, settings.max_entry_size
         )
 
-    def _own_copy(self, local: LocalCopies, key: Key) -> bytes | None:
+    def _own_copy(self, local: LocalCopies, key: Key, marks: revocation.Marks) -> bytes | None:
         try:
-            blob = local.built_here(key)
+            blob = local.built_here(key, marks)
             is_allowed = blob and self._should_store(self._tiers.decode(key, blob).header)
         except Exception:  # noqa: BLE001 - it is damaged or vetoed, and the writer must go on
             return None

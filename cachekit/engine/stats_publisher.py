@@ -74,7 +74,7 @@ class StatsPublisher:
 
 
 def _flatten(counters: dict[str, Any]) -> dict[str, float]:
-    flat = {name: counters[name] for name in ("seconds_saved", "bytes_loaded")}
+    flat = {name: counters[name] for name in ("seconds_saved", "bytes_loaded", "audit_findings")}
     for kind, of_kind in counters["kinds"].items():
         flat[f"hits:{kind}"] = of_kind["hits"]
         flat |= {f"misses:{kind}:{why}": n for why, n in of_kind["miss_reasons"].items()}

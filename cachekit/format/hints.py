@@ -12,6 +12,7 @@ hint:misses                 set     the names of recent miss records
 hint:miss:NAME              value   one miss record
 hint:run:SLOT               value   the record of one process's run
 hint:counters               counts  the fleet's hits, misses and time saved
+hint:revoked                set     the entries of which no machine may use its own copy, or "all"
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,7 +22,8 @@ from cachekit.format.key import Key, escape, prefix
 
 # This bounds a set of variants or of related entries, and so the guard variants of one graph.
 MAX_MEMBERS = 32
-MAX_USES = 256
+# Each label keeps so many values, whatever the others have. The whole set has room for them all.
+MAX_LABEL_VALUES, MAX_USES = 256, 1 << 15
 MAX_MANIFEST_MEMBERS = 4096
 USED = "used"
 _LABEL = "label:"
@@ -44,6 +46,14 @@ def labels_in(members: Iterable[str]) -> list[tuple[str, str]]:
         member[len(_LABEL) :].partition(":") for member in members if member.startswith(_LABEL)
     )
     return sorted((unquote(label), unquote(value)) for label, _, value in pairs)
+
+
+def surplus_labels(use: Mapping[str, float]) -> list[str]:
+    """The oldest values of each label that has too many."""
+    by_label: dict[str, list[str]] = {}
+    for member in sorted(use, key=use.__getitem__, reverse=True):
+        by_label.setdefault(member.rpartition(":")[0], []).append(member)
+    return [member for members in by_label.values() for member in members[MAX_LABEL_VALUES:]]
 
 
 def sequel(key: Key) -> str:

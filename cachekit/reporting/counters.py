@@ -18,6 +18,10 @@ _TOTALS = {
 _BYTES = {"hit": "bytes_loaded", "upload": "bytes_uploaded"}
 
 
+def is_audit_finding(event: Event) -> bool:
+    return event.type == "fault" and event.reason == "differs"
+
+
 class Counters:
     """The totals of one process. Any thread may add to them."""
 
@@ -25,6 +29,7 @@ class Counters:
         self._lock = threading.Lock()
         self._values: dict[str, Any] = {
             **dict.fromkeys([*_TOTALS.values(), *_BYTES.values()], 0),
+            "audit_findings": 0,
             "seconds_saved": 0.0,
             "miss_reasons": {},
             "bypass_reasons": {},
@@ -35,6 +40,7 @@ class Counters:
     def count(self, event: Event) -> None:
         with self._lock:
             _count_in(self._values, event)
+            self._values["audit_findings"] += is_audit_finding(event)
             if event.type in _BYTES:
                 self._values[_BYTES[event.type]] += event.size
             if event.type != "fault":

@@ -6,12 +6,12 @@ import time
 
 from cachekit.api.events import Event
 from cachekit.format.key import Key
-from cachekit.reporting.counters import Counters
+from cachekit.reporting.counters import Counters, is_audit_finding
 from cachekit.reporting.explanation import Explanation, MissRecord
 from cachekit.reporting.phases import Phases
 
 _MOST_MISSES = 64
-_MOST_NOT_CACHED = 10
+_MOST_NOT_CACHED = _MOST_FINDINGS = 10
 _NO_NEWS = ("read_only", "store_unavailable", "exit_timeout", "queue_full")
 
 
@@ -39,6 +39,7 @@ class RunLog:
         # This is what hits have saved, less the cost of all lookups, without any shared work.
         self.seconds_spared = 0.0
         self.gate_failures: list[str] = []
+        self.findings: list[str] = []  # These are the audit's.
         self._lock = threading.Lock()
         self._misses: dict[str, CostedMiss] = {}
         self._not_cached: dict[Event, None] = {}
@@ -50,7 +51,9 @@ class RunLog:
             self.phases.note_miss()
         is_not_cached = event.type in ("bypass", "skip") and event.reason not in _NO_NEWS
         with self._lock:
-            self.revision += event.type not in ("fault", "upload")
+            self.revision += event.type not in ("fault", "upload") or is_audit_finding(event)
+            if is_audit_finding(event) and len(self.findings) < _MOST_FINDINGS:
+                self.findings.append(event.detail)
             if is_not_cached and len(self._not_cached) < _MOST_NOT_CACHED:
                 self._not_cached[dataclasses.replace(event, key="")] = None
             if event.type == "miss" and event.key:

@@ -52,7 +52,10 @@ _FIELDS = {
         }
     ],
     "not_cached": [_WORK],
+    "audit_findings": int,
+    "findings": [str],
 }
+_LACKING_IN_OLDER_RECORDS = {"audit_findings": 0, "findings": []}
 
 
 def conformed(record: Any, fields: Any = _FIELDS) -> Any:
@@ -94,10 +97,9 @@ def read(store: Store, slots: Iterable[str]) -> Iterator[tuple[str, Record]]:
     names, now = list(slots), time.time()
     for name, blob in zip(names, store.get(names, LIMIT, lambda: None), strict=True):
         try:
-            record = conformed(
-                json.loads(entry.decode(blob or b"", name, None, LIMIT).files[_FILE])
-            )
-        except (ValueError, KeyError, RecursionError):
+            stored = json.loads(entry.decode(blob or b"", name, None, LIMIT).files[_FILE])
+            record = conformed(_LACKING_IN_OLDER_RECORDS | stored)
+        except (TypeError, ValueError, KeyError, RecursionError):
             continue
         if -_CLOCK_SKEW_SECONDS < now - record["time"] < LIFETIME_SECONDS:
             yield name, record

@@ -6,6 +6,7 @@ whatever empties that folder empties it too.
 
 import contextlib
 import getpass
+import json
 import os
 import re
 import tempfile
@@ -16,6 +17,7 @@ from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.format.hints import MAX_MEMBERS
 from cachekit.format.key import Key
+from cachekit.storage import revocation
 from cachekit.util.messages import describe, warn_once
 
 
@@ -29,21 +31,31 @@ def local_folder() -> str:
 
 
 class LocalCopies:
-    """It only ever saves time, so a fault here is one warning and an empty answer."""
+    """It only ever saves time, so a fault here is one warning and an empty answer.
 
-    def __init__(self, path: str, open_store: Callable[[str], Store], settings: Settings) -> None:
-        self.path = path
+    A copy that has been revoked counts as absent. `stamp` tells the marks that a key has now.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        open_store: Callable[[str], Store],
+        settings: Settings,
+        stamp: Callable[[Key], str],
+    ) -> None:
+        self.path, self._stamp = path, stamp
         self._store = open_store(Path(path).as_uri())  # Nobody has typed it, so it may hold a `$`.
         self._settings = settings
 
     def get(self, keys: Sequence[Key]) -> list[bytes | None]:
         with self._suppress_errors():
-            return self._read([str(key) for key in keys])
+            return self._unless_revoked(keys, self._read([str(key) for key in keys]))
         return [None] * len(keys)
 
     def peek(self, keys: Sequence[Key], length: int) -> list[bytes | None]:
         with self._suppress_errors():
-            return [start and start[0] for start in self._store.peek(list(map(str, keys)), length)]
+            starts = self._store.peek(list(map(str, keys)), length)
+            return self._unless_revoked(keys, [start and start[0] for start in starts])
         return [None] * len(keys)
 
     def lacking(self, keys: Sequence[Key]) -> list[Key]:
@@ -62,10 +74,37 @@ class LocalCopies:
             sets = {key.hint("built"): ["here"]} if built_here else {}
             sets |= {key.index: [key.variant]} if key.variant else {}
             self._store.add_members(sets, MAX_MEMBERS, ttl)
+            self._note_marks(key)
+
+    def note_unstored(self, key: Key) -> None:
+        """Record that the compiler has just made its own copy anew, and that we have none."""
+        if self._stamp(key):
+            self.delete(key)
+            with self._suppress_errors():
+                self._note_marks(key)
+
+    def admits_compilers_copy(self, key: Key) -> bool:
+        """The age of that copy is not known, so once there is a mark, ours serves in its place."""
+        if not (stamp := self._stamp(key)):
+            return True
+        with self._suppress_errors():
+            return self._has_seen(key, stamp) and self._store.peek([str(key)], 1) == [None]
+        return False
+
+    def remember(self, marks: revocation.Marks | None) -> revocation.Marks:
+        """Keep the store's marks and return them. Given None, return those that were kept."""
+        name = revocation.name_of_marks(self._settings.namespace)
+        with self._suppress_errors():
+            kept = self._store.counts(name)
+            if marks is None:
+                return kept
+            if marks != kept:
+                self._store.put(name, json.dumps(marks).encode(), None)
+        return marks or {}
 
     def delete(self, key: Key) -> None:
         with self._suppress_errors():
-            self._store.delete([key.hint("built"), str(key)])
+            self._store.delete([key.hint("seen"), key.hint("built"), str(key)])
 
     def touch(self, key: Key) -> bool:
         """Record a use, and tell whether this machine built the entry."""
@@ -74,11 +113,25 @@ class LocalCopies:
             return self._store.touch(names, self._settings.ttl)[0]
         return False
 
-    def built_here(self, key: Key) -> bytes | None:
+    def built_here(self, key: Key, marks: revocation.Marks) -> bytes | None:
         with self._suppress_errors():
             (is_marked,) = self._store.touch([key.hint("built")], self._settings.ttl)
-            return self._read([str(key)])[0] if is_marked else None
+            if is_marked and self._has_seen(key, revocation.stamp(marks, key)):
+                return self._read([str(key)])[0]
         return None
+
+    def _note_marks(self, key: Key) -> None:
+        if stamp := self._stamp(key):
+            self._store.add_members({key.hint("seen"): [stamp]}, 1, self._settings.ttl)
+
+    def _has_seen(self, key: Key, stamp: str) -> bool:
+        return not stamp or stamp in self._store.members([key.hint("seen")], 1)[0]
+
+    def _unless_revoked(self, keys: Sequence[Key], found: list[bytes | None]) -> list[bytes | None]:
+        return [
+            value if value is not None and self._has_seen(key, self._stamp(key)) else None
+            for key, value in zip(keys, found, strict=True)
+        ]
 
     def _read(self, names: list[str]) -> list[bytes | None]:
         return self._store.get(names, self._settings.max_entry_size, lambda: None)
@@ -87,6 +140,8 @@ class LocalCopies:
     def _suppress_errors(self) -> Iterator[None]:
         try:
             yield
+        except MemoryError:
+            pass  # It says nothing about the folder. The lookup goes on, and names that cause.
         except Exception as error:  # noqa: BLE001 - the job can do without this folder
             warn_once(
                 "local",

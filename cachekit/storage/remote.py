@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
-from cachekit.errors import SettingsError, StoreError
+from cachekit.errors import SettingsError, StoreError, ValueTooLarge
 from cachekit.storage.breaker import Breaker
 from cachekit.util.deadline import StoreClock, call_within
 from cachekit.util.messages import describe
@@ -21,11 +21,20 @@ Progress = Callable[[], None]
 # A link is healthy if it moves this much per timeout.
 HEALTHY_BYTES_PER_TIMEOUT = 256 * 1024
 _WRITE_PAUSE_SECONDS = 60.0
+_PATIENCE_OF_A_PROBE = 10  # Nobody waits for a probe, so it can wait longer for credentials.
 _CHECK_STORE = "Check the URL, the network and the server"
 
 
 def _any_read(store: Store, progress: Progress) -> object:
     return store.get(["cachekit:probe"], 1, progress)
+
+
+def sign_in(store: Store, seconds: float) -> None:
+    try:
+        call_within(seconds, lambda _: store.sign_in())
+    except TimeoutError:
+        cause = f"its credentials did not come within {seconds:g} s"
+        raise StoreError(cause, "Check the program or the service that issues them") from None
 
 
 class RemoteStore:
@@ -41,6 +50,7 @@ class RemoteStore:
         self._open_store = open_store
         self._report = report
         self._store: Store | None = None
+        self._store_signed_in: Store | None = None
         self._lock = threading.Lock()
         self._outage = Breaker()
         self._slowness = Breaker()  # This stops only lookups, since nobody waits for an upload.
@@ -106,11 +116,15 @@ class RemoteStore:
             raise fault._detached()
         if not despite_refusal:
             self._raise_if_refused()
-        self.write_allowance = [
-            self.latency_seconds + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
-        ]
         try:
-            return call(self._opened())
+            store = self._signed_in()
+            self.write_allowance = [
+                store.latency_seconds + self._timeout * (1 + size / HEALTHY_BYTES_PER_TIMEOUT)
+            ]
+            return call(store)
+        except MemoryError:
+            fault = ValueTooLarge("this process has too little memory to send an entry")
+            raise self.fail(fault) from None
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
             self.write_allowance = None  # Whoever sees the outage must not take this for stuck.
             raise self.fail(self._as_fault(error)) from None
@@ -149,6 +163,8 @@ class RemoteStore:
         time_left = self._time_left
         try:
             return self._attempt(call, time_left, clock)
+        except MemoryError:
+            raise  # The store is well.
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
             self._charge(clock)
             if isinstance(error, TimeoutError) and time_left < self._timeout / 2:
@@ -158,7 +174,7 @@ class RemoteStore:
     def _attempt(
         self, call: Callable[[Store, Progress], T], seconds: float, clock: StoreClock | None = None
     ) -> T:
-        store = self._opened()
+        store = self._signed_in()
         return call_within(
             seconds + store.latency_seconds, lambda progress: call(store, progress), clock
         )
@@ -182,6 +198,7 @@ class RemoteStore:
 
     def _probe(self, call: Callable[[Store, Progress], object] = _any_read) -> None:
         try:
+            self._signed_in(_PATIENCE_OF_A_PROBE)
             self._attempt(call, self._timeout)
         except Exception:
             if self.outage:  # Otherwise the writer is using this connection.
@@ -194,6 +211,14 @@ class RemoteStore:
             if self._store is None:
                 self._store = self._open_store()
             return self._store
+
+    def _signed_in(self, patience: float = 1) -> Store:
+        """Credentials come from elsewhere, so their time is not counted against the store."""
+        store = self._opened()
+        if store.sign_in_seconds and store is not self._store_signed_in:
+            sign_in(store, store.sign_in_seconds * patience)
+            self._store_signed_in = store
+        return store
 
     def _discard_store(self) -> None:
         with self._lock:

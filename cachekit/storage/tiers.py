@@ -14,6 +14,7 @@ from cachekit.reporting.reporter import Reporter
 from cachekit.storage import relay
 from cachekit.storage.local import LocalCopies, local_folder
 from cachekit.storage.remote import RemoteStore
+from cachekit.storage.revocation import Revocations
 from cachekit.storage.writer import Job, Upload, Writer
 from cachekit.util.deadline import call_within
 from cachekit.util.messages import warn_once
@@ -38,6 +39,9 @@ class Tiers:
         self._local: LocalCopies | None = None
         self._remote = RemoteStore(settings, self._open_remote, reporter.store_fault)
         self._writer = Writer(self._remote, settings, reporter.emit)
+        self.revocations = Revocations(
+            settings.namespace, lambda: self.remote, lambda marks: self.local().remember(marks)
+        )
         self._inherited_outage: StoreError | None = None
         self._reported_losses = 0
         self._relay: relay.Relay | None = None
@@ -48,7 +52,8 @@ class Tiers:
         """The local copies in Inductor's current cache folder."""
         path, copies = local_folder(), self._local
         if copies is None or copies.path != path:
-            copies = self._local = LocalCopies(path, self._open_store, self._settings)
+            copies = LocalCopies(path, self._open_store, self._settings, self.revocations.stamp)
+            self._local = copies
         return copies
 
     @property

@@ -1,5 +1,6 @@
 """Everything that is written to the configured store, in order, on one thread that sees bytes."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -9,9 +10,10 @@ from dataclasses import dataclass
 from cachekit.api.events import Event
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
-from cachekit.errors import StoreError
+from cachekit.errors import StoreError, ValueTooLarge
 from cachekit.format import hints
-from cachekit.format.key import Key
+from cachekit.format.key import Key, digest
+from cachekit.storage import revocation
 from cachekit.storage.remote import RemoteStore
 from cachekit.util.deadline import TICK_SECONDS, StoreClock, StoreThread
 from cachekit.util.messages import describe
@@ -35,7 +37,7 @@ class Refresh:
     """Keep an entry alive. If the store lacks it, upload what `own_copy` returns."""
 
     key: Key
-    own_copy: Callable[[], bytes | None] | None = None
+    own_copy: Callable[[revocation.Marks], bytes | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,10 @@ class Writer:
         self, remote: RemoteStore, settings: Settings, emit: Callable[[Event], None]
     ) -> None:
         self._remote = remote
-        self._ttl = settings.ttl
+        self._ttl, self._namespace = settings.ttl, settings.namespace
         self._use = hints.use_members(settings.labels)
+        # Only new values make a set grow, so one in sixteen lists of labels does for all.
+        self._trims_labels = bool(settings.labels) and digest(*self._use).startswith("0")
         self._capacity = settings.max_entry_size + 1024 * _JOB_OVERHEAD_BYTES
         self._emit = emit
         self._changed = threading.Condition()
@@ -182,13 +186,18 @@ class Writer:
 
     def _upload(self, job: Upload) -> None:
         key = job.key
-        self._remote.write(lambda store: store.put(str(key), job.blob, self._ttl), len(job.blob))
+        try:
+            self._remote.write(lambda it: it.put(str(key), job.blob, self._ttl), len(job.blob))
+        except ValueTooLarge as fault:
+            self.last_fault = fault._detached()
+            self._give_up(job, Skip.TOO_LARGE)
+            return
         if self._remote.batches_hints:
             self._add({key.index: [key.variant]} if key.variant else {}, hints.MAX_MEMBERS)
             self.submit(Refresh(key))
         else:
             self._add(hints.listings([key]), hints.MAX_MEMBERS)
-            self._add({key.hint("use"): self._use}, hints.MAX_USES)
+            self._record_use([key])
         self._emit(Event("upload", key.kind, str(key), key.name, size=len(job.blob)))
 
     def _refresh(self, jobs: list[Refresh]) -> None:
@@ -197,10 +206,20 @@ class Writer:
         alive = [job.key for job, is_present in zip(jobs, present, strict=True) if is_present]
         # The hints are written again, since an index may have been evicted without its entries.
         self._add(hints.listings(alive), hints.MAX_MEMBERS)
-        self._add({key.hint("use"): self._use for key in alive}, hints.MAX_USES)
-        for job in {job.key: job for job in jobs if job.key not in alive}.values():
-            if job.own_copy and (blob := job.own_copy()):
-                self._upload(Upload(job.key, blob))
+        self._record_use(alive)
+        lost = {job.key: job.own_copy for job in jobs if job.own_copy and job.key not in alive}
+        if lost:
+            # They may have been revoked since this process began.
+            marks = self._remote.write(lambda store: revocation.read(store, self._namespace))
+            for key, own_copy in lost.items():
+                if blob := own_copy(marks):
+                    self._upload(Upload(key, blob))
+
+    def _record_use(self, keys: list[Key]) -> None:
+        names = [key.hint("use") for key in keys]
+        self._add(dict.fromkeys(names, self._use), hints.MAX_USES)
+        if names and self._trims_labels and not self._remote.batches_hints:
+            self._remote.write(lambda store: _trim_labels(store, names), _cost(names))
 
     def _add(self, additions: dict[str, list[str]], limit: int) -> None:
         if additions:
@@ -214,6 +233,13 @@ class Writer:
         elif isinstance(job, Upload):
             self.lost_uploads += 1
             self._emit(Event("skip", job.key.kind, str(job.key), job.key.name, reason.value))
+
+
+def _trim_labels(store: Store, names: list[str]) -> None:
+    uses = zip(names, store.members(names, hints.MAX_USES), strict=True)
+    if surplus := {name: old for name, use in uses if (old := hints.surplus_labels(use))}:
+        with contextlib.suppress(StoreError):  # A job need not have the right to remove members.
+            store.remove_members(surplus)
 
 
 def _cost(keys: Sized) -> int:

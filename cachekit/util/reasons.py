@@ -15,6 +15,7 @@ class Miss(str, Enum):
     WRONG_KEY = "wrong_key"
     BAD_SIGNATURE = "bad_signature"
     TOO_LARGE = "too_large"
+    OUT_OF_MEMORY = "out_of_memory"
     UNLOADABLE = "unloadable"
     SWITCHED_OFF = "switched_off"
     GUARDS_SKIPPED = "guards_skipped"
@@ -63,6 +64,7 @@ MEANING: dict[str, str] = {
     Miss.WRONG_KEY: "another entry stands in its place",
     Miss.BAD_SIGNATURE: "the entry has a bad signature",
     Miss.TOO_LARGE: "the entry is over a size limit",
+    Miss.OUT_OF_MEMORY: "this process had too little memory to load the entry",
     Miss.UNLOADABLE: "the entry would not load",
     Miss.SWITCHED_OFF: "one of torch's own cache switches is off",
     Miss.GUARDS_SKIPPED: "the caller skips shape guards",

@@ -21,7 +21,7 @@ from tests.helpers import FILES, key_of, load, load_variant, save, save_variant
 
 SECRET = "the fleet's own secret"
 every_store = pytest.mark.parametrize(
-    "url", ["directory", "redis-server", "cluster", "s3"], indirect=True
+    "url", ["directory", "redis-server", "cluster", "s3", "gcs", "azure"], indirect=True
 )
 
 

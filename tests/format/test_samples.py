@@ -1,8 +1,10 @@
 """What a released version stored must open in every later one. Never make these samples again."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
+import math
 import shutil
 import threading
 from pathlib import Path
@@ -10,12 +12,14 @@ from pathlib import Path
 import pytest
 
 import cachekit
-from cachekit.admin import listing, summary
+from cachekit.admin import listing, run_listing, summary, verification
 from cachekit.admin.target import Target
 from cachekit.format import entry
+from cachekit.reporting import run_record
 from tests.helpers import FILES, load, load_variant, save_variant
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "format-1"
+LATER_SAMPLES = SAMPLES.with_name("5f9db99")  # It added sidecars, buckets and records of runs.
 SECRET = "the secret of the samples"
 
 
@@ -25,6 +29,21 @@ def require_the_torch_of_the_samples():
         pytest.skip("the sample was written by torch 2.14")
 
 
+RELEASES = pytest.mark.parametrize("samples", [SAMPLES, LATER_SAMPLES], ids=["5658386", "5f9db99"])
+
+
+@pytest.fixture
+def new_cache(new_cache):
+    """The samples' kind depends on nothing, so that their keys are the same on every host."""
+
+    class Plugin:
+        @cachekit.hookimpl
+        def cachekit_layers(self):
+            return [cachekit.Layer("samples", kinds=[cachekit.Kind("test", ())])]
+
+    return functools.partial(new_cache, extra_plugins=[Plugin()])
+
+
 def assert_holds_the_sample(url, new_cache):
     assert load(new_cache(url, mode="read-only")) == FILES
     assert load_variant(new_cache(url, mode="read-only", secret=SECRET), "x > 1") == "x > 1"
@@ -32,16 +51,21 @@ def assert_holds_the_sample(url, new_cache):
     rows = list(listing.rows(target, listing.Selection(labels=[("model", "a sample")])))
     assert [row.name for row in rows] == ["example", "example"]
     assert summary.summarise(target)["miss_reasons"] == {"absent": 1}
+    assert not verification.verify(target, repair=False).damaged
 
 
-def test_a_directory(new_cache, tmp_path):
-    assert_holds_the_sample(shutil.copytree(SAMPLES / "directory", tmp_path / "copy"), new_cache)
+@RELEASES
+def test_a_directory(new_cache, tmp_path, samples):
+    assert_holds_the_sample(shutil.copytree(samples / "directory", tmp_path / "copy"), new_cache)
 
 
-def test_a_directory_keeps_its_variants_and_labels_when_it_is_written_to(new_cache, tmp_path):
-    folder = shutil.copytree(SAMPLES / "directory", tmp_path / "copy")
+@RELEASES
+def test_a_directory_keeps_its_variants_and_labels_when_it_is_written_to(
+    new_cache, tmp_path, samples
+):
+    folder = shutil.copytree(samples / "directory", tmp_path / "copy")
     cache = new_cache(folder, secret=SECRET, labels="env=new")
-    assert save_variant(cache, "x > 2") and load_variant(cache, "x > 1") and cache.flush()
+    assert load_variant(cache, "x > 1") and cache.flush() and save_variant(cache, "x > 2")
 
     reader = new_cache(folder, secret=SECRET, mode="read-only")
     assert load_variant(reader, "x > 1") and load_variant(reader, "x > 2")
@@ -49,14 +73,27 @@ def test_a_directory_keeps_its_variants_and_labels_when_it_is_written_to(new_cac
     assert len(list(listing.rows(Target.open(str(folder)), both))) == 1
 
 
-def test_redis(new_cache, server):
+@RELEASES
+def test_redis(new_cache, server, samples):
     redis = server.client()
-    for key, (kind, value) in json.loads((SAMPLES / "redis.json").read_text()).items():
+    for key, (kind, value) in json.loads((samples / "redis.json").read_text()).items():
         if kind == "string":
             redis.set(key, bytes.fromhex(value))
         else:
             redis.zadd(key, value) if kind == "zset" else redis.hset(key, mapping=value)
     assert_holds_the_sample(server.url, new_cache)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_a_bucket(new_cache, start_bucket, monkeypatch, scheme):
+    server = start_bucket(scheme)
+    for name, value in json.loads((LATER_SAMPLES / "bucket.json").read_text()).items():
+        server.bucket.put(name, bytes.fromhex(value), None)
+    assert_holds_the_sample(server.url, new_cache)
+
+    monkeypatch.setattr(run_record, "LIFETIME_SECONDS", math.inf)
+    runs = run_listing.matching(Target.open(server.url), listing.Selection())
+    assert [(run["misses"], run["findings"]) for run in runs] == [(1, [])]
 
 
 def test_a_trace():

@@ -143,8 +143,8 @@ def _load_async(
         else:
             vector_isa.check_before_building()
             # torch's key says `-march=native`. With this in the source, a folder that another
-            # CPU filled (NFS, a baked image) is not taken for our own.
-            remark = f"\n// built for host {digest_facts(key.facts)}\n"
+            # CPU filled (NFS, a baked image) is not taken for our own, and nor is a revoked build.
+            remark = f"\n// built for host {digest_facts(key.facts)}{claim.revocation}\n"
             build = functools.partial(start, remark=remark)
             known[slot] = _build(cache, claim, build, submit_fn, lambda: claim_with({}).key == key)
     return known[slot]

@@ -5,6 +5,7 @@ unchecked. The payload is torch's own pickle, so that Mega-Cache can pass it on 
 """
 
 import base64
+import contextlib
 import functools
 import json
 import os
@@ -29,7 +30,7 @@ from cachekit_plugins.layers.graphs import (
     shape_guards,
 )
 from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Search
-from cachekit_plugins.layers.safety import privacy, rank_sync
+from cachekit_plugins.layers.safety import privacy, rank_sync, source_lines
 
 PATCHES = Patches()
 # A training entry comes only with the holder's first backward. Its FX graph is there sooner.
@@ -89,7 +90,7 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
         for graph in graphs:
             graph_checks.refuse_local_paths(graph.source_code)
         files = {
-            GRAPH_FILE: base64.b64decode(value["data"]),
+            GRAPH_FILE: source_lines.blanked(base64.b64decode(value["data"])),
             CONDITIONS_FILE: json.dumps(graph_conditions.summary(artifact)).encode(),
         }
         parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
@@ -165,8 +166,18 @@ def _find_guarded_entry(
         return own
     search = Search(lookup, our_key, load.start, evaluate_guards, hints)
     is_audited = load.start is not None and audit.is_wanted(cache)
+
+    def own_file() -> Any:
+        return os.path.join(cls._get_tmp_dir_for_key(key), codecache.sha256_hash(own[1]))
+
+    while own[0] is not None and not cache.touch(graph_conditions.variant(our_key, own[0])):
+        revoked = own[1]
+        with contextlib.suppress(OSError):
+            os.remove(own_file())
+        own = original(cls, key, local, None, evaluate_guards, hints)
+        if own[1] == revoked:  # Its folder is read-only.
+            own = _full_miss()
     if own[0] is not None and not is_audited:
-        cache.touch(graph_conditions.variant(our_key, own[0]))
         return own
     # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
     if own[0] is None and not lookup.is_nested and not audit.is_under_way(cache):
@@ -179,12 +190,15 @@ def _find_guarded_entry(
 
     stored = [audit.Stored(found.artifact, lookup.key)] if found and lookup.key else []
     if own[0] is not None:
-        file = os.path.join(cls._get_tmp_dir_for_key(key), codecache.sha256_hash(own[1]))
-        stored.append(audit.Stored(own[0], file))
+        stored.append(audit.Stored(own[0], own_file()))
     audit.begin(cache, key, stored)
     if not stored:
         return own
     lookup.miss(Miss.AUDITED)
+    return _full_miss()
+
+
+def _full_miss() -> tuple[None, None, dict[str, str]]:
     return None, None, {"cache_status_detailed": "full_miss"}
 
 

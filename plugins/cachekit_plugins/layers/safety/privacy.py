@@ -26,3 +26,4 @@ def _prepare_for_serialization(original: Any, self: Any) -> None:
     """Leaves that script out of the copy of a graph that is pickled. It holds variables."""
     original(self)
     setattr(self, BLANKED_FIELD, "")
+    self.inductor_provenance_stack_traces_str = None  # It quotes the model's source, as JSON.

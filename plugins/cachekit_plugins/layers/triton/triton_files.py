@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Claim, Event, Kind, Layer, Miss, digest_facts
@@ -19,6 +20,7 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 TRITON = Kind("triton", ("triton_patches",), is_explained=False, is_for_gpu=True)
 LAYER = Layer("triton_files", kinds=[TRITON], needs=("workers", "folder_trust"))
+_GROUP = "__grp__"  # The file that lists the others of one compile has this before its name.
 
 
 @dataclass
@@ -30,6 +32,12 @@ class _Compile:
 
 
 _current: ContextVar[_Compile | None] = ContextVar("cachekit_triton_kernel", default=None)
+
+
+def _claim(cache: Cache, folder: str, filename: str) -> Claim:
+    key, name = os.path.basename(folder), filename.removesuffix(".json")
+    restore = functools.partial(folders.write_kernel_group, folder, cache.signer)
+    return cache.claim(TRITON, name, lambda: (key, filename), restore, subject=key)
 
 
 def serves(manager: Any) -> bool:
@@ -65,16 +73,40 @@ def _get_group(cache: Cache, original: Any, self: Any, filename: str) -> Any:
         return group
     if not serves(self):
         return group
-    restore = functools.partial(folders.write_kernel_group, self.cache_dir, cache.signer)
-    claim = cache.claim(TRITON, name, lambda: (self.key, filename), restore, subject=self.key)
-    if group and filename in group:
-        claim.touch()
+    claim = _claim(cache, self.cache_dir, filename)
+    if group and filename in group and claim.touch():
+        return group
     # Only inside `compile` is a miss followed by work.
-    elif claim.begin() if current else claim.load():
+    if claim.begin() if current else claim.load():
         return claim.value
-    elif current:
+    if current:
         self.cachekit_claim = claim
-    return group
+    return None
+
+
+@LAYER.wrap(
+    "torch._inductor.triton_bundler:TritonBundler.read_and_emit",
+    requires="triton_cache_dir TritonBundler._REPLACE_BYTES",
+)
+def _read_and_emit(cache: Cache, bundler: ModuleType, original: Any, bundle: Any) -> Any:
+    """Writes a graph's binaries over revoked ones, since torch keeps any folder that is there."""
+    folder_of = {
+        os.path.join(bundler.triton_cache_dir(kernel.device), kernel.kernel_hash): kernel
+        for kernel in bundle.kernel_artifacts
+    }
+    kept = list(filter(os.path.isdir, folder_of))
+    result = original(bundle)
+    with builds.remembered(), cache.suppress_errors("triton", "replace a revoked binary"):
+        for folder in kept:
+            files = {file.filename: file.payload for file in folder_of[folder].artifacts}
+            groups = [name.removeprefix(_GROUP) for name in files if name.startswith(_GROUP)]
+            if any(_claim(cache, folder, name).revocation for name in groups):
+                for name in groups:
+                    files[_GROUP + name] = files[_GROUP + name].replace(
+                        bundler.TritonBundler._REPLACE_BYTES, os.fsencode(folder)
+                    )
+                folders.write_kernel_files(folder, cache.signer, files)
+    return result
 
 
 @LAYER.wrap("triton.runtime.cache:FileCacheManager.put_group")

@@ -38,11 +38,11 @@ def _get_file(cache: Cache, original: Any, self: Any, filename: str) -> Any:
     identity = getattr(self, "cachekit_identity", self.key)
     restore = functools.partial(_install, self.cache_dir, cache.signer, filename)
     claim = cache.claim(MODULE, name, lambda: (identity, filename), restore, subject=identity)
-    if path is not None:
-        claim.touch()
-    elif not claim.begin():
+    if path is not None and claim.touch():
+        return path
+    if not claim.begin():
         self.cachekit_claims = {filename: claim}
-    return path or claim.value
+    return claim.value
 
 
 @LAYER.wrap("triton.runtime.cache:FileCacheManager.put")

@@ -108,13 +108,12 @@ def _create(
 def _read(cache: Cache, original: Any, self: Any) -> Any:
     """Serves a winner that this disk lacks."""
     best, claim = original(self), claim_of(cache, self)
-    if claim and best is not None:
-        claim.touch()
-    elif claim and claim.load():  # A miss counts only if the kernel comes to be tuned.
-        best = claim.value
-        if hasattr(self, "_record_artifact"):
-            self._record_artifact(dict(best))  # Mega-Cache must see the result too.
-    return best
+    if claim is None or (best is not None and claim.touch()):
+        return best
+    # A miss counts only if the kernel comes to be tuned.
+    if claim.load() and hasattr(self, "_record_artifact"):
+        self._record_artifact(dict(claim.value))  # Mega-Cache must see the result too.
+    return claim.value
 
 
 @LAYER.wrap("torch._inductor.runtime.autotune_cache:AutotuneCache.save")

@@ -1,7 +1,6 @@
 """The timings by which Inductor decides to fuse an epilogue into a template."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,13 @@ def _benchmark_codegened_module(
 
     # Such a caller wants the kernel's winner too, which only a real run leaves behind.
     must_run = kwargs.get("skip_perf_cache") or args[2:]
-    if must_run or os.path.exists(Path(mod.__file__).with_suffix(".kernel_perf")):
+    if must_run:
         return original(self, mod, *args, **kwargs)
-    with cache.claim(measurements.TIMING, "fusion", identify, restore) as claim:
+    claim = cache.claim(measurements.TIMING, "fusion", identify, restore)
+    if (own := Path(mod.__file__).with_suffix(".kernel_perf")).exists() and claim.touch():
+        return original(self, mod, *args, **kwargs)
+    own.unlink(missing_ok=True)
+    with claim:
         if claim.hit:
             return claim.value
         failures = out_of_memory.count()

@@ -40,10 +40,8 @@ def _load_cache(cache: Cache, module: ModuleType, original: Any, self: Any) -> N
         lambda: _name_on_first_device(self),
         lambda files: places.index(measurements.decode(files)),
     )
-    if self.picked_kernel is not None:
-        claim.touch()
-    elif claim.load():
-        self.picked_kernel = claim.value
+    if self.picked_kernel is None or not claim.touch():
+        self.picked_kernel = claim.value if claim.load() else None
 
 
 @LAYER.wrap(f"{_CALL}.benchmark_sub_kernels")

@@ -28,9 +28,12 @@ def _claim(cache: Cache, local: Any, keys: tuple[str, ...]) -> Claim:
 @PATCHES.wrap("torch._inductor.codecache:LocalCache.lookup")
 def _lookup(cache: Cache, original: Any, self: Any, *keys: str) -> Any:
     """Serves a decision or a timing that this disk lacks."""
-    if (value := original(self, *keys)) is not None or not keys:
+    value = original(self, *keys)
+    if not keys:
         return value
     claim = _claim(cache, self, keys)
+    if value is not None and claim.touch():
+        return value
     if (claims := _deciding.get()) is None:
         claim.load()
     elif not claim.begin():

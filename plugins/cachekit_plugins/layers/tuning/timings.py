@@ -106,8 +106,9 @@ def _lookup(
         return original(self, choices, op, inputs, benchmark, *args, **kwargs)
     known = original.__wrapped__(self, choices, op, inputs, None, *args, **kwargs)
     if len(known) == len(choices):
-        claim.touch()
-        return known
+        if claim.touch():
+            return known
+        known = {}
     is_new = (slot := (codecache.cache_dir(), claim.key)) not in state.claims
     claim = state.claims.setdefault(slot, claim)
     if benchmark is None:  # Any choice that must be tried again is compiled then.

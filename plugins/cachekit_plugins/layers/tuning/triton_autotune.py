@@ -121,7 +121,8 @@ def _check_disk_cache(
     try:
         with claim or contextlib.nullcontext():
             is_known = bool(claim and claim.hit)
-            if not is_known and vars(self).get(_SWITCH):  # The user wants Triton's own file too.
+            wants_tritons_file = vars(self).get(_SWITCH) and not (claim and claim.revocation)
+            if not is_known and wants_tritons_file:
                 is_known = original(self, tuning_key, configs, benchmark)
             elif not is_known:
                 benchmark()

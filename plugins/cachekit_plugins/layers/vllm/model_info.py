@@ -40,11 +40,11 @@ def _load(cache: Cache, original: Any, self: Any, module_hash: str) -> Any:
     if not self.module_name.startswith("vllm."):
         return info
     claim = cache.claim(INFO, self.class_name, identify, restore)
-    if info is not None:
-        claim.touch()
-    elif not claim.begin():
+    if info is not None and claim.touch():
+        return info
+    if not claim.begin():
         cache.state(_Claims)[_path(self), module_hash] = claim
-    return info or claim.value
+    return claim.value
 
 
 @PATCHES.wrap(f"{_MODEL}._save_modelinfo_to_cache")

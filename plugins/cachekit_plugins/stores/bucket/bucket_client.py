@@ -2,7 +2,7 @@
 
 import abc
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cachekit import StoreError
@@ -11,6 +11,7 @@ CHUNK_BYTES = 256 * 1024
 CONNECTIONS = 32
 # Deadlines are the core's job. These only free a thread that it has given up on.
 CONNECT_TIMEOUT_SECONDS, READ_TIMEOUT_SECONDS = 10, 60
+NO_ANSWER = 0
 ABSENT = ""  # This is the version of an object that does not exist.
 
 
@@ -26,13 +27,30 @@ class Listed(NamedTuple):
     """An object in a listing."""
 
     name: str
+    size: int
     modified: float
 
 
 class BucketClient(abc.ABC):
-    """One bucket. Its methods raise the library's own errors, which `explain` translates."""
+    """One bucket. Its methods try once, and raise the library's errors, which `explain` reads."""
 
     service: str
+
+    @abc.abstractmethod
+    def sign_in(self) -> None:
+        """Obtain the credentials."""
+
+    @abc.abstractmethod
+    def restricts_writers(self) -> bool:
+        """Whether it is reached with credentials, or on loopback."""
+
+    def without_credentials(self) -> "BucketClient | None":
+        """Return None for a service that never lets a stranger write."""
+        return None
+
+    @abc.abstractmethod
+    def status_of(self, error: Exception) -> int | None:
+        """The HTTP status behind an error, or `NO_ANSWER` if the connection failed."""
 
     @abc.abstractmethod
     def read(self, name: str, length: int, progress: Callable[[], None]) -> Fetched | None:
@@ -43,12 +61,12 @@ class BucketClient(abc.ABC):
         """Return False, and write nothing, if `if_version` is given and is not the object's."""
 
     @abc.abstractmethod
-    def delete(self, name: str) -> None:
-        """Remove the object if it exists."""
+    def delete(self, name: str, if_version: str | None = None) -> None:
+        """Remove the object if it exists, unless `if_version` is given and is not the object's."""
 
     @abc.abstractmethod
-    def list(self, prefix: str) -> Iterator[Listed]:
-        """Yield each object whose name starts with `prefix`."""
+    def list(self, prefix: str, token: str | None) -> tuple[Sequence[Listed], str | None]:
+        """Return a page of the objects with this prefix, and the next page's token."""
 
     @abc.abstractmethod
     def explain(self, error: Exception, *, writing: bool) -> StoreError:

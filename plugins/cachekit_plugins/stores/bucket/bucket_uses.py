@@ -4,6 +4,7 @@ An object for each entry would cost a write for each hit. This way a start write
 the next start of the same program with the same labels overwrites it. Only commands read them.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,13 @@ from collections.abc import Mapping, Sequence
 from cachekit import digest
 from cachekit.provisional import hint_purpose
 from cachekit_plugins.stores import hint_documents
-from cachekit_plugins.stores.bucket.bucket_objects import Objects, in_parallel
+from cachekit_plugins.stores.bucket.bucket_objects import Objects
+from cachekit_plugins.stores.bucket.throttling import Throttled
 from cachekit_plugins.stores.hint_documents import Document, Members
 
 _PURPOSE = "uses"
 _REREAD_AFTER_SECONDS = 300.0
+_MERGED_FOR_SECONDS, _MOST_MERGED = 300.0, 256
 
 
 def is_record(key: str) -> bool:
@@ -33,15 +36,38 @@ class Uses:
         self._objects = objects
         # For each namespace, this holds when it was read, and each hint's members by record.
         self._read: dict[str, tuple[float, dict[str, Document]]] = {}
+        # For each namespace, this holds when our latest record was begun, and the record.
+        self._latest: dict[str, tuple[float, Document]] = {}
 
     def add(self, additions: Mapping[str, Sequence[str]]) -> None:
         now, by_namespace = time.time(), dict[str, Document]()
         for key, names in sorted(additions.items()):
             by_namespace.setdefault(_start_of_records(key), {})[key] = dict.fromkeys(names, now)
         for start, record in by_namespace.items():
-            name = start + digest(*(part for key in record for part in (key, *record[key])))
-            self._objects.write(name, hint_documents.dump(name, record) or b"{}")
+            self._write(start, record, now)
         self.forget()
+
+    def _write(self, start: str, new: Document, now: float) -> None:
+        """A process that writes often replaces its record, so that commands have few to read."""
+
+        def name_of(record: Document) -> str:
+            return start + digest(*(part for key in record for part in (key, *record[key])))
+
+        begun, earlier = self._latest.get(start, (now, {}))
+        if now - begun > _MERGED_FOR_SECONDS or len(earlier) + len(new) > _MOST_MERGED:
+            begun, earlier = now, {}
+        record = {key: earlier.get(key, {}) | new.get(key, {}) for key in sorted({*earlier, *new})}
+        name = name_of(record)
+        try:
+            self._objects.write(name, hint_documents.dump(name, record) or b"{}", is_patient=False)
+        except Throttled:
+            # Mostly another machine has just written the same record.
+            if self._objects.read(name, 1) is None:
+                self._objects.write(name, hint_documents.dump(name, record) or b"{}")
+        self._latest[start] = (begun, record)
+        if earlier and name_of(earlier) != name:
+            with contextlib.suppress(Throttled):
+                self._objects.delete(name_of(earlier), is_patient=False)
 
     def members(self, key: str) -> Members:
         merged: Members = {}
@@ -61,8 +87,10 @@ class Uses:
                 names = removals[key]
                 hint_documents.remove(record, key, list(record[key]) if names is None else names)
 
+        if removals:
+            self._latest.clear()  # Writing it again would bring back what is removed.
         records = {record for key in removals for record in self._hints(key).get(key, ())}
-        in_parallel(functools.partial(self._objects.update, edit=edit), list(records))
+        self._objects.in_parallel(functools.partial(self._objects.update, edit=edit), list(records))
         for key, names in removals.items():
             for members in self._hints(key).get(key, {}).values():
                 for name in list(members) if names is None else names:
@@ -77,7 +105,9 @@ class Uses:
         read_at, hints = self._read.get(start, (None, {}))
         if read_at is None or time.monotonic() - read_at > _REREAD_AFTER_SECONDS:
             hints, names = {}, [item.name for item in self._objects.list(start)]
-            for name, record in zip(names, in_parallel(self._objects.document, names), strict=True):
+            for name, record in zip(
+                names, self._objects.in_parallel(self._objects.document, names), strict=True
+            ):
                 for hint, members in record.items():
                     hints.setdefault(hint, {})[name] = members
             self._read[start] = (time.monotonic(), hints)

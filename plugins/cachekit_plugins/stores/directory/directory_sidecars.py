@@ -18,7 +18,7 @@ _DAMAGED = "damaged"
 _WRITTEN = "written"
 _ENTRY = r"(cachekit:1:[^:]+):{}([a-z0-9_]+:[0-9a-f]{{40}})(?:\.[0-9a-f]{{16}})?"
 _ENTRY_KEY = re.compile(_ENTRY.format(""))
-_HINT_KEY = re.compile(_ENTRY.format("hint:(?:use|variants|needs|built):"))
+_HINT_KEY = re.compile(_ENTRY.format("hint:(?:use|variants|needs|built|seen):"))
 
 
 def holds(key: str) -> bool:

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cachekit import Store, StoreError
-from cachekit.provisional import DEFAULT_TTL, STORABLE, hint_purpose
+from cachekit.provisional import DEFAULT_TTL, STORABLE, ValueTooLarge, hint_purpose
 from cachekit_plugins.stores import hint_documents
 from cachekit_plugins.stores.directory import directory_leases, directory_trim
 from cachekit_plugins.stores.directory import directory_sidecars as sidecars
@@ -34,6 +34,8 @@ _FRESH_SECONDS = 60.0
 class DirectoryStore(Store):
     """The store for a path or a `file://` URL."""
 
+    latency_seconds = 0.25  # A lease takes about six steps, and on a network each is a round trip.
+
     def __init__(
         self, root: str, umask: int = PRIVATE, *, max_size: int, ttl: int | None = DEFAULT_TTL
     ) -> None:
@@ -54,14 +56,18 @@ class DirectoryStore(Store):
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
         path = self._folder.path_of(key)
+        trimmer = self._trimmer_of(directory_trim.namespace_of(key))
         with _explained(writing=True):
+            if hint_purpose(key) is None and not trimmer.has_room_for(len(value)):
+                cause = f"a value of {len(value)} bytes would push out most of what it holds"
+                raise ValueTooLarge(cause, "To store it, raise CACHEKIT_MAX_DIRECTORY_SIZE")
             # The lifetime comes first, or the new file could pass for one without any.
             self._extend_life(key, ttl, exists=os.path.lexists(path))
             self._folder.replace(path, value)
         # `doctor` writes hints, and must not apply its own size cap to the store of a job.
         if hint_purpose(key) is None:
             with contextlib.suppress(OSError):  # The entry is stored, and the next write trims.
-                self._trimmer_of(directory_trim.namespace_of(key)).after_write(len(value), ttl)
+                trimmer.after_write(len(value), ttl)
 
     def touch(self, keys: Sequence[str], ttl: int | None) -> list[bool]:
         with _explained(writing=True):
@@ -96,6 +102,10 @@ class DirectoryStore(Store):
         with _explained(writing=False):
             found = (self._folder.read(self._folder.path_of(key), length) for key in keys)
             return [file and (file[0], file[1].st_size) for file in found]
+
+    def lifetimes(self, keys: Sequence[str]) -> list[float]:
+        with _explained(writing=False):
+            return [sidecars.lifetime(self._sidecars.read(key), key, 0) for key in keys]
 
     def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
         with _explained(writing=False):

@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 
 from cachekit import Settings, digest
-from cachekit.provisional import DEFAULT_TTL, STORABLE
+from cachekit.provisional import DEFAULT_TTL, STORABLE, hint_purpose
 from cachekit_plugins.stores import hint_documents
 from cachekit_plugins.stores.directory import directory_sidecars as sidecars
 from cachekit_plugins.stores.directory.directory_files import (
@@ -99,6 +99,10 @@ class Trimmer:
         )
         self._writes = itertools.count()
         self._listing: tuple[tuple[float, str], list[str]] = ((0, ""), [])
+
+    def has_room_for(self, size: int) -> bool:
+        """A value of over half the cap would push out most of the others."""
+        return 2 * size <= self._given_size or 2 * size <= self._settle_cap()
 
     def after_write(self, size: int, ttl: int | None) -> None:
         try:
@@ -199,7 +203,7 @@ class Trimmer:
             elif STORABLE.fullmatch(key):
                 self._drop_if_orphaned(key, path)
             return None
-        if not STORABLE.fullmatch(key):
+        if not STORABLE.fullmatch(key) or hint_purpose(key) == "revoked":  # Marks must outlast all.
             return None
         sidecar = self._sidecars.read(key)
         # Where a file's time cannot be set, only its hint shows the last use.

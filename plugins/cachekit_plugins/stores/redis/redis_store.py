@@ -1,13 +1,16 @@
 """Redis and Valkey. Every command touches one key, and none is linear in the size of the store."""
 
 import contextlib
+import functools
 import io
+import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cachekit import Store, StoreError
+from cachekit.provisional import ValueTooLarge
 from cachekit_plugins.stores.redis.redis_cluster import Command
 from cachekit_plugins.stores.redis.redis_faults import explain, is_wrong_type
 from cachekit_plugins.stores.redis.redis_servers import Servers
@@ -21,6 +24,7 @@ _QUICK_ROUND_SECONDS = 0.2
 _IDENTIFYING_BYTES = 4096  # An entry starts with its header, which says when it was made.
 _REFRESH_AT_MOST_EVERY_SECONDS = 3600
 _SMALLEST_BULK_LIMIT = 1 << 20  # No server's proto-max-bulk-len is lower.
+_LARGEST_SHARE_OF_MEMORY = 0.125
 _NO_KEY, _NO_EXPIRY = -2, -1  # These are the special answers of TTL.
 _FROM_INFO = ("redis_mode", "server_mode", "role", "maxmemory", "maxmemory_policy", "used_memory")
 
@@ -77,6 +81,9 @@ class RedisStore(Store):
         return [values[key].getvalue() if key in values else None for key in keys]
 
     def put(self, key: str, value: bytes, ttl: int | None) -> None:
+        if len(value) > _SMALLEST_BULK_LIMIT and len(value) > (most := self._largest_value):
+            cause = f"a value of {len(value)} bytes would push out much of what the server holds"
+            raise ValueTooLarge(cause, f"It takes up to {most:.0f}; to store more, raise maxmemory")
         commands = [("TTL", key), ("SET", key, value, *(("EX", ttl) if ttl else ()))]
         try:
             before, _ = self._write(commands)
@@ -88,7 +95,7 @@ class RedisStore(Store):
             self._read([("TTL", key)])
             cause = f"the server refused a value of {len(value)} bytes"
             remedy = "Raise its proto-max-bulk-len and client-query-buffer-limit, or any proxy's"
-            raise StoreError(cause, remedy, writes_only=True, some_keys=True) from None
+            raise ValueTooLarge(cause, remedy) from None
         # SET has replaced the lifetime too, and a longer one that another job gave must stand.
         if ttl and before == _NO_EXPIRY:
             self._write([("PERSIST", key)])
@@ -134,6 +141,10 @@ class RedisStore(Store):
             ]
         )
         return [seconds != _NO_KEY for seconds in remaining]
+
+    def lifetimes(self, keys: Sequence[str]) -> list[float]:
+        remaining = self._read([("TTL", key) for key in keys])
+        return [math.inf if seconds == _NO_EXPIRY else max(seconds, 0) for seconds in remaining]
 
     def members(self, keys: Sequence[str], limit: int) -> list[dict[str, float]]:
         replies = self._read([("ZREVRANGE", key, 0, limit - 1, "WITHSCORES") for key in keys])
@@ -193,6 +204,16 @@ class RedisStore(Store):
     def close(self) -> None:
         self._servers.close()
 
+    @functools.cached_property
+    def _largest_value(self) -> float:
+        """While a server receives a value it holds it twice, and evicts others to make room."""
+        limits = []
+        with contextlib.suppress(StoreError), self._explained(writing=False):  # INFO needs a right.
+            limits = [
+                server.info("memory").get("maxmemory") for server in self._servers.primaries()
+            ]
+        return float(min(filter(None, limits), default=math.inf) * _LARGEST_SHARE_OF_MEMORY)
+
     def _read_with_identity(
         self, ranges: Sequence[Command], starts: Mapping[str, bytes]
     ) -> list[Any]:
@@ -241,6 +262,8 @@ class RedisStore(Store):
     def _explained(self, *, writing: bool) -> Iterator[None]:
         try:
             yield
+        except MemoryError:
+            raise
         except Exception as error:  # noqa: BLE001 - redis-py has no single base class
             raise explain(error, self._address, writing=writing) from None
 
