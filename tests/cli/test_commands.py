@@ -20,9 +20,10 @@ from scripts.redis_server import free_port
 from tests.helpers import FILES, key_of, load, load_variant, save, save_variant
 
 SECRET = "the fleet's own secret"
-every_store = pytest.mark.parametrize(
-    "url", ["directory", "redis-server", "cluster", "s3", "gcs", "azure"], indirect=True
-)
+KINDS = ["directory", "redis-server", "s3", "gcs", "azure"]
+every_store = pytest.mark.parametrize("url", [*KINDS, "cluster"], indirect=True)
+# A cluster takes seconds to form.
+most_stores = pytest.mark.parametrize("url", KINDS, indirect=True)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def hold_while_another_waits(new_cache, stage, work):
 
 @pytest.mark.parametrize(
     ("stage", "block"),
-    zip(Stage, [wait, spin_natively, spin_in_python, poll, wait_for_an_idle_child], strict=True),
+    [*zip(Stage, [wait, spin_natively, spin_in_python, poll, wait_for_an_idle_child], strict=True)],
 )
 def test_a_holder_that_is_blocked_on_its_waiter_lets_go(new_cache, tmp_path, said, stage, block):
     assert not hold_while_another_waits(new_cache, stage, lambda it: block(it, tmp_path))

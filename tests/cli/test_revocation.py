@@ -1,0 +1,161 @@
+"""A wrong entry can be got rid of, on every disk that has had it."""
+
+import os
+import time
+
+import pytest
+
+from cachekit.admin.target import Target
+from cachekit.storage import revocation
+from tests.cli.test_commands import every_store, most_stores
+from tests.engine.test_prefetch import run_program
+from tests.helpers import FILES, key_of, load, load_variant, save, save_variant
+from tests.programs import round_trips
+
+MENDED = {"kernel.bin": b"mended"}
+
+
+@pytest.fixture
+def start(url, new_cache, monkeypatch, tmp_path):
+    """Call it with a machine's name, for a new process on that machine's disk."""
+
+    def make(machine, store=url, **settings):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / machine))
+        return new_cache(store, same_disk=True, **settings)
+
+    return make
+
+
+@pytest.fixture
+def spread(start):
+    """One machine has built two entries, and another has fetched them."""
+    builder = start("builder", labels="release=1")
+    assert save(builder, "wrong") and save(start("builder"), "sound")
+    reader = start("reader", mode="read-only")
+    assert load(reader, "wrong") and load(reader, "sound")
+    return key_of(builder, "wrong")
+
+
+@most_stores
+@pytest.mark.parametrize("way", ["key", "name", "label", "all", "audit"])
+def test_no_disk_serves_or_uploads_it_and_a_new_one_is_stored(spread, start, cli, way):
+    if way == "audit":
+        start("auditor").withdraw(spread)
+    else:
+        options = {"key": [spread], "name": ["--name", "WRON"], "label": ["--label", "release=1"]}
+        assert cli("evict", *options.get(way, ["--all"]), "--yes").code == 0
+
+    builder = start("builder")
+    assert not builder.touch(spread) and builder.flush() and load(builder, "wrong") is None
+    assert load(start("reader", mode="read-only"), "wrong") is None
+    assert load(start("empty"), "wrong") is None
+    assert start("reader").touch(key_of(builder, "sound")) is (way != "all")
+
+    assert save(start("mender"), "wrong", MENDED)
+    for machine in ("builder", "reader", "mender", "empty"):
+        assert load(start(machine, mode="read-only"), "wrong") == MENDED
+
+
+@most_stores
+@pytest.mark.parametrize("way", [("--older-than", "0"), ("--unused-for", "0"), ("--to-size", "0")])
+def test_evicting_by_age_or_size_only_frees_space(spread, start, cli, way):
+    assert len(cli("evict", *way, "--yes", "--json").json["evicted"]) == 2
+    builder = start("builder")
+    assert builder.touch(spread) and builder.flush()
+    assert load(start("empty"), "wrong") == FILES
+
+
+def test_a_builder_that_was_running_does_not_upload_it(spread, start, cli):
+    builder = start("builder")
+    assert load(builder, "sound") and builder.flush()
+    cli("evict", spread, "--yes")
+    assert load(builder, "wrong") and builder.flush()
+    assert cli("ls", "--json").names == ["sound"]
+
+
+def test_what_is_built_afterwards_is_kept_like_any_entry(spread, start, cli):
+    cli("evict", "--all", "--yes")
+    assert save(start("builder"), "wrong", MENDED)
+    cli("evict", "--older-than", "0", "--yes")
+    builder = start("builder")
+    assert load(builder, "wrong") == MENDED and builder.flush()
+    assert cli("ls", "--json").names == ["wrong"]
+
+    cli("evict", spread, "--yes")
+    assert load(start("builder"), "wrong") is None
+
+
+def test_all_covers_what_only_a_disk_still_has(spread, start, cli):
+    cli("evict", "--older-than", "0", "--yes")
+    assert cli("evict", "--all", "--yes").code == 0
+    assert load(start("builder"), "wrong") is None
+
+
+def test_one_variant_goes_and_the_others_stay(start, cli):
+    builder = start("builder")
+    assert save_variant(builder, "x > 1") and save_variant(builder, "x > 2")
+    cli("evict", key_of(builder).for_guards("x > 1"), "--yes")
+    builder = start("builder")
+    assert [load_variant(builder, text) for text in ("x > 1", "x > 2")] == [None, "x > 2"]
+
+
+def test_a_disk_remembers_the_marks_while_the_store_is_away(spread, start, cli):
+    cli("evict", spread, "--yes")
+    assert load(start("reader"), "wrong") is None
+    cut_off = start("reader", store="redis://127.0.0.1:1")
+    assert load(cut_off, "wrong") is None and load(cut_off, "sound") == FILES
+
+
+def test_the_compilers_copy_of_what_cannot_be_stored_serves_once_it_is_made_anew(start, cli):
+    cli("evict", "--all", "--yes")
+    small = start("builder", max_entry_size="10kB")
+    assert not small.touch(key_of(small))
+    save(small, files={"noise": os.urandom(20_000)})
+    assert start("builder").touch(key_of(small))
+
+
+def test_a_slow_clock_does_not_weaken_a_mark(spread, start, cli, monkeypatch):
+    cli("evict", spread, "--yes")
+    assert save(start("builder"), "wrong")
+    with monkeypatch.context() as late:
+        late.setattr(time, "time", lambda now=time.time: now() - 86400)
+        cli("evict", spread, "--yes")
+    assert load(start("builder"), "wrong") is None
+
+
+@every_store
+def test_the_marks_are_bounded_and_still_hold(url, spread, start, cli, monkeypatch):
+    monkeypatch.setattr(revocation, "MOST_MARKS", 3)
+    cli("evict", spread, "--yes")
+    for number in range(5):
+        other = start("other")
+        assert save(other, str(number))
+        cli("evict", key_of(other, str(number)), "--yes")
+
+    assert len(revocation.read(Target.open(url).store, "default")) <= 3
+    builder = start("builder")
+    assert load(builder, "wrong") is None and load(builder, "sound") == FILES
+
+
+@pytest.mark.parametrize(("machine", "count"), [("empty", 2), ("builder", 1)])
+def test_the_marks_cost_a_warm_start_no_round_trip(start, cli, machine, count):
+    cli("evict", "--all", "--yes")
+    run_program(start("builder"), ["graph"])
+    with round_trips.of_readers() as trips:
+        assert all(run_program(start(machine), ["graph"]))
+    assert len(trips) == count
+
+
+@most_stores
+def test_operators_see_what_the_audit_has_found(start, cli, tmp_path):
+    auditor = start("auditor")
+    auditor.report_fault("audit", "fx", "the entry of <f> differs", reason="differs")
+    auditor.close()
+
+    (run,) = cli("runs", "--json").json
+    assert "1 wrong" in cli("runs").out and "<f> differs" in cli("runs", run["id"]).out
+    assert "Findings of the audit: 1" in cli("stats").out
+    assert cli("stats", "--json", "--since", "1h").json["audit_findings"] == 1
+    assert 'findings_total{cache_namespace="default"} 1' in cli("stats", "--prometheus").out
+    cli("report", tmp_path / "page.html")
+    assert "&lt;f&gt; differs" in (tmp_path / "page.html").read_text()
