@@ -25,7 +25,7 @@ MOST_MEGABYTES = 200
 
 
 def fill(server: RedisServer, count: int) -> None:
-    facts = plugin_manager.installed().facts("host")  # Most of a real header's size.
+    facts = plugin_manager.installed().fingerprint("host", None)  # Most of a real header's size.
     pipeline = server.client().pipeline(transaction=False)
     for number in range(count):
         key = Key("default", "cpp", digest(str(number)))

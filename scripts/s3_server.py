@@ -7,6 +7,7 @@ from typing import Any
 
 import botocore.session
 
+from scripts import certificates
 from scripts.redis_server import free_port, is_listening, wait_until
 
 PROGRAM, BUCKET = "minio", "cachekit"
@@ -29,15 +30,20 @@ def environment(port: int, key: str = _KEY, secret: str = _SECRET) -> dict[str, 
 class S3Server:
     """A real server with one empty bucket."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, tls: bool = False) -> None:
         self._folder = folder
         self.port = free_port()
+        # MinIO serves TLS if it finds a certificate there.
+        self.certificate = (
+            certificates.for_loopback(folder / ".minio" / "certs")[0] if tls else None
+        )
 
     def client(self, service: str = "s3") -> Any:
         return botocore.session.Session().create_client(
             service,
             "us-east-1",
-            endpoint_url=f"http://127.0.0.1:{self.port}",
+            endpoint_url=f"http{'s' if self.certificate else ''}://127.0.0.1:{self.port}",
+            verify=self.certificate and str(self.certificate),
             aws_access_key_id=_KEY,
             aws_secret_access_key=_SECRET,
         )

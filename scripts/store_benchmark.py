@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import botocore.httpsession
+
 from cachekit import Key, digest, plugin_manager
 from cachekit.config import settings
 from cachekit.engine.facade import CacheFacade
@@ -63,7 +65,7 @@ def compare_folders(scratch: Path, sizes: list[int], repeats: int) -> None:
         print(f"| {size:,} | {median:.2f} | {median / smallest:.2f} |")
 
 
-def compare_with_a_bucket(scratch: Path, repeats: int) -> None:
+def compare_with_a_bucket(scratch: Path, repeats: int, *, tls: bool) -> None:
     def start(name: str) -> Run:
         machine = Machine(scratch / "machine", stores[name])
         run = machine.run(["workload.py", "gpt2", "inference"])
@@ -74,28 +76,38 @@ def compare_with_a_bucket(scratch: Path, repeats: int) -> None:
 
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(RedisServer(scratch / "redis"))
-        minio = stack.enter_context(s3_server.S3Server(scratch / "minio"))
         near = stack.enter_context(DelayedLink(redis.port, 0.02))
+        stores = {"Redis at 20 ms": {"CACHEKIT_URL": near.url}}
+        minio = stack.enter_context(s3_server.S3Server(scratch / "minio", tls=tls))
         far = stack.enter_context(DelayedLink(minio.port, 0.05))
-        stores = {
-            "Redis at 20 ms": {"CACHEKIT_URL": near.url},
-            "S3 at 50 ms": {
-                "CACHEKIT_URL": f"s3://{s3_server.BUCKET}",
-                **s3_server.environment(far.port),
-            },
+        stores["S3 at 50 ms"] = {
+            "CACHEKIT_URL": f"s3://{s3_server.BUCKET}",
+            **s3_server.environment(far.port),
         }
+        if minio.certificate:
+            # A real bundle has some 150 authorities, and parsing them is a part of the cost.
+            bundle = (
+                Path(botocore.httpsession.where()).read_bytes() + minio.certificate.read_bytes()
+            )
+            (scratch / "bundle.pem").write_bytes(bundle)
+            stores["S3 at 50 ms"] |= {
+                "AWS_ENDPOINT_URL": f"https://127.0.0.1:{far.port}",
+                "AWS_CA_BUNDLE": str(scratch / "bundle.pem"),
+            }
         for name in stores:
             start(name)
-        print(f"The cold start made these requests: {dict(far.requests)}")
+        cold = dict(far.requests)
         seconds: dict[str, list[float]] = {name: [] for name in stores}
         for _, name in itertools.product(range(repeats), stores):
             far.requests.clear()
             if (run := start(name)).compiler_runs:
                 raise RuntimeError(f"a compiler ran with {name}")
             seconds[name].append(run.report["first_step_seconds"])
-        print(
-            f"A start with {run.report['cachekit']['hits']} hits made these: {dict(far.requests)}"
-        )
+        if not tls:
+            print(f"The cold start made these requests: {cold}")
+            print(
+                f"A start with {run.report['cachekit']['hits']} hits made these: {dict(far.requests)}"
+            )
     for name, values in seconds.items():
         print(f"{name}: {statistics.median(values):.2f} s to the first step")
     ratios = [bucket / redis for redis, bucket in zip(*seconds.values(), strict=True)]
@@ -107,10 +119,11 @@ def main() -> None:
     parser.add_argument("store", choices=("bucket", "folder"))
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--entries", type=int, nargs="+", default=[1000, 500_000])
+    parser.add_argument("--count-requests", action="store_true", help="use plain HTTP, and count")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="cachekit-") as scratch:
         if options.store == "bucket":
-            compare_with_a_bucket(Path(scratch), options.repeats)
+            compare_with_a_bucket(Path(scratch), options.repeats, tls=not options.count_requests)
         else:
             compare_folders(Path(scratch), options.entries, options.repeats)
 

@@ -1,7 +1,10 @@
 """Shorthand for using a `Cache` directly, and for judging a machine's run."""
 
-from cachekit.admin.inspection import recent_misses
+import pytest
+
+from cachekit.admin.inspection import open_entry, recent_misses
 from cachekit.admin.target import Target
+from cachekit.cli import main
 
 FILES = {"kernel.bin": b"\x7fELF" + bytes(range(256)) * 4}
 
@@ -59,3 +62,15 @@ def latest_causes(url, kind=""):
     return next(
         explanation for explanation in misses if f":{kind}" in explanation.miss.key
     ).causes()
+
+
+def evict(url, *options):
+    with pytest.raises(SystemExit, match="0"):
+        main(["evict", "--url", str(url), "--yes", *options])
+
+
+def stored_bytes(url):
+    """The files of all entries, one after the other."""
+    target = Target.open(str(url))
+    entries = [open_entry(target, key).entry for key in target.keys()]  # noqa: SIM118
+    return b"".join(file for entry in entries for file in entry.files.values())

@@ -155,12 +155,12 @@ def _strangers(target: Target) -> Check:
         return Check("writers", "ok" if is_restricted or chosen.secret else "warning", finding)
     name = hints.name(chosen.namespace, "doctor", uuid.uuid4().hex)
     try:
-        with contextlib.closing(stranger):
-            call_within(_STRANGER_SECONDS, lambda _: stranger.put(name, b"1", 60))
+        call_within(_STRANGER_SECONDS, lambda _: stranger.put(name, b"1", 60))
     except (StoreError, TimeoutError):
         return Check("writers", "ok", "a client with no credentials cannot write")
-    with contextlib.suppress(StoreError):
-        target.store.delete([name])
+    for store in (stranger, target.store):  # Either may lack the right.
+        with contextlib.suppress(StoreError):
+            store.delete([name])
     finding = "a client with no credentials can write"
     if chosen.secret:
         return Check("writers", "ok", f"{finding}, but cannot sign")

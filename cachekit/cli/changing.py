@@ -69,7 +69,11 @@ def evict(
         what += f"; {len(spared)} that never expire are spared, unless you say --include-never"
 
     if (plan.evict or plan.unlabel or plan.is_all) and not dry_run:
-        if not yes and not _confirm(f"Evict from {target.location}: {what}?"):
+        if (
+            (plan.evict or plan.unlabel)
+            and not yes
+            and not _confirm(f"Evict from {target.location}: {what}?")
+        ):
             raise CachekitError("nothing was evicted; to evict without being asked, say --yes")
         with output.progress("evicting") as progress:
             eviction.carry_out(target, plan, progress)

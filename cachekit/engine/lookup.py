@@ -114,7 +114,6 @@ class TieredLookup:
 
     def find(self, key: Key, *, mutable: bool = False) -> Entry | None:
         def search_remote() -> None:
-            self._tiers.revocations.ask_for()
             if mutable or not self._choose_prefetched(lambda: [key]):
                 self._choose(self._from_store([key]), remote=True)
 

@@ -33,7 +33,7 @@ def local_folder() -> str:
 class LocalCopies:
     """It only ever saves time, so a fault here is one warning and an empty answer.
 
-    A copy that has been revoked counts as absent. `stamp` tells the marks that a key has now.
+    A copy that has been revoked counts as absent.
     """
 
     def __init__(
@@ -41,9 +41,9 @@ class LocalCopies:
         path: str,
         open_store: Callable[[str], Store],
         settings: Settings,
-        stamp: Callable[[Key], str],
+        revocations: revocation.Revocations,
     ) -> None:
-        self.path, self._stamp = path, stamp
+        self.path, self._revocations, self._stamp = path, revocations, revocations.stamp
         self._store = open_store(Path(path).as_uri())  # Nobody has typed it, so it may hold a `$`.
         self._settings = settings
 
@@ -78,7 +78,7 @@ class LocalCopies:
 
     def note_unstored(self, key: Key) -> None:
         """Record that the compiler has just made its own copy anew, and that we have none."""
-        if self._stamp(key):
+        if self._revocations.are_known and self._stamp(key):
             self.delete(key)
             with self._suppress_errors():
                 self._note_marks(key)
@@ -121,7 +121,8 @@ class LocalCopies:
         return None
 
     def _note_marks(self, key: Key) -> None:
-        if stamp := self._stamp(key):
+        # Marks that were read after the copy came could be about that very copy.
+        if self._revocations.are_known and (stamp := self._stamp(key)):
             self._store.add_members({key.hint("seen"): [stamp]}, 1, self._settings.ttl)
 
     def _has_seen(self, key: Key, stamp: str) -> bool:

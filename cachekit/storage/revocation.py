@@ -111,10 +111,9 @@ class Revocations:
         self._early = self._early or reading
         return reading
 
-    def ask_for(self) -> None:
-        """Have the marks read beside a call that cannot carry them."""
-        if self._marks is None and not self._early and (store := self._remote().for_background()):
-            self.read_early(store)
+    @property
+    def are_known(self) -> bool:
+        return self._marks is not None
 
     def stamp(self, key: Key) -> str:
         if self._marks is None:

@@ -52,7 +52,7 @@ class Tiers:
         """The local copies in Inductor's current cache folder."""
         path, copies = local_folder(), self._local
         if copies is None or copies.path != path:
-            copies = LocalCopies(path, self._open_store, self._settings, self.revocations.stamp)
+            copies = LocalCopies(path, self._open_store, self._settings, self.revocations)
             self._local = copies
         return copies
 

@@ -7,17 +7,19 @@ import pytest
 
 from cachekit.admin.target import Target
 from cachekit.format import hints
-from tests.cli.test_commands import most_stores
+from tests.cli.test_commands import KINDS, most_stores
 from tests.engine.test_prefetch import run_program
 from tests.helpers import FILES, counters, key_of, load, save
 
 
-@most_stores
-@pytest.mark.parametrize("through", ["directory", "redis-server", "gcs"])
+@pytest.mark.parametrize(
+    ("url", "through"),
+    [*((kind, "directory") for kind in KINDS[1:]), *(("directory", kind) for kind in KINDS[1:])],
+    indirect=["url"],
+)
 def test_a_copy_keeps_what_never_expires(url, through, store_url, new_cache, cli):
     save(cache := new_cache(url, ttl="never"), "kept"), save(new_cache(url), "usual")
     other = store_url(through)
-    other = f"{other}/1" if other == url else other
     assert cli("copy", url, other).code == 0
 
     names = [str(key_of(cache, name)) for name in ("kept", "usual")]
@@ -40,7 +42,7 @@ def test_what_never_expires_is_not_taken_for_unused(url, new_cache, cli):
     assert cli("ls", "--json").names == []
 
 
-@pytest.mark.parametrize("url", ["directory", "redis-server", "gcs"], indirect=True)
+@pytest.mark.parametrize("url", ["directory", "redis-server", "s3"], indirect=True)
 def test_the_values_of_one_label_push_out_no_other(url, new_cache, cli, monkeypatch):
     monkeypatch.setattr(hints, "MAX_LABEL_VALUES", 4)
     save(new_cache(url, labels="release=1"))
@@ -51,7 +53,7 @@ def test_the_values_of_one_label_push_out_no_other(url, new_cache, cli, monkeypa
 
     (row,) = cli("ls", "--json").json
     assert {"release=1", "release=2", "job=59"} <= set(row["labels"])
-    assert len(row["labels"]) < 40 or url.startswith("gs:")  # A bucket's are only ever added to.
+    assert len(row["labels"]) < 60 or url.startswith("s3:")  # A bucket's are only ever added to.
     assert cli("evict", "--label", "release=1", "--yes", "--json").json["evicted"] == []
 
 

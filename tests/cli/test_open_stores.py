@@ -145,7 +145,9 @@ CHILD += "print(s.url, s.secret.decode())"
 
 
 @pytest.mark.parametrize(
-    "url", ["redis://:hunter2@127.0.0.1:1/3", "redis://127.0.0.1:1?password=hunter2&db=3"]
+    "url",
+    ["redis://:hunter2@127.0.0.1:1/3", "redis://127.0.0.1:1?password=hunter2&db=3"],
+    ids=["before", "option"],
 )
 def test_children_get_passwords_that_their_environment_does_not_show(url, tmp_path):
     parent = f"import cachekit, json, os; cachekit.enable({url!r}, secret={SECRET!r}); "

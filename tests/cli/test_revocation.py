@@ -75,7 +75,8 @@ def test_a_builder_that_was_running_does_not_upload_it(spread, start, cli):
 
 def test_what_is_built_afterwards_is_kept_like_any_entry(spread, start, cli):
     cli("evict", "--all", "--yes")
-    assert save(start("builder"), "wrong", MENDED)
+    builder = start("builder")
+    assert load(builder, "wrong") is None and save(builder, "wrong", MENDED)
     cli("evict", "--older-than", "0", "--yes")
     builder = start("builder")
     assert load(builder, "wrong") == MENDED and builder.flush()
@@ -116,7 +117,8 @@ def test_the_compilers_copy_of_what_cannot_be_stored_serves_once_it_is_made_anew
 
 def test_a_slow_clock_does_not_weaken_a_mark(spread, start, cli, monkeypatch):
     cli("evict", spread, "--yes")
-    assert save(start("builder"), "wrong")
+    builder = start("builder")
+    assert load(builder, "wrong") is None and save(builder, "wrong")
     with monkeypatch.context() as late:
         late.setattr(time, "time", lambda now=time.time: now() - 86400)
         cli("evict", spread, "--yes")

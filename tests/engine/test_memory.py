@@ -1,11 +1,14 @@
 """What a large entry, or many of them, cost in memory and on the wire."""
 
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
 
 from cachekit.engine import prefetch
+from scripts.machines import PROJECT
 from scripts.redis_server import wait_until
 from tests.helpers import key_of, load, save
 
@@ -72,3 +75,32 @@ def test_a_prefetch_keeps_its_cap_and_frees_what_nobody_claims(server, new_cache
     monkeypatch.setattr(prefetch, "_UNCLAIMED_SECONDS", 0.01)
     held = held_after_a_prefetch()
     wait_until(lambda: not held)
+
+
+SHORT_OF_MEMORY = """
+import os, resource, sys
+from cachekit import plugin_manager
+from cachekit.config import settings
+from cachekit.engine.facade import CacheFacade
+from tests.helpers import counters, load
+
+chosen = settings.load({}, {"url": sys.argv[1], "timeout": 60})
+cache = CacheFacade(chosen, plugin_manager.installed())
+load(cache, "absent")
+used = int(open("/proc/self/statm").read().split()[5]) * os.sysconf("SC_PAGE_SIZE")
+resource.setrlimit(resource.RLIMIT_DATA, (used + int(sys.argv[2]),) * 2)
+print(load(cache, "large"), bool(load(cache)), counters(cache)["miss_reasons"])
+"""
+
+
+@pytest.mark.parametrize("room", [50_000_000, 130_000_000], ids=["to fetch", "to unpack"])
+@pytest.mark.parametrize("kind", ["directory", "redis-server", "s3"])
+def test_too_little_memory_is_a_miss_that_says_so(
+    store_url, new_cache, monkeypatch, tmp_path, kind, room
+):
+    writer = new_cache(url := store_url(kind), timeout=60)
+    assert save(writer, "large", noise(80_000_000)) and save(writer)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "empty"))
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, url, str(room)]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=PROJECT)
+    assert (run.stdout, run.stderr) == ("None True {'absent': 1, 'out_of_memory': 1}\n", "")

@@ -166,6 +166,7 @@ CASES = {
     "padding": lambda: compare(
         lambda a: a @ a, (torch.randn(1001, 1001) / 32).half().cuda(), options=NO_GRAPH_CACHE
     ),
+    "padded graph": lambda: compare(lambda a: a @ a, (torch.randn(1001, 1001) / 32).half().cuda()),
     "multi_kernel": lambda: compare(lambda x: x.amax(1), X, options={"triton.multi_kernel": 1}),
     "user kernel": lambda: compare(
         lambda x: gpu_kernels.add(IN_A_GRAPH, x, 1), X, expected=lambda x: x + 1

@@ -7,6 +7,7 @@ from cachekit.admin import listing
 from cachekit.admin.target import Target
 from cachekit.config import settings
 from cachekit_plugins.layers.graphs import audit, audit_text
+from tests.helpers import evict
 from tests.layers.graphs.graph_programs import with_pass
 from tests.playing import play, served_by, version
 
@@ -70,6 +71,21 @@ def test_it_finds_a_pass_that_changed_unseen_and_withdraws_the_entries(machine, 
     after = run(1).report["results"]
     assert all(result["got"] == result["eager"] for result in after)
     assert [served_by(result) for result in after[2:]] == ["trace", "trace", None]
+
+
+@pytest.mark.parametrize("way", ["audit", "evict"])
+def test_a_wrong_entry_does_not_come_back_from_any_disk(machine, server, way):
+    def factor(disk, number):
+        return disk.play("unseen_change", number).report["factor"]
+
+    env = {"CACHEKIT_URL": server.url, "CACHEKIT_VOUCH_FOR": "__main__", "CACHEKIT_TRACES": 1}
+    builder, reader = machine(**env), machine(**env, CACHEKIT_MODE="read-only")
+    assert factor(builder, 2) == factor(reader, 3) == factor(builder, 3) == 2
+    if way == "audit":
+        assert factor(machine(**env, CACHEKIT_AUDIT=1), 3) == 3
+    else:
+        evict(server.url, "--all")
+    assert factor(reader, 3) == factor(builder, 3) == factor(machine(**env), 3) == 3
 
 
 def test_a_fraction_is_a_share_of_processes(new_cache):

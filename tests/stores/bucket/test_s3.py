@@ -74,8 +74,8 @@ def test_a_start_that_only_hits_reads_each_entry_once_and_writes_two_objects(
     link.requests.clear()
     assert all(run_program(new_cache(bucket, labels="env=prod"), graphs))
 
-    # Beside the 40 entries, it reads its manifest and the counters.
-    assert link.requests == {"GET": 42, "PUT": 2}
+    # Beside the 40 entries, it reads its manifest, the marks of revocation and the counters.
+    assert link.requests == {"GET": 43, "PUT": 2}
     rows = listing.rows(Target.open(bucket), listing.Selection())
     assert [row.labels for row in rows] == [(("env", "ci"), ("env", "prod"))] * 40
 

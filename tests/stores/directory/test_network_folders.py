@@ -87,3 +87,15 @@ def test_an_entry_in_use_stays_where_its_time_cannot_be_set(new_cache, tmp_path)
     (tmp_path / "store" / ".cachekit-size").unlink()
     DirectoryStore(str(tmp_path / "store"), max_size=10**9).put(str(key_of(cache, "new")), b"", 60)
     assert entry.exists()
+
+
+def test_leases_on_a_slow_mount_do_not_make_it_count_as_degraded(new_cache, said, monkeypatch):
+    def slowly(*arguments, link=os.link):
+        time.sleep(0.04)
+        return link(*arguments)
+
+    monkeypatch.setattr(os, "link", slowly)
+    cache = new_cache(timeout=0.5)
+    for number in range(12):
+        assert cache.leases.request(f"cachekit:lease{number}", "me", polling=False) == "me"
+    assert said() == []

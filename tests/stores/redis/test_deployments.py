@@ -2,6 +2,7 @@
 
 import random
 import re
+import ssl
 import subprocess
 
 import pytest
@@ -139,6 +140,8 @@ def certificates(tmp_path):
     make("named", *signed, "-addext", "subjectAltName=DNS:localhost")
     make("server", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
     make("client", *signed)
+    unnamed = ("-addext", "authorityKeyIdentifier=none", "-addext", "subjectKeyIdentifier=none")
+    make("google", *signed, *unnamed, "-addext", "subjectAltName=IP:127.0.0.1")
     return tmp_path
 
 
@@ -160,6 +163,26 @@ def test_tls_with_a_private_ca_and_client_certificates(certificates, start_redis
     ):
         assert load(new_cache(f"rediss://{refused}")) is None
     assert "TLS failed" in said()[0]
+
+
+def test_a_private_ca_whose_certificates_have_no_key_identifier(
+    certificates, start_redis, new_cache, said, monkeypatch
+):
+    def as_from_python_3_13(*arguments, make=ssl.create_default_context, **options):
+        context = make(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    port, folder = free_port(), certificates
+    start_redis(
+        *("--tls-port", port, "--tls-auth-clients", "no"),
+        *("--tls-cert-file", folder / "google.crt", "--tls-key-file", folder / "google.key"),
+    )
+    url = f"rediss://127.0.0.1:{port}?ssl_ca_certs={folder}/ca.crt"
+    assert_shares(new_cache, url, said)
+    assert load(new_cache(f"{url}&ssl_include_verify_flags=VERIFY_X509_STRICT")) is None
+    assert "Authority Key Identifier" in said()[0]
 
 
 def test_a_tls_cluster_that_announces_addresses(certificates, server, new_cache, said):

@@ -7,8 +7,8 @@ by version. So every text in the pickle is searched, and overwritten in place.
 import pickletools
 import re
 
-_IN_A_STACK_TRACE = rb'^ *File "[^\n]*", line \d+, in [^\n]*\n(?P<lines>(?: +(?! |File ").*\n?)+)'
-_IN_A_COMMENT = rb"^ *(?:#|//) File: [^\n]*?, code: (?P<line>.*)"
+_IN_A_STACK_TRACE = rb'^ *File ".*", line \d+, in .*\n(?P<lines>(?: +(?! |File ").*\n?)+)'
+_IN_A_COMMENT = rb"^ *(?:#|//).*? File: .*?, code: (?P<line>.*)"
 _QUOTED = re.compile(_IN_A_STACK_TRACE + b"|" + _IN_A_COMMENT, re.MULTILINE)
 _PICKLE = re.compile(rb"\x80[\x02-\x05].*\.", re.DOTALL)
 

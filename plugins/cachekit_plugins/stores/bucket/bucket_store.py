@@ -44,6 +44,7 @@ class BucketStore(Store):
         self._own_shard = random.SystemRandom().randrange(_COUNTER_SHARDS)
         self._known: dict[str, float] = {}
         self._contested: set[str] = set()
+        self._has_new_variant = False
         self._listed: dict[str, tuple[int, float]] = {}
 
     def sign_in(self) -> None:
@@ -85,6 +86,7 @@ class BucketStore(Store):
         with self._explained(writing=True):
             self._objects.write(key, value)
         self._note(key, exists=True)
+        self._has_new_variant |= bool((entry := Key.parse(key)) and entry.variant)
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._explained(writing=True):
@@ -151,9 +153,11 @@ class BucketStore(Store):
 
         never = [_NEVER] if ttl is None else []
         uses = {k: [*names, *never] for k, names in additions.items() if hint_purpose(k) == "use"}
+        # A start that only hits need not find out whether this bucket has indexes.
+        keys = [k for k in additions if self._has_new_variant or hint_purpose(k) != "variants"]
         with self._explained(writing=True):
             self._uses.add(uses)
-            self._edit(additions, add, can_wait=True)
+            self._edit(keys, add, can_wait=True)
 
     def remove_members(self, removals: Mapping[str, Sequence[str]]) -> None:
         with self._explained(writing=True):

@@ -53,7 +53,7 @@ def adapt(client: Any, stays_on_loopback: bool, cluster_name: str | None = None)
         def _connect(self) -> Any:
             nonlocal needs_name
             self.last_used = time.monotonic()
-            if stays_on_loopback and not is_loopback(getattr(self, "host", "localhost")):
+            if stays_on_loopback and not (hasattr(self, "path") or is_loopback(self.host)):
                 raise StoreError.open_to_all()
             try:
                 return super()._connect()
