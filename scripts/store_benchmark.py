@@ -105,9 +105,7 @@ def compare_with_a_bucket(scratch: Path, repeats: int, *, tls: bool) -> None:
             seconds[name].append(run.report["first_step_seconds"])
         if not tls:
             print(f"The cold start made these requests: {cold}")
-            print(
-                f"A start with {run.report['cachekit']['hits']} hits made these: {dict(far.requests)}"
-            )
+            print(f"A start with {run.report['cachekit']['hits']} hits: {dict(far.requests)}")
     for name, values in seconds.items():
         print(f"{name}: {statistics.median(values):.2f} s to the first step")
     ratios = [bucket / redis for redis, bucket in zip(*seconds.values(), strict=True)]

@@ -7,6 +7,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from cachekit.admin.run_listing import labels_of
@@ -33,6 +34,15 @@ td { overflow-wrap: anywhere } .number { text-align: right; white-space: nowrap 
 def require_plotting() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise SettingsError("the report needs matplotlib: install cachekit with the extra [report]")
+
+
+def would_destroy(file: Path) -> bool:
+    """Whether it holds anything but an earlier report."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as existing:
+        start = existing.read(len(_HEAD))
+    return bool(start) and b"<title>cachekit report</title>" not in start
 
 
 def render(location: str, runs: Sequence[Record], stored: Mapping[str, Any]) -> str:

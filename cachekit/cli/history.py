@@ -123,6 +123,8 @@ def report(
     """Write one page with start-up times, hit rates, costly misses and sizes."""
     chosen = options.of_runs(label, since)
     page.require_plotting()
+    if page.would_destroy(file):
+        raise CachekitError(f"{file} exists and is not a report, so it is left as it is")
     target = options.open_target(url, namespace)
     with output.progress("reading") as progress:
         stored = summary.summarise(target, progress, chosen)

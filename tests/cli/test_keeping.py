@@ -83,3 +83,9 @@ def test_one_large_entry_does_not_empty_a_small_store(kind, start_redis, new_cac
     reader = new_cache(url)
     assert all(load(reader, str(number)) == FILES for number in range(20))
     assert "would push out" in said()[-1]
+
+
+def test_a_report_replaces_only_a_report(url, cli, tmp_path):
+    (program := tmp_path / "train.py").write_text("print(1)")
+    assert cli("report", program).code == 1 and program.read_text() == "print(1)"
+    assert [cli("report", tmp_path / "page.html").code for _ in range(2)] == [0, 0]

@@ -222,3 +222,33 @@ def test_a_command_reads_only_the_headers_that_it_shows(
     assert found["entries"] == found["labels"]["env=ci"]["entries"] == 31
     assert server.bucket.requests["GET"] == 17  # These are the counters and the one record of uses.
     assert found["size"] == sum(row.size for row in listing.rows(target, listing.Selection()))
+
+
+def test_azures_identity_is_asked_once_and_before_the_first_lookup(
+    start_bucket, monkeypatch, tmp_path, new_cache, said
+):
+    from azure.core.credentials import AccessToken
+
+    from cachekit_plugins.stores.bucket import azure_client
+
+    class SlowIdentity:
+        def get_token(self, *scopes, **_):
+            time.sleep(1)
+            asked.append(scopes)
+            return AccessToken("a token", int(time.time()) + 3600)
+
+    certificate, key = certificates.for_loopback(tmp_path)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    server, asked, connect = start_bucket("az", tls=context), [], azure_client.ContainerClient
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "account")
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    monkeypatch.setattr("azure.identity.DefaultAzureCredential", SlowIdentity)
+    monkeypatch.setattr(
+        azure_client,
+        "ContainerClient",
+        lambda _, *a, **k: connect(f"{server.endpoint}/account", *a, **k),
+    )
+    cache = new_cache(server.url, timeout=0.4)
+    assert load(cache) is None and said() == [] and len(asked) == 1
+    assert server.latest["GET"].headers["authorization"] == "Bearer a token"
