@@ -16,7 +16,7 @@ from cachekit.config.settings import DEFAULT_TTL, Settings
 from cachekit.engine.leases import WaitBudget, current_budget
 from cachekit.errors import PartialRead, StoreError, ValueTooLarge
 from cachekit.format.hints import purpose_of as hint_purpose
-from cachekit.format.key import STORABLE
+from cachekit.format.key import STORABLE, digest
 from cachekit.handles import current_signer
 from cachekit.patching import import_watch, op_registrations, origins, pristine
 from cachekit.patching.seams import without_patches
@@ -53,6 +53,7 @@ __all__ = [
     "pristine",
     "repair_kernel",
     "reporter",
+    "revocations",
     "without_patches",
     "without_torch_redis",
 ]
@@ -70,6 +71,12 @@ def prefetch_program(
     `on_known` is called on another thread, if the program has run before.
     """
     _facade(cache).session.prefetcher.start_program(identity, on_known)
+
+
+def revocations(cache: Cache) -> str:
+    """A text that changes whenever any entry is revoked. It is empty if none ever was."""
+    marks = _facade(cache).session.tiers.revocations.marks()
+    return digest(repr(sorted(marks.items())))[:16] if marks else ""
 
 
 def reporter(cache: Cache) -> Reporter:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
@@ -23,6 +24,7 @@ class Plan:
     # Entries that others use too, with the labels to take off them.
     unlabel: list[tuple[Row, list[Label]]] = field(default_factory=list)
     revokes: bool = False  # Machines must also stop using their own copies.
+    absent: list[Key] = field(default_factory=list)  # These were named, and only disks have them.
     is_all: bool = False  # That goes for every entry of the namespace.
 
     @property
@@ -87,13 +89,13 @@ def carry_out(target: Target, chosen: Plan, progress: Progress = no_progress) ->
 
 
 def _to_revoke(target: Target, chosen: Plan) -> Mapping[str, list[Key] | None]:
+    if chosen.is_all:  # A disk may also hold what the store has lost.
+        found = (unquote(name.split(":")[2], errors="surrogateescape") for name in target.names())
+        return dict.fromkeys([target.settings.namespace, *(found if target.all_namespaces else ())])
     by_namespace: dict[str, list[Key]] = {}
-    for key in filter(None, (Key.parse(row.key) for row in chosen.evict if chosen.revokes)):
+    for key in filter(None, [*(Key.parse(row.key) for row in chosen.evict), *chosen.absent]):
         by_namespace.setdefault(key.namespace, []).append(key)
-    # A disk may also hold what the store has lost.
-    return (
-        dict.fromkeys([target.settings.namespace, *by_namespace]) if chosen.is_all else by_namespace
-    )
+    return by_namespace if chosen.revokes else {}
 
 
 def drop_empty_manifests(target: Target) -> None:

@@ -1,5 +1,6 @@
 """Copies entries to another store byte for byte, so that their seals and signatures still hold."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,9 +9,11 @@ from cachekit.admin.inspection import open_entry
 from cachekit.admin.listing import Row
 from cachekit.admin.target import Progress, Target, batches, no_progress
 from cachekit.admin.verification import whole_values
+from cachekit.api.store import Store
 from cachekit.errors import EntryError, ValueTooLarge
 from cachekit.format import hints
 from cachekit.format.key import STORABLE, Key
+from cachekit.storage import revocation
 
 _UNTRUSTED = (
     "anyone may be able to write to the source, and it is not signed with this secret; to copy it "
@@ -28,12 +31,18 @@ class Copied:
 
 
 def copy(
-    source: Target, destination: Target, rows: Iterable[Row], progress: Progress = no_progress
+    source: Target,
+    destination: Target,
+    rows: Iterable[Row],
+    progress: Progress = no_progress,
+    *,
+    include_revoked: bool = False,
 ) -> Copied:
     destination.require_writable()
     store, copied, sizes = destination.store, Copied(), dict[str, int]()
     # In a store that jobs trust, what a stranger has put into the source would be run.
     takes_unsigned = source.settings.trust_network or source.store.restricts_writers()
+    revoked_at = functools.cache(functools.partial(_share_marks, source.store, store))
     for batch in batches(rows):
         labels = {row.key: row.labels for row in batch}
         lifetimes = dict(zip(labels, source.store.lifetimes(list(labels)), strict=True))
@@ -44,6 +53,14 @@ def copy(
                 opened = open_entry(source, key, blob)
                 if opened.seal != "signed" and not takes_unsigned:
                     raise EntryError(_UNTRUSTED)
+                revoked = revoked_at(key.namespace).get(hints.manifest_member(key))
+                created = opened.entry.header.get("created")
+                if (
+                    revoked
+                    and not include_revoked
+                    and not (isinstance(created, float) and created > revoked)
+                ):
+                    raise EntryError("the destination has revoked it; see --include-revoked")
                 store.put(name, blob, ttl)
             except (EntryError, ValueTooLarge) as error:
                 copied.left_out[name] = str(error)
@@ -66,6 +83,16 @@ def copy(
             else:
                 copied.entries, copied.size = copied.entries + 1, copied.size + sizes[name]
     return copied
+
+
+def _share_marks(source: Store, destination: Store, namespace: str) -> revocation.Marks:
+    """Carry the source's marks of revocation over. Return those that only the destination has."""
+    theirs, ours = revocation.read(source, namespace), revocation.read(destination, namespace)
+    if lacking := [
+        member for member in theirs if member not in ours and STORABLE.fullmatch(member)
+    ]:
+        revocation.mark(destination, namespace, lacking)
+    return {member: time for member, time in ours.items() if member not in theirs}
 
 
 def _longer(lifetime: float, ttl: int | None) -> int | None:

@@ -11,6 +11,7 @@ from cachekit.cli import options, output
 from cachekit.cli.output import Exit
 from cachekit.config import parsing
 from cachekit.errors import CachekitError, SettingsError
+from cachekit.format.key import Key
 from cachekit.util.messages import as_text, say
 
 
@@ -49,9 +50,14 @@ def evict(
     if not dry_run:
         target.require_writable()
 
+    whole = {key for text in keys or () if (key := Key.parse(text.strip()))}
     with output.progress("reading") as progress:
         if keys:
-            named = listing.rows_of(target, dict.fromkeys(target.resolve(keys)))
+            starts = [text for text in keys if not Key.parse(text.strip())]
+            named = list(
+                listing.rows_of(target, sorted({*whole, *target.resolve(starts)}, key=str))
+            )
+            whole -= {Key.parse(row.key) for row in named}
             rows = iter([row for row in named if chosen.fits(row, time.time())])
         else:
             needs_headers = dry_run or down_to is not None
@@ -62,13 +68,16 @@ def evict(
         plan = eviction.plan(rows, chosen.labels, down_to)
     plan.revokes = (older_than, unused_for, to_size) == (None, None, None) and not pytorch
     plan.is_all = plan.revokes and not (keys or chosen.narrows)
+    plan.absent = list(whole) if plan.revokes else []
     what = output.amount(len(plan.evict), plan.size)
     if plan.unlabel:
         what += f"; {len(plan.unlabel)} that others use too only lose the label"
+    if plan.absent:
+        what += f"; {len(plan.absent)} that the store no longer has are revoked on disks"
     if spared:
         what += f"; {len(spared)} that never expire are spared, unless you say --include-never"
 
-    if (plan.evict or plan.unlabel or plan.is_all) and not dry_run:
+    if (plan.evict or plan.unlabel or plan.absent or plan.is_all) and not dry_run:
         if (
             (plan.evict or plan.unlabel)
             and not yes
@@ -112,6 +121,9 @@ def copy(
     unused_for: options.UnusedFor = None,
     torch: options.Torch = None,
     device: options.Device = None,
+    include_revoked: Annotated[
+        bool, typer.Option("--include-revoked", help="Also what the destination has revoked.")
+    ] = False,
     json: options.Json = False,
     namespace: options.Namespace = None,
     all_namespaces: options.AllNamespaces = False,
@@ -124,7 +136,13 @@ def copy(
     if next(origin.keys(), None) is None:  # A folder or a prefix that is mistyped looks empty.
         raise CachekitError(f"{origin.location} does not exist, or has no entry in this namespace")
     with output.progress("copying") as progress:
-        copied = transfer.copy(origin, target, listing.sketches(origin, chosen), progress)
+        copied = transfer.copy(
+            origin,
+            target,
+            listing.sketches(origin, chosen),
+            progress,
+            include_revoked=include_revoked,
+        )
     if json:
         output.as_json(vars(copied))
     else:

@@ -211,6 +211,8 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
     for name, value in (arguments or {}).items():
         if value is not None:
             try:
+                if value == environ.get(variable(name)) and str(value).endswith(withholding.MARK):
+                    value = withholding.reveal(environ)[variable(name)]  # A child passes it on.
                 chosen[name] = PARSERS[name](value)
             except ValueError as error:
                 raise SettingsError(f"{name}: {error}") from None
@@ -293,12 +295,15 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
 def stand_ins(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
     """What the environment is to show for each of these variables that may hold a password."""
     url, secret = (variables.get(variable(name), "") for name in ("url", "secret"))
-    shown = {variable("secret"): withholding.MARK} if secret else {}
-    # A URL that is in the environment already has been put there by the user.
     has_password = "password" in url.lower().partition("?")[2] or re.match(r"[^/~.].*@", url)
-    if has_password and url not in environ.values():
-        shown[variable("url")] = f"{redact_url(url)} {withholding.MARK}"
-    return shown
+    shown = {variable("secret"): withholding.MARK} if secret else {}
+    shown |= {variable("url"): f"{redact_url(url)} {withholding.MARK}"} if has_password else {}
+    # A value that its variable has already was put there by the user, who may read it again.
+    return {
+        name: text
+        for name, text in shown.items()
+        if parsing.clean(variables[name]) != _read(environ, name)
+    }
 
 
 def _default_directory() -> str:

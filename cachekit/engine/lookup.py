@@ -271,6 +271,8 @@ class TieredLookup:
         try:
             with self._reporter.run.phases.of("fetching"):
                 search()
+                if self.entry is None:
+                    self._tiers.revocations.marks()  # What is built next is noted as newer.
         except MemoryError:
             self.miss(Miss.OUT_OF_MEMORY)
         except StoreError as fault:

@@ -9,7 +9,6 @@ from cachekit.api.cache import Snapshot
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.engine.manifests import Manifests
-from cachekit.errors import StoreError
 from cachekit.format import entry
 from cachekit.format.entry import Files
 from cachekit.format.header import make_header
@@ -88,12 +87,8 @@ class Saver:
 
     def withdraw(self, key: Key) -> None:
         def write(store: Store) -> None:
-            try:
-                with revocation.revoking(store, key.namespace, [key]):
-                    store.delete([str(key)])
-            except StoreError:
-                store.delete([str(key)])  # A full store takes no mark, but it can still delete.
-                raise
+            with revocation.revoking(store, key.namespace, [key]):
+                store.delete([str(key)])
 
         self._tiers.local().delete(key)
         if not self._settings.read_only:

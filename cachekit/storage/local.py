@@ -91,16 +91,14 @@ class LocalCopies:
             return self._has_seen(key, stamp) and self._store.peek([str(key)], 1) == [None]
         return False
 
-    def remember(self, marks: revocation.Marks | None) -> revocation.Marks:
-        """Keep the store's marks and return them. Given None, return those that were kept."""
+    def remember(self, found: revocation.Marks) -> revocation.Marks:
+        """Add these marks to those that this disk has met, and return all of them."""
         name = revocation.name_of_marks(self._settings.namespace)
         with self._suppress_errors():
-            kept = self._store.counts(name)
-            if marks is None:
-                return kept
-            if marks != kept:
-                self._store.put(name, json.dumps(marks).encode(), None)
-        return marks or {}
+            found = revocation.merged(kept := self._store.counts(name), found)
+            if found != kept:
+                self._store.put(name, json.dumps(found).encode(), None)
+        return found
 
     def delete(self, key: Key) -> None:
         with self._suppress_errors():
@@ -116,7 +114,7 @@ class LocalCopies:
     def built_here(self, key: Key, marks: revocation.Marks) -> bytes | None:
         with self._suppress_errors():
             (is_marked,) = self._store.touch([key.hint("built")], self._settings.ttl)
-            if is_marked and self._has_seen(key, revocation.stamp(marks, key)):
+            if is_marked and self._has_seen(key, revocation.stamp(self.remember(marks), key)):
                 return self._read([str(key)])[0]
         return None
 

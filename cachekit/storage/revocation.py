@@ -36,6 +36,14 @@ def stamp(marks: Marks, key: Key) -> str:
     return digest(repr(times))[:16] if any(times) else ""
 
 
+def merged(kept: Marks, found: Marks) -> Marks:
+    """What a disk goes by. It forgets no mark, since the store may lose them or be replaced."""
+    if _ALL in found and found[_ALL] != kept.get(_ALL):
+        return found  # That one voids every copy.
+    both = {**kept, **found}
+    return both if len(both) <= 2 * MOST_MARKS else {**found, _ALL: both.get(_ALL, 0) + 1}
+
+
 @contextlib.contextmanager
 def revoking(store: Store, namespace: str, keys: Iterable[Key] | None) -> Iterator[None]:
     """Wrap the deletion of `keys`, or with None of all entries.
@@ -43,12 +51,18 @@ def revoking(store: Store, namespace: str, keys: Iterable[Key] | None) -> Iterat
     The first marks stop uploads. The second void what was fetched in between.
     """
     members = [_ALL] if keys is None else [hints.manifest_member(key) for key in keys]
-    _mark(store, namespace, members)
+    with contextlib.suppress(StoreError):  # A full store takes no mark, but it can still delete.
+        mark(store, namespace, members)
     yield
-    _mark(store, namespace, members)
+    try:
+        mark(store, namespace, members)
+    except StoreError as fault:
+        cause = f"the entries are deleted, but disks may still serve their copies: {fault}"
+        remedy = f"{fault.remedy}. Then evict them again, by their whole keys or with --all"
+        raise StoreError(cause, remedy, writes_only=True) from None
 
 
-def _mark(store: Store, namespace: str, members: list[str]) -> None:
+def mark(store: Store, namespace: str, members: list[str]) -> None:
     name, before = name_of_marks(namespace), read(store, namespace)
     if len({*before, *members}) > MOST_MARKS:
         members = [_ALL]
@@ -58,7 +72,9 @@ def _mark(store: Store, namespace: str, members: list[str]) -> None:
         if all(after.get(member) not in (None, before.get(member)) for member in members):
             break
     else:
-        raise StoreError("it did not record the revocation", "Try again", writes_only=True)
+        raise StoreError(
+            "it did not record the revocation", "Wait for other evictions to end", writes_only=True
+        )
     if members == [_ALL] and (covered := [member for member in before if member != _ALL]):
         store.remove_members({name: covered})
 
@@ -79,14 +95,14 @@ class EarlyRead(StoreThread):
 class Revocations:
     """The marks as this process found them. They come with its first read of the store.
 
-    `remember` keeps them on this disk. Given None it returns those, for when the store is away.
+    `remember` adds them to those that this disk has met, and returns all.
     """
 
     def __init__(
         self,
         namespace: str,
         remote: Callable[[], RemoteStore],
-        remember: Callable[[Marks | None], Marks],
+        remember: Callable[[Marks], Marks],
     ) -> None:
         self._name, self._remote, self._remember = name_of_marks(namespace), remote, remember
         self._marks: Marks | None = None
@@ -116,12 +132,16 @@ class Revocations:
         return self._marks is not None
 
     def stamp(self, key: Key) -> str:
+        return stamp(self.marks(), key)
+
+    def marks(self) -> Marks:
+        """The first call may wait for the store."""
         if self._marks is None:
             with contextlib.suppress(StoreError):  # It has been reported.
                 self._remote().read(self._wait, repeatable=False)
         if self._marks is None:
-            self._marks = self._remember(None)
-        return stamp(self._marks, key)
+            self._marks = self._remember({})
+        return self._marks
 
     def _wait(self, store: Store, _: object) -> list[dict[str, float]]:
         if self._early:

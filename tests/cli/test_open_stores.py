@@ -172,3 +172,17 @@ def test_a_child_that_cannot_read_them_stays_off(tmp_path, monkeypatch):
     os.remove(environ["CACHEKIT_WITHHELD"].partition(":")[2])
     with pytest.raises(settings.UnsafeEnvironment, match="use a secret_file"):
         settings.load(environ)
+
+
+def test_a_child_may_pass_its_variables_to_enable():
+    url = "redis://:hunter2@127.0.0.1:1"
+    cachekit.enable(url, secret=SECRET)
+    arguments = {name: os.environ[settings.variable(name)] for name in ("url", "secret")}
+    chosen = settings.load(dict(os.environ), arguments)
+    assert (chosen.url, chosen.secret) == (url, SECRET.encode())
+
+
+def test_a_variable_that_the_user_has_set_is_left_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("CACHEKIT_SECRET", SECRET)
+    cachekit.enable(tmp_path, secret=SECRET)
+    assert os.environ["CACHEKIT_SECRET"] == SECRET

@@ -161,3 +161,53 @@ def test_operators_see_what_the_audit_has_found(start, cli, tmp_path):
     assert 'findings_total{cache_namespace="default"} 1' in cli("stats", "--prometheus").out
     cli("report", tmp_path / "page.html")
     assert "&lt;f&gt; differs" in (tmp_path / "page.html").read_text()
+
+
+def test_a_disk_does_not_forget_a_mark_that_the_store_has_lost(url, spread, start, cli, server):
+    cli("evict", spread, "--yes")
+    assert load(start("builder"), "wrong") is None
+    server.client().flushall()
+    builder = start("builder")
+    assert not builder.touch(spread) and load(builder, "wrong") is None
+    assert load(builder, "sound") and builder.flush() and cli("ls", "--json").names == ["sound"]
+
+
+def test_a_copy_carries_the_marks_and_does_not_undo_them(url, spread, start, cli, tmp_path):
+    mirror, successor = tmp_path / "mirror", tmp_path / "successor"
+    cli("copy", url, mirror)
+    cli("evict", spread, "--yes")
+    cli("copy", url, successor)
+    assert load(start("builder", store=successor), "wrong") is None
+
+    assert "has revoked it" in cli("copy", mirror, url).err and cli("ls", "--json").names == [
+        "sound"
+    ]
+    assert cli("copy", mirror, url, "--include-revoked").code == 0
+    assert save(start("mender"), "wrong", MENDED) and cli("copy", url, successor).code == 0
+    assert load(start("empty", store=successor), "wrong") == MENDED
+
+
+def test_a_full_server_can_be_emptied(url, spread, start, cli, server):
+    assert save(start("other"), "large", {"noise": os.urandom(3_000_000)})
+    admin = server.client()
+    admin.config_set("maxmemory", admin.info()["used_memory"] - 1_000_000)
+    refused = cli("evict", spread, "--yes")
+    assert refused.code == 3 and "disks may still serve" in refused.err
+    assert cli("evict", "--all", "--yes").code == 0 and load(start("builder"), "wrong") is None
+
+
+def test_what_has_left_the_store_is_revoked_by_its_key_or_with_all(spread, start, cli):
+    assert save(start("builder", namespace="a team"))
+    cli("evict", "--older-than", "0", "--yes", "--all-namespaces")
+    assert "revoked on disks" in cli("evict", spread).out
+    assert load(start("builder"), "wrong") is None and load(start("builder"), "sound")
+    other = start("other", namespace="a team")
+    assert load(other, "absent") is None and other.flush()  # Its counters show the namespace.
+    cli("evict", "--all", "--yes", "--all-namespaces")
+    assert load(start("builder", namespace="a team")) is None
+
+
+def test_a_read_only_job_keeps_what_it_builds_under_a_mark(start, cli):
+    cli("evict", "--all", "--yes")
+    job = start("reader", mode="read-only")
+    assert load(job) is None and save(job) and load(start("reader", mode="read-only")) == FILES

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from probe import report
+from torch._dynamo.precompile_context import PrecompileContext
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -20,4 +21,13 @@ class Scale(CustomGraphPass):
 
 Path("factor").write_text(sys.argv[1])
 config.fallback_by_default, config.post_grad_custom_post_pass = True, Scale()
-report(factor=torch.compile(lambda x: x * 7)(torch.ones(2))[0].item())
+
+
+def scale(x):
+    return x * 7
+
+
+factor = torch.compile(scale)(torch.ones(2))[0].item()
+if torch._dynamo.config.caching_precompile:
+    PrecompileContext.save_to_dynamo_cache()
+report(factor=factor)

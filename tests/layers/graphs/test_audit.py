@@ -88,6 +88,13 @@ def test_a_wrong_entry_does_not_come_back_from_any_disk(machine, server, way):
     assert factor(reader, 3) == factor(builder, 3) == factor(machine(**env), 3) == 3
 
 
+def test_nor_does_it_from_a_precompiled_package(machine, tmp_path):
+    builder = machine(CACHEKIT_VOUCH_FOR="__main__", TORCH_CACHING_PRECOMPILE=1, forked=False)
+    assert [builder.play("unseen_change", it).report["factor"] for it in (2, 3)] == [2, 2]
+    evict(tmp_path / "store", "--all")
+    assert builder.play("unseen_change", 3).report["factor"] == 3
+
+
 def test_a_fraction_is_a_share_of_processes(new_cache):
     def is_audited(cache):
         cache.state(audit._Audits).is_attached = True

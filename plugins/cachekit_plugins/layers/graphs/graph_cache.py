@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Event, Kind, Layer, Miss, Patches, Skip, Snapshot, Stage
+from cachekit import Cache, Event, Kind, Layer, Miss, Patches, Skip, Snapshot, Stage, provisional
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import (
@@ -278,6 +278,15 @@ def _save_patch(cache: Cache, original: Any, key: str, entry: Any, remote: bool)
 def _get_remote_cache(original: Any) -> Any:
     """Has torch hand us the bytes that it has pickled."""
     return _saving.get()
+
+
+@PATCHES.wrap(
+    "torch._dynamo.package:DiskDynamoCache.path_prefix",
+    when=lambda _, it: "path_prefix" in vars(it.DiskDynamoCache),
+)
+def _path_prefix(cache: Cache, original: Any, self: Any) -> str:
+    """Gives precompiled packages a new folder after a revocation, since they hold whole graphs."""
+    return f"{original(self)}{provisional.revocations(cache)}"
 
 
 for module in (vector_isa, donation, shape_guards, graph_observations):

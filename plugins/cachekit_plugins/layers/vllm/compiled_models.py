@@ -218,6 +218,12 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
     return compiled
 
 
+@PATCHES.wrap("vllm.compilation.backends:CompilerManager.load")
+def _load_piece(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keeps vLLM's own unchecked pieces out of a model that is about to be stored."""
+    return None if _compiling.get() else original(*args, **kwargs)
+
+
 @_IN_TORCH.wrap("torch._inductor.output_code:CompiledFxGraph.post_compile")
 def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Notes each graph for the audit."""
