@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cachekit.admin.inspection import open_entry
@@ -42,24 +42,21 @@ def copy(
     store, copied, sizes = destination.store, Copied(), dict[str, int]()
     # In a store that jobs trust, what a stranger has put into the source would be run.
     takes_unsigned = source.settings.trust_network or source.store.restricts_writers()
-    revoked_at = functools.cache(functools.partial(_share_marks, source.store, store))
+    marks = functools.cache(functools.partial(_share_marks, source.store, store))
     for batch in batches(rows):
         labels = {row.key: row.labels for row in batch}
         lifetimes = dict(zip(labels, source.store.lifetimes(list(labels)), strict=True))
         uses_by_ttl: dict[int | None, dict[Key, list[str]]] = {}
         for key, blob in whole_values(source, [key for key in map(Key.parse, labels) if key]):
             name, ttl = str(key), _longer(lifetimes[str(key)], destination.settings.ttl)
+            known = marks(key.namespace)
             try:
                 opened = open_entry(source, key, blob)
                 if opened.seal != "signed" and not takes_unsigned:
                     raise EntryError(_UNTRUSTED)
-                revoked = revoked_at(key.namespace).get(hints.manifest_member(key))
-                created = opened.entry.header.get("created")
-                if (
-                    revoked
-                    and not include_revoked
-                    and not (isinstance(created, float) and created > revoked)
-                ):
+                if not include_revoked and _was_revoked(opened.entry.header, key, known):
+                    if store.peek([name], 1)[0]:
+                        continue  # What the destination has got since then stays.
                     raise EntryError("the destination has revoked it; see --include-revoked")
                 store.put(name, blob, ttl)
             except (EntryError, ValueTooLarge) as error:
@@ -86,13 +83,18 @@ def copy(
 
 
 def _share_marks(source: Store, destination: Store, namespace: str) -> revocation.Marks:
-    """Carry the source's marks of revocation over. Return those that only the destination has."""
+    """Carry the source's marks of revocation over. Return those that the destination had."""
     theirs, ours = revocation.read(source, namespace), revocation.read(destination, namespace)
     if lacking := [
         member for member in theirs if member not in ours and STORABLE.fullmatch(member)
     ]:
         revocation.mark(destination, namespace, lacking)
-    return {member: time for member, time in ours.items() if member not in theirs}
+    return ours
+
+
+def _was_revoked(header: Mapping[str, object], key: Key, marks: revocation.Marks) -> bool:
+    revoked, created = marks.get(hints.manifest_member(key)), header.get("created")
+    return revoked is not None and not (isinstance(created, float) and created > revoked)
 
 
 def _longer(lifetime: float, ttl: int | None) -> int | None:

@@ -69,7 +69,7 @@ class LocalCopies:
     def put(self, key: Key, blob: bytes, *, built_here: bool) -> None:
         ttl = self._settings.ttl
         with self._suppress_errors():
-            self._store.delete([key.hint("built")])
+            self._store.delete([key.hint("seen"), key.hint("built")])
             self._store.put(str(key), blob, ttl)
             sets = {key.hint("built"): ["here"]} if built_here else {}
             sets |= {key.index: [key.variant]} if key.variant else {}

@@ -38,7 +38,7 @@ class Tiers:
         self.synchronous = settings.strict
         self._local: LocalCopies | None = None
         self._remote = RemoteStore(settings, self._open_remote, reporter.store_fault)
-        self._writer = Writer(self._remote, settings, reporter.emit)
+        self._writer = Writer(self._remote, settings, reporter.emit, is_relayed=bool(parent))
         self.revocations = Revocations(
             settings.namespace, lambda: self.remote, lambda marks: self.local().remember(marks)
         )

@@ -58,13 +58,19 @@ class Writer:
     """A bounded queue of writes, and the thread that works through it."""
 
     def __init__(
-        self, remote: RemoteStore, settings: Settings, emit: Callable[[Event], None]
+        self,
+        remote: RemoteStore,
+        settings: Settings,
+        emit: Callable[[Event], None],
+        *,
+        is_relayed: bool = False,
     ) -> None:
         self._remote = remote
         self._ttl, self._namespace = settings.ttl, settings.namespace
         self._use = hints.use_members(settings.labels)
         # Only new values make a set grow, so one in sixteen lists of labels does for all.
-        self._trims_labels = bool(settings.labels) and digest(*self._use).startswith("0")
+        is_chosen = bool(settings.labels) and digest(*self._use).startswith("0")
+        self._trims_labels = is_chosen and not is_relayed  # A worker leaves it to its parent.
         self._capacity = settings.max_entry_size + 1024 * _JOB_OVERHEAD_BYTES
         self._emit = emit
         self._changed = threading.Condition()
@@ -194,6 +200,8 @@ class Writer:
             return
         if self._remote.batches_hints:
             self._add({key.index: [key.variant]} if key.variant else {}, hints.MAX_MEMBERS)
+            if self._ttl is None:  # Only its use says that it is for ever, so that cannot wait.
+                self._record_use([key])
             self.submit(Refresh(key))
         else:
             self._add(hints.listings([key]), hints.MAX_MEMBERS)

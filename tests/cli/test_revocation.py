@@ -178,6 +178,7 @@ def test_a_copy_carries_the_marks_and_does_not_undo_them(url, spread, start, cli
     cli("evict", spread, "--yes")
     cli("copy", url, successor)
     assert load(start("builder", store=successor), "wrong") is None
+    cli("copy", url, mirror)  # It now has the mark, and still has the entry.
 
     assert "has revoked it" in cli("copy", mirror, url).err and cli("ls", "--json").names == [
         "sound"
@@ -185,6 +186,17 @@ def test_a_copy_carries_the_marks_and_does_not_undo_them(url, spread, start, cli
     assert cli("copy", mirror, url, "--include-revoked").code == 0
     assert save(start("mender"), "wrong", MENDED) and cli("copy", url, successor).code == 0
     assert load(start("empty", store=successor), "wrong") == MENDED
+    assert cli("copy", mirror, url).code == 0 and load(start("new"), "wrong") == MENDED
+
+
+def test_a_process_from_before_does_not_pass_its_copy_for_a_newer_one(spread, start, cli):
+    earlier = start("shared")
+    with earlier.lookup("test") as lookup:
+        assert lookup.find(spread)
+        cli("evict", "--all", "--yes")
+        later = start("shared")
+        assert load(later, "wrong") is None and save(later, "wrong", MENDED)
+    assert load(start("shared"), "wrong") == MENDED
 
 
 def test_a_full_server_can_be_emptied(url, spread, start, cli, server):

@@ -252,3 +252,30 @@ def test_azures_identity_is_asked_once_and_before_the_first_lookup(
     cache = new_cache(server.url, timeout=0.4)
     assert load(cache) is None and said() == [] and len(asked) == 1
     assert server.latest["GET"].headers["authorization"] == "Bearer a token"
+
+
+def test_a_command_sees_the_labels_of_a_job_that_replaces_its_record(
+    start_bucket, new_cache, monkeypatch
+):
+    server = start_bucket()
+    job, get = new_cache(server.url, labels="release=2"), server.bucket.get
+    assert save(job, "first")
+
+    def overtaken(name):
+        if ":hint:uses:" in name:
+            monkeypatch.setattr(server.bucket, "get", get)
+            save(job, "second")
+        return get(name)
+
+    monkeypatch.setattr(server.bucket, "get", overtaken)
+    assert (
+        "label:release:2"
+        in Target.open(server.url).store.members([key_of(job, "first").hint("use")], 9)[0]
+    )
+
+
+def test_that_an_entry_never_expires_is_recorded_with_its_upload(start_bucket, new_cache):
+    job = new_cache(url := start_bucket().url, ttl="never")
+    job.save(key_of(job), lambda: FILES, 1.0)
+    wait_until(lambda: counters(job)["uploads"])
+    assert Target.open(url).store.lifetimes([str(key_of(job))]) == [float("inf")]

@@ -18,6 +18,7 @@ from cachekit_plugins.stores.hint_documents import Document, Members
 
 _PURPOSE = "uses"
 _REREAD_AFTER_SECONDS = 300.0
+_MOST_LISTINGS = 8
 _MERGED_FOR_SECONDS, _MOST_MERGED = 300.0, 256
 
 
@@ -104,11 +105,20 @@ class Uses:
         start = _start_of_records(key)
         read_at, hints = self._read.get(start, (None, {}))
         if read_at is None or time.monotonic() - read_at > _REREAD_AFTER_SECONDS:
-            hints, names = {}, [item.name for item in self._objects.list(start)]
-            for name, record in zip(
-                names, self._objects.in_parallel(self._objects.document, names), strict=True
-            ):
+            hints = {}
+            for name, record in self._records(start).items():
                 for hint, members in record.items():
                     hints.setdefault(hint, {})[name] = members
             self._read[start] = (time.monotonic(), hints)
         return hints
+
+    def _records(self, start: str) -> dict[str, Document]:
+        """A job may replace its record meanwhile. Its successor is then in a later listing."""
+        records: dict[str, Document] = {}
+        for listing in range(_MOST_LISTINGS):
+            names = [item.name for item in self._objects.list(start) if item.name not in records]
+            found = self._objects.in_parallel(self._objects.document, names)
+            records.update(zip(names, found, strict=True))
+            if listing and all(found):
+                break
+        return records
