@@ -40,8 +40,7 @@ def merged(kept: Marks, found: Marks) -> Marks:
     """What a disk goes by. It forgets no mark, since the store may lose them or be replaced."""
     if _ALL in found and found[_ALL] != kept.get(_ALL):
         return found  # That one voids every copy.
-    both = {**kept, **found}
-    return both if len(both) <= 2 * MOST_MARKS else {**found, _ALL: both.get(_ALL, 0) + 1}
+    return {**kept, **found}
 
 
 @contextlib.contextmanager
