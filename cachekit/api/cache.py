@@ -28,7 +28,9 @@ class Snapshot:
 class Claim(Protocol):
     """One artifact, from its lookup to its save. Entering it opens a lease scope, and begins."""
 
-    key: Key | None  # This is None if caches are switched off, or its facts are not known.
+    # This is None if caches are switched off, or its facts are not known. Once a variant has been
+    # restored or stored, it is that variant's key.
+    key: Key | None
     hit: bool
     value: Any  # This is what `restore` has returned.
 
@@ -46,8 +48,17 @@ class Claim(Protocol):
     def load(self) -> bool:
         """Only look, where no work would follow yet. Return `hit`, and count no miss."""
 
-    def store(self, snapshot: Callable[[], Files | Snapshot], seconds: float | None = None) -> None:
-        """Save the result. Unless `seconds` are given, the work took the time since `begin`."""
+    def store(
+        self,
+        snapshot: Callable[[], Files | Snapshot],
+        seconds: float | None = None,
+        *,
+        variant: str = "",
+    ) -> None:
+        """Save the result. Unless `seconds` are given, the work took the time since `begin`.
+
+        For a kind that has variants, `variant` is a text that sets this one apart from the others.
+        """
 
     def touch(self) -> bool:
         """Record that the compiler has its own copy, and upload ours if the store lacks it.

@@ -27,3 +27,5 @@ class Kind:
     is_explained: bool = True  # Each miss is recorded for `cachekit explain`.
     is_for_gpu: bool = False  # `cachekit ls` shows this where the facts name no device.
     is_stored_late: bool = False  # The entry may come long after its lease has ended.
+    has_variants: bool = False  # `restore` is offered each, and raises `Refused` for a misfit.
+    may_take_hours: bool = False  # Unless `CACHEKIT_WAIT` is set, a waiter outlasts its holder.

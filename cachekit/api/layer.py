@@ -30,7 +30,8 @@ class Layer:
     group: str = "other"
     patches: Patches = field(default_factory=Patches)
     kinds: Sequence[Kind] = ()
-    enforces_gate: bool = False  # With the gate on, the job fails if this layer is off.
+    # Only this layer shows its modules' work to the gate, so a gated job needs it to be on.
+    enforces_gate: bool = False
 
     def wrap(self, *targets: str, **fields: Any) -> Callable[[F], F]:
         """Add the function that this decorates to the `patches`, as `Patches.wrap` does."""

@@ -39,6 +39,8 @@ class Settings:
     explain: bool = False
     traces: str = "off"  # This is "off", "on" or "check".
     wait: float = 480.0  # NCCL gives up on a rank after ten minutes, so this must be less.
+    # A waiter's own build would take as long, and a holder that makes no progress loses its lease.
+    wait_for_long_builds: float = 4 * 3600.0
     # With the time to notice and report a fault, this keeps its whole cost under 2 s.
     timeout: float = 1.5
     flush_timeout: float = 30.0
@@ -246,6 +248,8 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
     if "url" not in chosen:
         uses_torch = has_torch_switch(environ) or has_torch_address(environ)
         chosen["url"] = _torch_url(environ) if uses_torch else _default_directory()
+    if "wait" in chosen:
+        chosen["wait_for_long_builds"] = chosen["wait"]
     return Settings(**chosen)
 
 

@@ -1,6 +1,7 @@
 """Attaches each layer when its modules load, and turns off those that fail or are not wanted."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
@@ -13,7 +14,7 @@ from cachekit.errors import CachekitError, NoCache, Refused
 from cachekit.patching.import_watch import when_imported
 from cachekit.patching.seams import SeamMismatch, Seams
 from cachekit.util.messages import describe, warn_once
-from cachekit.util.reasons import Skip
+from cachekit.util.reasons import Miss, Skip
 
 _DISABLED = "CACHEKIT_DISABLE_LAYERS names it"
 
@@ -70,6 +71,7 @@ class AttachedLayers:
 
     def _attach_one(self, layer: Layer, name: str, module: ModuleType) -> None:
         if layer.name in self.turned_off:
+            self._require_for_gate(layer)
             return
         seams = self._seams[layer.name]
         try:
@@ -104,13 +106,17 @@ class AttachedLayers:
         self._seams[name].undo()
         names = [name]
         for layer in self._layers:
-            if layer.name == name and layer.enforces_gate and self._cache.settings.require_warm:
-                raise NoCache(
-                    f"CACHEKIT_REQUIRE_WARM is set, and the layer {name} is off: {cause}."
-                )
+            if layer.name == name and not sys.modules.keys().isdisjoint(layer.modules):
+                self._require_for_gate(layer)
             if name in layer.needs:
                 names += self._turn_off(layer.name, f"it needs the layer {name}")
         return names
+
+    def _require_for_gate(self, layer: Layer) -> None:
+        settings = self._cache.settings
+        if layer.enforces_gate and settings.require_warm and Miss.NO_LAYER not in settings.tolerate:
+            cause = f"the layer {layer.name} is off: {self.turned_off[layer.name]}"
+            raise NoCache(f"CACHEKIT_REQUIRE_WARM is set, and {cause} [{Miss.NO_LAYER.value}].")
 
 
 def _same_name(name: str, typed: str) -> bool:

@@ -10,7 +10,7 @@ from cachekit.api.events import Event
 from cachekit.api.kind import Kind, Stage
 from cachekit.engine.session import Session
 from cachekit.errors import Refused
-from cachekit.format.entry import Files
+from cachekit.format.entry import Entry, Files
 from cachekit.format.key import Key
 from cachekit.util.reasons import Miss
 
@@ -58,10 +58,17 @@ class FleetClaim:
                 lookup.defer_miss()
         return self.hit
 
-    def store(self, snapshot: Callable[[], Files | Snapshot], seconds: float | None = None) -> None:
+    def store(
+        self,
+        snapshot: Callable[[], Files | Snapshot],
+        seconds: float | None = None,
+        *,
+        variant: str = "",
+    ) -> None:
         if not self._started:
             self._begin_work()
         if self.key:
+            self.key = self.key.for_guards(variant) if self._kind.has_variants else self.key
             taken = time.monotonic() - self._started if seconds is None else seconds
             self._session().saver.save(self.key, snapshot, taken)
 
@@ -73,18 +80,25 @@ class FleetClaim:
         return self._session().tiers.revocations.stamp(self.key) if self.key else ""
 
     def _search(self, lookup: Lookup, key: Key) -> bool:
+        if self._kind.has_variants:
+            if lookup.find_variant(key, lambda entry: self._try(lookup, entry)):
+                self.key = lookup.key
         # A copy that would not restore may have been replaced in the store since.
-        if entry := lookup.find(key, mutable=self._has_tried):
+        elif entry := lookup.find(key, mutable=self._has_tried):
             self._has_tried = True
-            try:
-                self.value, self.hit = self._restore(entry.files), True
-            except Refused as refusal:
-                lookup.miss(Miss.GUARD_FAILED, str(refusal))
-            except Exception as error:  # noqa: BLE001 - the caller builds it instead
-                lookup.reject(Miss.UNLOADABLE, error)
-            if self.hit and self._kind.stage is Stage.TUNING:
+            if self._try(lookup, entry) and self._kind.stage is Stage.TUNING:
                 # Tuning runs at a first launch, so no graph's compile time includes it.
                 self._session().reporter.credit_once(str(key), entry.header["compile_seconds"])
+        return self.hit
+
+    def _try(self, lookup: Lookup, entry: Entry) -> bool:
+        try:
+            self.value, self.hit = self._restore(entry.files), True
+        except Refused as refusal:
+            if lookup.reason is not Miss.GUARD_FAILED:  # The most recently used variant says most.
+                lookup.miss(Miss.GUARD_FAILED, str(refusal))
+        except Exception as error:  # noqa: BLE001 - the caller builds it instead
+            lookup.reject(Miss.UNLOADABLE, error)
         return self.hit
 
     def _begin_work(self) -> None:

@@ -49,6 +49,7 @@ class _Held:
         self, manager: LeaseManager, name: str, holder: str, stage: int, thread: threading.Thread
     ) -> None:
         self.stage, self.thread = stage, thread
+        self.longest = LONGEST_HOLD_SECONDS
         self._manager, self._name, self._holder = manager, name, holder
         self._pid = os.getpid()
         self._ended = threading.Event()
@@ -73,7 +74,7 @@ class _Held:
         taken = renewed = time.monotonic()
         while not self._ended.wait(min(LEASE_SECONDS / 4, manager.progress.pause)):
             manager.release_if_stalled()
-            if (now := time.monotonic()) - taken > LONGEST_HOLD_SECONDS:
+            if (now := time.monotonic()) - taken > self.longest:
                 return
             if now - renewed < LEASE_SECONDS / 4:
                 continue
@@ -161,7 +162,7 @@ class LeaseManager:
     def find_or_acquire(
         self, kind: Kind, key: Key, look: Callable[[], object], is_reachable: Callable[[], bool]
     ) -> None:
-        stage, may_wait = kind.stage, functools.cache(kind.may_wait)
+        stage, may_wait, is_long = kind.stage, functools.cache(kind.may_wait), kind.may_take_hours
         if stage is None or (scope := self._scope_for(stage)) is None:
             look()
             return
@@ -173,7 +174,11 @@ class LeaseManager:
         if not found and is_reachable() and may_wait():
             # An entry that is stored late is worth one wait, and no look without a wait before it.
             holders = 1 if kind.is_stored_late else 2
-            self.wait_or_acquire(key, look, stage=stage, holders=holders, costly=holders > 1)
+            self.wait_or_acquire(
+                key, look, stage=stage, holders=holders, costly=holders > 1, is_long=is_long
+            )
+        for held in scope.held() if is_long and not found else ():
+            held.longest = max(held.longest, self._settings.wait_for_long_builds)
 
     def _look_and_acquire(
         self, scope: _Scope, key: Key, stage: Stage, look: Callable[[], object]
@@ -207,11 +212,13 @@ class LeaseManager:
         stage: int,
         holders: int,
         costly: bool = True,
+        is_long: bool = False,
     ) -> None:
         if (scope := self._scope_for(stage)) is None:
             return
         name, me = key.hint("lease"), self._new_holder()
-        wait = self._settings.wait
+        wait = self._settings.wait_for_long_builds if is_long else self._settings.wait
+        budget = WaitBudget() if is_long else scope.budget
         with contextlib.suppress(StoreError):  # It has been reported, and we compile.
             holder = self.request(name, me, polling=False)
             was_free = holder == me
@@ -222,10 +229,10 @@ class LeaseManager:
                     break
                 if stage == Stage.BUILDING and not scope.blocking:
                     raise LeaseBusy
-                self._announce(key, holder)
+                self._announce(key, holder, wait)
                 previous, holder = (
                     holder,
-                    self._wait_for_release(name, me, holder, scope.budget.start(wait)),
+                    self._wait_for_release(name, me, holder, budget.start(wait)),
                 )
                 if holder == previous:
                     # Whatever holds that process up would hold up its next piece of work too.
@@ -291,11 +298,11 @@ class LeaseManager:
             current = self.request(name, me, polling=True)
         return current
 
-    def _announce(self, key: Key, holder: str) -> None:
+    def _announce(self, key: Key, holder: str, wait: float) -> None:
         warn_once(
             "waiting",
             f"waiting for {holder[:100]}, which is compiling {key.name} (at most "
-            f"{self._settings.wait:g} s for each graph; CACHEKIT_WAIT=0 turns waiting off).",
+            f"{wait:g} s for each graph or build; CACHEKIT_WAIT=0 turns waiting off).",
         )
 
     def request(self, name: str, me: str, *, polling: bool) -> str:

@@ -21,7 +21,7 @@ _RECORD_LIMIT = 10**6
 _RECORD_SECONDS = 7 * 86400
 _CANDIDATES = 8
 _UNSET = "(unset)"
-_WORD_LISTS = ("cpu_flags", "operators", "constants", "modules")
+_WORD_LISTS = ("cpu_flags", "operators", "constants", "modules", "flags")
 _DIGEST = re.compile(rf"[0-9a-f]{{12,}}|{re.escape(_UNSET)}")
 KEY_PART = "the key's part "  # Such an input is a digest of one part of the key.
 # The first release did not record these, so their absence says nothing.

@@ -61,26 +61,38 @@ def _identity(command: str, path: str | None) -> str:
 
 
 @functools.cache
-def _by_its_files(words: tuple[str, ...], path: str | None, depth: int = 0) -> str | None:
+def _by_its_files(words: tuple[str, ...], path: str | None) -> str | None:
     """The family of a driver that gets the flags as they are given, and otherwise None."""
-    name, *rest = words
-    if depth > 8 or (found := shutil.which(name, path=path)) is None:
+    command = unwrap(words, path)
+    is_plain = command and all(map(_HARMLESS_FLAGS.fullmatch, command[1:]))
+    return family(command[0]) if command and is_plain else None
+
+
+def unwrap(words: Sequence[str], path: str | None, depth: int = 0) -> list[str] | None:
+    """The command that runs in the end, behind launchers and scripts that pass their arguments on.
+
+    It is None if the program is missing, or is a script that does more than that.
+    """
+    if depth > 8 or not words or (found := shutil.which(words[0], path=path)) is None:
         return None
-    file = Path(found).resolve()
-    if file.name in _LAUNCHERS and Path(name).name in _LAUNCHERS:
-        return _by_its_files(tuple(rest), path, depth + 1) if rest else None
+    name, rest, file = Path(words[0]).name, words[1:], Path(found).resolve()
+    if file.name in _LAUNCHERS and name in _LAUNCHERS:
+        return unwrap(rest, path, depth + 1)
     if file.name in _LAUNCHERS:  # It is linked under the compiler's name, and runs the next one.
         others = (it for it in (path or "").split(os.pathsep) if Path(it) != Path(found).parent)
-        return _by_its_files((Path(name).name, *rest), os.pathsep.join(others), depth + 1)
-    if not all(map(_HARMLESS_FLAGS.fullmatch, rest)):
-        return None
-    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as data:
-        if data[:2] != b"#!":
-            return next((kind for mark, kind in _DRIVERS.items() if data.find(mark) >= 0), None)
-        text = data[:].decode(errors="replace")
+        return unwrap((name, *rest), os.pathsep.join(others), depth + 1)
+    with open(file, "rb") as opened:
+        if opened.read(2) != b"#!":
+            return [found, *rest]
+    text = file.read_text(errors="replace")
     lines = [line for line in text.splitlines() if not _IDLE_LINE.fullmatch(line)]
     call = _PASSES_ON.fullmatch(lines[0]) if len(lines) == 1 and _SHELL.match(text) else None
-    return call and _by_its_files(tuple(shlex.split(call[1] + call[2])), path, depth + 1)
+    return call and unwrap([*shlex.split(call[1]), *rest, *shlex.split(call[2])], path, depth + 1)
+
+
+def family(program: str) -> str | None:
+    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return next((kind for mark, kind in _DRIVERS.items() if data.find(mark) >= 0), None)
 
 
 @functools.lru_cache(maxsize=8)

@@ -86,6 +86,13 @@ def cpu_facts() -> dict[str, str]:
     return facts
 
 
+def cpu_model() -> dict[str, str]:
+    """What `-march=native` goes by, beside the flags. A model's name would also hold its speed."""
+    fields = ("vendor_id", "cpu family", "model", "cpu implementer", "cpu part")
+    info = _cpu_info(CPU_INFO)
+    return {"cpu_model": " ".join(value for name in fields for value in info.get(name, ()))}
+
+
 def cpu_timing_facts() -> dict[str, str]:
     """Return the CPU's model, on which timings depend, unless the machine is timing a GPU."""
     import torch

@@ -26,6 +26,7 @@ def cachekit_layers() -> list[Layer]:
         meshes,
         shape_profiles,
     )
+    from cachekit_plugins.layers.native import deep_gemm, ninja_layers, tilelang
     from cachekit_plugins.layers.safety import (
         folder_trust,
         privacy,
@@ -43,6 +44,8 @@ def cachekit_layers() -> list[Layer]:
     from cachekit_plugins.layers.tuning import (
         best_configs,
         first_launch,
+        flashinfer_tactics,
+        helion_configs,
         multi_kernel,
         timings,
         triton_autotune,
@@ -56,7 +59,9 @@ def cachekit_layers() -> list[Layer]:
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
-        *_layers_of(compiled_models, graph_breaks),
+        *_layers_of(helion_configs, flashinfer_tactics),
+        *_layers_of(compiled_models, graph_breaks, deep_gemm, tilelang),
+        *(replace(layer, group="native") for layer in ninja_layers.LAYERS),
     ]
 
 

@@ -1,7 +1,8 @@
 """Compares a trace that would have been served with a new one, for `check` and for the audit."""
 
 from cachekit import Cache, Key
-from cachekit_plugins.layers.graphs import audit, audit_text
+from cachekit_plugins.common import auditing
+from cachekit_plugins.layers.graphs import audit_text
 from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.trace import COMPARED, GRAPH_TEXT, SHAPE_GUARDS, Trace
 
@@ -24,7 +25,7 @@ def check(cache: Cache, name: str, stored: Trace, fresh: Trace | UncacheableTrac
 def run_audit(cache: Cache, key: Key, stored: Trace, fresh: Trace | UncacheableTrace) -> None:
     if difference := _first_differences(stored, fresh):
         cache.withdraw(key)
-        audit.report(cache, "trace", key.name, difference)
+        auditing.report(cache, "trace", key.name, difference)
     else:
         cache.touch(key)
 

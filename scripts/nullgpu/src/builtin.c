@@ -1,4 +1,4 @@
-/* The kernels that are built into torch, and cuBLAS. They are logged by their shapes. */
+/* The kernels that are built into a library, and cuBLAS. They are logged by their shapes. */
 #include "nullgpu.h"
 
 /* nvcc turns `kernel<<<...>>>()` into a push, and the kernel's host side into a pop and a launch. */
@@ -27,9 +27,11 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launch, const void *ke
   /* Libraries are loaded at whole pages, so this is the same in every process. */
   size_t place = (uintptr_t)kernel % PAGE_BYTES;
   dim3 grid = launch->gridDim;
-  char event[128];
-  sprintf(event, "builtin\tplace=%zu\tdevice=%d\tgrid=%ux%ux%u", place, active_device(), grid.x,
-          grid.y, grid.z);
+  char event[LONGEST_EVENT], fields[LONGEST_EVENT / 2];
+  sprintf(fields, "place=%zu", place);
+  CHECK(describe_registered(kernel, fields, sizeof fields));
+  sprintf(event, "builtin\t%s\tdevice=%d\tgrid=%ux%ux%u", fields, active_device(), grid.x, grid.y,
+          grid.z);
   return enqueue(launch->stream, place, event);
 }
 

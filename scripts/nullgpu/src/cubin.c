@@ -60,6 +60,16 @@ static void read_records(Section info, Kernel *kernel) {
   }
 }
 
+const char *cubin_kernel_name(const void *image, unsigned number) {
+  const Elf64_Ehdr *header = image;
+  const Elf64_Shdr *table = (const Elf64_Shdr *)((const char *)image + header->e_shoff);
+  const char *names = (const char *)image + table[header->e_shstrndx].sh_offset;
+  for (const Elf64_Shdr *one = table; one < table + header->e_shnum; one++)
+    if (strncmp(names + one->sh_name, ".text.", 6) == 0 && number-- == 0)
+      return names + one->sh_name + 6;
+  return NULL;
+}
+
 bool cubin_kernel(const void *image, const char *name, Kernel *kernel) {
   Section text = find_section(image, ".text.", name);
   *kernel = (Kernel){.instructions = hash_bytes(0, text.bytes, text.size)};

@@ -2,11 +2,9 @@
 #define HARMLESS(name) \
   long name(void) { return 0; }
 
-/* The fat binaries of torch's own kernels are never read. */
+/* A fat binary is read only when one of its kernels is launched. */
 HARMLESS(__cudaInitModule)
-HARMLESS(__cudaRegisterFatBinary)
 HARMLESS(__cudaRegisterFatBinaryEnd)
-HARMLESS(__cudaRegisterFunction)
 HARMLESS(__cudaRegisterVar)
 HARMLESS(__cudaUnregisterFatBinary)
 
@@ -20,6 +18,7 @@ HARMLESS(cudaStreamWaitEvent)
 
 /* Nothing is ever freed. */
 HARMLESS(cublasDestroy_v2)
+HARMLESS(cublasLtDestroy)
 HARMLESS(cublasLtMatmulDescDestroy)
 HARMLESS(cublasLtMatmulPreferenceDestroy)
 HARMLESS(cublasLtMatrixLayoutDestroy)
@@ -30,6 +29,7 @@ HARMLESS(cudaGraphExecDestroy)
 HARMLESS(cudaStreamDestroy)
 
 /* These only shape how a kernel would run. */
+HARMLESS(cublasLtCreate)
 HARMLESS(cublasLtMatmulDescCreate)
 HARMLESS(cublasLtMatmulDescSetAttribute)
 HARMLESS(cublasLtMatmulPreferenceCreate)
@@ -39,6 +39,7 @@ HARMLESS(cublasLtMatrixLayoutSetAttribute)
 HARMLESS(cublasSetMathMode)
 HARMLESS(cublasSetWorkspace_v2)
 HARMLESS(cuFuncSetCacheConfig)
+HARMLESS(cuTensorMapEncodeTiled)
 HARMLESS(cudaFuncSetAttribute)
 HARMLESS(cudaThreadExchangeStreamCaptureMode)
 

@@ -72,6 +72,34 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   return CUDA_SUCCESS;
 }
 
+/* A library is a module of the current device here, and each of its kernels a function. */
+CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *jit_options,
+                               void **jit_values, unsigned jit_count, CUlibraryOption *options,
+                               void **values, unsigned count) {
+  CHECK(open_context());
+  return cuModuleLoad((CUmodule *)library, path);
+}
+
+CUresult cuLibraryUnload(CUlibrary library) { return cuModuleUnload((CUmodule)library); }
+
+CUresult cuLibraryGetKernelCount(unsigned *count, CUlibrary library) {
+  for (*count = 0; cubin_kernel_name(((CUmodule)library)->image, *count);) ++*count;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned count, CUlibrary library) {
+  CUmodule module = (CUmodule)library;
+  const char *name;
+  for (unsigned n = 0; n < count && (name = cubin_kernel_name(module->image, n)); n++)
+    CHECK(cuModuleGetFunction((CUfunction *)&kernels[n], module, name));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+  *function = (CUfunction)kernel;
+  return CUDA_SUCCESS;
+}
+
 /* A handle that came out of another process's pickle points at nothing here. */
 static int require_loaded(CUfunction function) {
   CHECK(require_this_process());
@@ -95,6 +123,8 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   CHECK(require_loaded(function));
+  /* Triton tries an attribute that no released driver has, and falls back only on an error. */
+  if (attribute >= CU_FUNC_ATTRIBUTE_MAX) return CUDA_ERROR_INVALID_VALUE;
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
     function->most_shared_bytes = value;
   return CUDA_SUCCESS;

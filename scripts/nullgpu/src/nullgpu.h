@@ -43,6 +43,9 @@ int device_holding(const void *address); /* It is -1 for any other address. */
 /* streams.c. Work with the same identity takes the same time. */
 int enqueue(cudaStream_t stream, uint64_t identity, const char *event);
 
+/* fatbin.c. It writes the fields of a kernel that nvcc has built, and nothing for one of torch's. */
+int describe_registered(const void *host_function, char *fields, size_t size);
+
 /* cubin.c */
 enum { MOST_PARAMETERS = 256 };
 typedef struct {
@@ -51,4 +54,5 @@ typedef struct {
 } Kernel;
 size_t cubin_size(const void *image); /* It is 0 for anything that is not a cubin. */
 int cubin_architecture(const void *image);
+const char *cubin_kernel_name(const void *image, unsigned number); /* NULL after the last. */
 bool cubin_kernel(const void *image, const char *name, Kernel *kernel);

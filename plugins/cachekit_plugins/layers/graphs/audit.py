@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cachekit import Cache, Key, Layer, Patches, Seams
+from cachekit_plugins.common import auditing
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import audit_text, graph_checks, graph_conditions
 from cachekit_plugins.layers.safety import rank_sync
@@ -43,11 +43,6 @@ class _Audits:
     def __init__(self) -> None:
         self.compiles: weakref.WeakKeyDictionary[Any, _Compile] = weakref.WeakKeyDictionary()
         self.is_attached = False
-        self._draws: dict[int, float] = {}
-
-    def draw(self) -> float:
-        """One for each process. It is not from the job's generator, which ranks may seed alike."""
-        return self._draws.setdefault(os.getpid(), random.SystemRandom().random())
 
 
 def _shape_env() -> Any:
@@ -68,7 +63,7 @@ def is_wanted(cache: Cache) -> bool:
     audits, is_alone = cache.state(_Audits), cache.settings.audit < 1
     return (
         audits.is_attached
-        and audits.draw() < cache.settings.audit
+        and auditing.is_drawn(cache)
         and not (is_alone and (cache.leases.holds_any() or not rank_sync.may_wait()))
     )
 
@@ -105,17 +100,8 @@ def finish(cache: Cache, kind: str, name: str, torch_key: str, fresh: Any, fetch
         current.fresh.clear()
     if differences and not current.has_differed:
         current.has_differed = True  # Its other entries differ for the same cause.
-        report(cache, kind, name, differences[0])
+        auditing.report(cache, kind, name, differences[0])
     return any(isinstance(stored.place, Key) for stored in audited)
-
-
-def report(cache: Cache, kind: str, name: str, difference: str) -> None:
-    fate = "stays in the store, which is read-only" if cache.settings.read_only else "is withdrawn"
-    text = (
-        f"audit: the stored {kind} entry of {name} differs from what is compiled now. The job uses "
-        f"its own compile, and the entry {fate}. First differences, {difference}"
-    )
-    cache.report_fault("audit", kind, text, reason="differs")
 
 
 def _withdraw(cache: Cache, place: Key | str) -> None:

@@ -4,7 +4,6 @@ That is progress for the leases. With `CACHEKIT_REQUIRE_WARM` set, it fails the 
 """
 
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -40,20 +39,6 @@ def _announce_at(target: str, name: str, *kinds: str) -> None:
 
 for target, work in _WORK.items():
     _announce_at(target, *work)
-
-
-@LAYER.wrap("torch.utils.cpp_extension:_run_ninja_build")
-def _run_ninja(
-    cache: Cache, original: Any, build_directory: str, *args: Any, **kwargs: Any
-) -> None:
-    """Shows the build of an extension to the gate. ninja also runs where it has nothing to do."""
-    log = Path(build_directory, ".ninja_log")
-    if before := log.exists() and log.read_bytes():
-        original(build_directory, *args, **kwargs)
-    if not before or log.read_bytes() != before:
-        cache.gate.begin_work(log.parent.name, "extension")
-    if not before:
-        original(build_directory, *args, **kwargs)
 
 
 @LAYER.wrap("torch._inductor.compile_fx:fx_codegen_and_compile")

@@ -10,7 +10,7 @@ from cachekit_plugins.layers.safety import rank_sync
 _FILE = "value.json"
 
 
-def kind(name: str, stage: Stage, *depends_on: str) -> Kind:
+def kind(name: str, stage: Stage, *depends_on: str, is_long: bool = False) -> Kind:
     def may_wait() -> bool:
         if stage is Stage.CHOOSING and not rank_sync.may_wait():
             return False
@@ -21,8 +21,15 @@ def kind(name: str, stage: Stage, *depends_on: str) -> Kind:
                 torch.cuda.synchronize(index)
         return True
 
-    is_for_gpu = stage is Stage.TUNING
-    return Kind(name, depends_on, stage, may_wait, is_explained=False, is_for_gpu=is_for_gpu)
+    return Kind(
+        name,
+        depends_on,
+        stage,
+        may_wait,
+        is_explained=is_long,
+        is_for_gpu=is_long or stage is Stage.TUNING,
+        may_take_hours=is_long,
+    )
 
 
 TIMING = kind("timing", Stage.CHOOSING, "torch", "gpu", "cpu_speed")

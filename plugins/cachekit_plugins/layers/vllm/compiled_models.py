@@ -28,7 +28,7 @@ from cachekit import (
     digest_facts,
     provisional,
 )
-from cachekit_plugins.common import folders, switches
+from cachekit_plugins.common import auditing, folders, switches
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
@@ -142,7 +142,7 @@ def _compile_and_store(
 def _finish_audit(cache: Cache, key: Key, stored: list[str], fresh: list[str]) -> None:
     if difference := audit_text.first_differences(stored, fresh):
         cache.withdraw(key)
-        audit.report(cache, "vllm", key.name, difference)
+        auditing.report(cache, "vllm", key.name, difference)
     else:
         cache.touch(key)
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from cachekit import SeamMismatch
+from cachekit_plugins.common import releases
 
 # No signature tells what a release leaves out of its keys, so another one is not trusted.
 _KNOWN = ("0.33",)
@@ -13,5 +13,4 @@ def version() -> str:
 
 
 def require_known() -> None:
-    if ".".join(version().split(".")[:2]) not in _KNOWN:
-        raise SeamMismatch(f"the layer knows vLLM {', '.join(_KNOWN)}, and this is {version()}")
+    releases.require_known("vLLM", version(), _KNOWN)

@@ -1,0 +1,1 @@
+"""Builds by nvcc, GCC and Clang that other packages start: one kind of entry, and its layers."""
