@@ -8,7 +8,7 @@ BENCH_ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu test-vllm stacks idle-packages lint bench bench-speedups bench-stores bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm test-jits stacks idle-packages lint bench bench-speedups bench-stores bench-jits bench-quick warm-start
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -27,6 +27,12 @@ test-gpu: $(VENV)/.test
 
 test-vllm: $(VENV)-vllm/.vllm
 	$(VENV)-vllm/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
+
+test-jits: $(VENV)-jits/.jits
+	$(VENV)-jits/bin/python -m pytest tests/jits --require jits --require nvcc $(PYTEST_ARGS)
+
+bench-jits: $(VENV)-jits/.jits
+	@$(VENV)-jits/bin/python -m scripts.jits --publish $(BENCH_ARGS)
 
 # These packages stay out of $(VENV), where transformers would import them in every benchmark.
 stacks: $(VENV)-vllm/.vllm
@@ -69,6 +75,10 @@ $(VENV)/.torch:
 
 $(VENV)-vllm/.vllm: scripts/stacks/vllm_environment.py $(VENV)/.test
 	$(BIN)/python -m scripts.stacks.vllm_environment $(@D)
+	@touch $@
+
+$(VENV)-jits/.jits: scripts/jits/jit_environment.py $(VENV)/.test
+	$(BIN)/python -m scripts.jits.jit_environment $(@D)
 	@touch $@
 
 $(VENV)/.demo $(VENV)/.bench $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch

@@ -65,6 +65,7 @@ class Machine:
         for name in COMPILERS:
             if real := shutil.which(name):
                 self._shim(name, real, compiler_flags)
+        programs = os.path.dirname(sys.executable)  # ninja is there.
         self.env = {
             **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
             "HOME": str(root / "home"),
@@ -73,7 +74,7 @@ class Machine:
             "LOGNAME": root.name,
             "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"),
             "TRITON_CACHE_DIR": str(root / "triton"),
-            "PATH": os.pathsep.join([str(root / "shims"), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([str(root / "shims"), os.environ["PATH"], programs]),
             "MACHINE_REPORT": str(self._report),
             **self._shim_ptxas(),
             **(env or {}),

@@ -20,6 +20,7 @@ from cachekit.util import messages
 from scripts import redis_server, s3_server
 from scripts.buckets.bucket_server import BucketServer
 from scripts.buckets.bucket_state import Quirks
+from scripts.jits import jit_machines
 from scripts.machines import Machine
 from scripts.nullgpu import build, device_log
 from tests import forks
@@ -27,7 +28,10 @@ from tests import forks
 PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "startup"}
 IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
-REQUIREMENTS = ("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu", "vllm")
+REQUIREMENTS = (
+    *("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu"),
+    *("vllm", "nvcc", "jits"),
+)
 
 settings.register_profile(
     "seeded",
@@ -298,3 +302,15 @@ def null_machine(machine, need):
     assert [
         event for log in logs for event in device_log.read(log) if event["event"] == "error"
     ] == []
+
+
+@pytest.fixture
+def jit_machine(machine, need):
+    """A null GPU with a real toolkit."""
+
+    def make(*, devices="90", **env):
+        need("null-gpu", build.why_unavailable() is None)
+        need("nvcc", jit_machines.toolkit())
+        return jit_machines.equip(machine(**env), devices)
+
+    return make

@@ -20,16 +20,19 @@ _LEFT_OUT = (
 )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+def create(folder: Path) -> tuple[list[str], Path]:
+    """Return the command that installs into the new environment, and the folder of its packages."""
     venv.create(folder, with_pip=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     ours = sysconfig.get_path("purelib")
     (packages / "underlying.pth").write_text(f"import site; site.addsitedir({ours!r})\n")
+    return [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet"], packages
 
-    install = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet"]
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    install, packages = create(parser.parse_args().folder.resolve())
     subprocess.run([*install, "--no-deps", VLLM], check=True)
     (vllm,) = importlib.metadata.distributions(name="vllm", path=[str(packages)])
     wanted = [

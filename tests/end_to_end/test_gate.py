@@ -76,27 +76,6 @@ def test_any_compile_fails_it_and_the_error_gives_the_reason(machine, way, reaso
     assert not any(" -o " in command for command in run.compiler_runs)
 
 
-def test_an_extension_fails_it_only_if_it_is_built_even_without_dynamo(machine, tmp_path):
-    (folder := tmp_path / "build").mkdir()
-    (folder / "ninja").write_text("#!/bin/sh\n[ ! -e stale ] || echo built >> .ninja_log\n")
-    (folder / "ninja").chmod(0o755)
-    program = (
-        "import os, sys; from torch.utils import cpp_extension\n"
-        "os.environ['PATH'] = sys.argv[1]; cpp_extension._run_ninja_build(sys.argv[1], False, '')"
-    )
-
-    def passes():
-        run = machine(**GATE).run(["-c", program, str(folder)], check=False)
-        assert not run.returncode or "build (extension) missed" in run.stderr
-        return not run.returncode
-
-    assert not passes()
-    (folder / ".ninja_log").write_text("built\n")
-    assert passes()
-    (folder / "stale").touch()
-    assert not passes()
-
-
 @pytest.mark.parametrize(("way", "reason"), [("uncacheable",) * 2, ("opaque", "unaccounted_code")])
 def test_a_tolerated_graph_is_lowered_again_but_its_binaries_must_hit(machine, way, reason):
     def tolerant(named, *arguments):

@@ -54,9 +54,11 @@ class Build:
             started = time.monotonic()
             yield True
             seconds = time.monotonic() - started
-            if inputs and audited:
+            if isinstance(inputs, Refused):
+                self.claim.store(functools.partial(_raise, inputs))
+            elif audited:
                 self._compare(*audited, inputs, began)
-            elif inputs:
+            else:
                 snapshot = functools.partial(self._snapshot, inputs, began)
                 self.claim.store(snapshot, seconds, variant=digest(inputs.encode()))
 
@@ -67,7 +69,7 @@ class Build:
     def before_building(self, scanned: Mapping[str, Inputs], kept: set[str]) -> None:
         """Hears of each output's inputs, and which outputs need no new build."""
 
-    def _scan(self, *, is_audited: bool) -> Inputs | None:
+    def _scan(self, *, is_audited: bool) -> Inputs | Refused:
         steps, kept = self.plan.steps, set()
 
         def inputs_of(step: Step) -> Inputs:
@@ -81,8 +83,7 @@ class Build:
                 found = list(pool.map(inputs_of, steps))
         except (Refused, OSError) as refusal:
             self._cache.leases.release_all()  # Nothing will come for those who wait.
-            self.claim.store(functools.partial(_raise, Refused(str(refusal))))
-            return None
+            return Refused(str(refusal))
         self.before_building({it.output: one for it, one in zip(steps, found, strict=True)}, kept)
         return Inputs.merge(found)
 

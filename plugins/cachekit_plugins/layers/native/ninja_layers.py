@@ -16,14 +16,14 @@ _TVM_FFI, _FLASHINFER = "tvm_ffi.cpp.extension", "flashinfer.jit.cpp_ext"
 _SGLANG = "sglang.kernels.jit.utils.compile"
 
 
-def _layer(name: str, module: str, *known: str) -> Layer:
-    return Layer(name, {module: releases.check(name, *known)}, kinds=[NATIVE], enforces_gate=True)
+def _layer(name: str, *known: str) -> Layer:
+    return Layer(name, {name: releases.check(name, *known)}, kinds=[NATIVE], enforces_gate=True)
 
 
 CPP_EXTENSION = Layer("cpp_extension", kinds=[NATIVE], enforces_gate=True)
-TVM_FFI = _layer("tvm_ffi", _TVM_FFI, "0.1")
-FLASHINFER = _layer("flashinfer", _FLASHINFER, "0.7")
-SGLANG = _layer("sglang", f"{_SGLANG}.ninja", "1.0")
+TVM_FFI = _layer("tvm_ffi", "0.1")
+FLASHINFER = _layer("flashinfer", "0.7")
+SGLANG = _layer("sglang", "1.0")
 LAYERS = (CPP_EXTENSION, TVM_FFI, FLASHINFER, SGLANG)
 
 
@@ -82,6 +82,9 @@ def _build_in_staging(
     folder = os.path.abspath(build_dir)
     with ninja.attempt(cache, spec.module_name, folder, keeps_notes=False) as (is_needed, build):
         if is_needed or not (build and build.inputs):
+            stamps = build.plan.stamps if build else {}
+            for name in generated:  # SGLang is about to write the same text again.
+                stamps.pop(os.path.join(folder, name), None)
             return original(spec=spec, build_dir=build_dir, build_file=build_file)
     names = [name for name, _ in build.inputs.digests()]
     paths = [*map(build.plan.names.path, names), *build.plan.stamps]

@@ -66,7 +66,7 @@ def _headers(plan: Plan, step: Step, scratch: str) -> Inputs:
     answer = _ask(plan, [*step.words, "-M", *(["-Xcompiler"] if is_nvcc else []), "-v"], scratch)
     searched = [line[1:] for it in _SEARCHED.findall(answer.stderr) for line in it.splitlines()]
     if answer.returncode or not searched:
-        cause = next((it for it in answer.stderr.splitlines() if "error" in it), "no answer")
+        cause = next((it for it in answer.stderr.splitlines() if "error: " in it), "no answer")
         raise Refused(f"the compiler does not list the headers of {step.output} ({cause})")
     rules = answer.stdout.replace("\\\n", " ").splitlines()
     words = [word for rule in rules for word in _PREREQUISITE.findall(rule.partition(": ")[2])]

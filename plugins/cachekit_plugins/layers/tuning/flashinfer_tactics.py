@@ -21,7 +21,7 @@ _MODULE = "flashinfer.autotuner.autotuner"
 TACTIC = measurements.kind("flashinfer_tactic", Stage.CHOOSING, "gpu", is_long=True)
 LAYER = Layer(
     "flashinfer_tuner",
-    {_MODULE: releases.check("flashinfer", "0.7")},
+    {"flashinfer": releases.check("flashinfer", "0.7")},
     kinds=[TACTIC],
     enforces_gate=True,
 )

@@ -1,0 +1,1 @@
+"""Jobs for the JITs of other packages, their environment, and their benchmark."""
