@@ -1,6 +1,7 @@
 """The gate has one meaning: this job compiled, built and timed nothing."""
 
 import json
+import re
 
 import pytest
 
@@ -81,7 +82,8 @@ def test_a_tolerated_graph_is_lowered_again_but_its_binaries_must_hit(machine, w
     def tolerant(named, *arguments):
         return machine(**GATE, CACHEKIT_TOLERATE=named).play("gated", *arguments).report
 
-    assert "(cpp) missed" in tolerant(reason, way)["error"]
+    # On a CPU with AMX, torch builds a probe before the first kernel.
+    assert re.search(r"\((cpp|isa_probe)\) missed", tolerant(reason, way)["error"])
     machine().play("gated", way)
     assert "error" not in tolerant(reason, way)
     assert "(fx) missed" in tolerant("refused", way)["error"]

@@ -18,14 +18,14 @@ from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import Upload
 from cachekit_plugins.stores.directory.directory_store import DirectoryStore
-from cachekit_plugins.stores.directory.directory_url import parse_url
+from cachekit_plugins.stores.directory.directory_url import parse
 from tests.helpers import FILES
 
 KEY = Key("default", "test", digest("a"))
 
 
 def open_store(url):
-    return DirectoryStore(*parse_url(url), max_size=10**9)
+    return DirectoryStore(*parse(url), max_size=10**9)
 
 
 @pytest.fixture
