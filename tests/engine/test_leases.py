@@ -1,3 +1,4 @@
+import concurrent.futures
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,3 +197,31 @@ def test_a_forged_lease_that_never_ends_is_ignored(server, new_cache, said):
     save(cache, "other")
     server.client().set(key_of(cache).hint("lease"), "nobody")
     assert get_or_compile(cache, lambda: None) == "compiled" and said() == []
+
+
+@pytest.mark.parametrize(("wait", "builds"), [(None, 1), (0.2, 2)])
+def test_a_waiter_outlasts_a_long_build_unless_the_wait_is_set(
+    new_cache, monkeypatch, said, wait, builds
+):
+    """The limits for a graph are cut to a fraction of the time that this build takes."""
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.4)
+    monkeypatch.setattr(leases, "LONGEST_HOLD_SECONDS", 0.3)
+    kind, built = cachekit.Kind("test", (), may_take_hours=True), []
+    holder, waiter = new_cache(), new_cache(wait=wait)
+    vars(waiter.settings).update(wait=0.2)
+
+    def build(cache, work):
+        with cache.claim(kind, "long", lambda: ["long"]) as claim:
+            if not claim.hit:
+                built.append(work())
+                claim.store(lambda: FILES)
+
+    with ThreadPoolExecutor(1) as pool:
+
+        def while_the_other_waits():
+            other = pool.submit(build, waiter, lambda: None)
+            wait_until(said)
+            concurrent.futures.wait([other], timeout=1.5)
+
+        build(holder, while_the_other_waits)
+    assert len(built) == builds

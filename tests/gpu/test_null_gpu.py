@@ -25,3 +25,7 @@ def test_it_checks_as_a_driver_does_and_has_a_name_of_its_own(null_machine):
     } == dict.fromkeys(EXPECTED, True)
     assert found["fork"] == 3  # CUDA_ERROR_NOT_INITIALIZED
     assert found["name"] == "cachekit null GPU sm_90"
+
+
+def test_a_kernel_may_ask_for_more_than_48_kb_of_shared_memory(null_machine):
+    assert null_machine().play("wide_product").report["shared"] > 48 * 1024

@@ -136,6 +136,7 @@ def test_a_revoked_build_is_made_again_by_each_disk_that_has_it(machine, tmp_pat
     for one in (builder, reader):
         build(one, with_header())
     evict(tmp_path / "store", "--kind", "native")
+    assert "missed" in answers(build(builder, with_header(), **GATE))[0]
     for one in (reader, builder):
         assert made(build(one, with_header(), with_header())) == [["main.o", "project.so"], []]
 

@@ -41,6 +41,7 @@ class Build:
         self.claim = cache.claim(NATIVE, name, lambda: [plan.text], self._restore, facts=plan.facts)
         self.inputs: Inputs | None = None  # It is set once the products are known to come from it.
         self.messages = b""
+        self.side_by_side = 1  # Builds that run at once each cost a share of their time.
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[bool]:
@@ -53,7 +54,7 @@ class Build:
             inputs = self._scan(is_audited=bool(audited))
             started = time.monotonic()
             yield True
-            seconds = time.monotonic() - started
+            seconds = (time.monotonic() - started) / self.side_by_side
             if isinstance(inputs, Refused):
                 self.claim.store(functools.partial(_raise, inputs))
             elif audited:
@@ -76,7 +77,7 @@ class Build:
             if not is_audited and (known := self.reusable(step)):
                 kept.add(step.output)
                 return known
-            return scanning.scan(self.plan, step)
+            return scanning.scan(self.plan, step, self._cache.leases.heartbeat)
 
         try:
             with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
@@ -178,21 +179,33 @@ def run_command(
     env: Environment,
     run: Callable[[], subprocess.CompletedProcess[bytes]],
 ) -> subprocess.CompletedProcess[bytes]:
-    """Serve a build of one command, or else `run` it."""
-    try:
-        build = Build(cache, name, Plan([command], cwd, env))
-    except Refused as refusal:
-        refuse(cache, name, refusal)
-        return run()
-    try:
-        with build.attempt() as is_needed:
-            result = run() if is_needed else subprocess.CompletedProcess(command, 0, build.messages)
-            build.messages = result.stdout or b""
-            if result.returncode:
-                raise _Failed
-    except _Failed:
-        pass
-    return result
+    """Serve a build of one command, or else `run` it. No fault of ours gets to the caller."""
+    outcomes: list[subprocess.CompletedProcess[bytes] | Exception] = []
+
+    def run_once() -> subprocess.CompletedProcess[bytes]:
+        try:
+            outcomes.append(result := run())
+        except Exception as error:  # noqa: BLE001 - it is the caller's, and is raised below
+            outcomes.append(error)
+            raise _Failed from None
+        if result.returncode:
+            raise _Failed
+        return result
+
+    with cache.suppress_errors(NATIVE.name, "serve a build"), contextlib.suppress(_Failed):
+        try:
+            build = Build(cache, name, Plan([command], cwd, env))
+        except (Refused, OSError) as refusal:
+            refuse(cache, name, refusal)
+        else:
+            with build.attempt() as is_needed:
+                if not is_needed:
+                    return subprocess.CompletedProcess(command, 0, build.messages)
+                build.messages = run_once().stdout or b""
+    outcome = outcomes[0] if outcomes else run()
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 class _Failed(Exception):

@@ -20,6 +20,7 @@ _FORCED_HEADER = ("-include", "-imacros", "--pre-include")
 _DEPFILE = ("-MF", "-MT", "-MQ", "--dependency-output")
 _WITH_A_PATH = (*OUTPUT, *_HEADER_FOLDER, *_LIBRARY_FOLDER, *_FORCED_HEADER, *_DEPFILE)
 _JOINED = re.compile(r"(-I|-L|-isystem|-iquote)([^=].*)", re.DOTALL)
+_FOR_ANOTHER_TOOL = re.compile(r"-X\w+|--\w+-options")  # The next word is not the driver's option.
 _MAKES_A_DEPFILE = re.compile(r"-MM?D|-MP|--generate-(nonsystem-)?dependencies-with-compile")
 _DOES_NOT_LINK = re.compile(r"-c|--compile|-dc|--device-c|--?(cubin|fatbin|ptx)")
 _SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|s|S)", re.DOTALL)
@@ -112,6 +113,8 @@ class Plan:
         return words
 
     def _read_path(self, step: Step, option: str, value: str) -> None:
+        if "," in value:
+            raise Refused(f"{option} {value} may be a list")
         if option in _FORCED_HEADER:
             name = self.names.add_file(value) if os.path.isabs(value) else value
             step.forced_headers.append(name)
@@ -175,5 +178,5 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield joined[1], joined[2]
         else:
             yield "", word
-            if word == "-Xlinker":  # What follows is not the driver's option, even if it looks so.
+            if _FOR_ANOTHER_TOOL.fullmatch(word):
                 yield "", next(rest, "")

@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,8 +75,9 @@ class IncludeWalk:
         folders: Sequence[str],
         read: Sequence[str],
         implied: Sequence[str],
+        heartbeat: Callable[[], None],
     ) -> None:
-        self._names, self._step, self._implied = names, step, implied
+        self._names, self._step, self._implied, self._heartbeat = names, step, implied, heartbeat
         self._folders = list(dict.fromkeys(folders))
         try:
             self._read = {_inode(path): path for path in map(names.path, read)}
@@ -87,7 +88,7 @@ class IncludeWalk:
         self._inputs = Inputs()
         self._wanted: set[str] = set()
         self._probed: set[str] = set()
-        self._visited: set[tuple[str, tuple[int, int]]] = set()
+        self._visited: set[object] = set()
         self._reached: set[tuple[int, int]] = set()
         self._queue: list[str] = []
 
@@ -114,8 +115,10 @@ class IncludeWalk:
         while self._queue:
             path = self._names.path(name := self._queue.pop())
             folder = os.path.dirname(name)
-            if (visit := (name.partition("/")[0], _inode(path))) in self._visited:
+            visit = (name.partition("/")[0], _inode(path), _inode(os.path.dirname(path)))
+            if visit in self._visited:
                 continue
+            self._heartbeat()
             self._visited.add(visit)
             self._reached.add(visit[1])
             text = _text_of(path, contents.of(path))
@@ -193,5 +196,7 @@ class IncludeWalk:
     def _with_searches(self) -> Inputs:
         self._inputs.searches.append((self._folders, sorted(self._wanted | self._probed)))
         for name in self._inputs.found(self._names, self._listing):
+            if name.endswith(PRECOMPILED):
+                raise Refused(f"{self._names.path(name)} is a precompiled header")
             self._note(name, is_read=_inode(self._names.path(name)) in self._read)
         return self._inputs

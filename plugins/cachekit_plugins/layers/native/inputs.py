@@ -81,7 +81,7 @@ class Inputs:
             by_folder: dict[str, set[str]] = {}
             for name in wanted:
                 inside, slash, base = name.rpartition("/")
-                by_folder.setdefault(inside + slash, set()).add(base)
+                by_folder.setdefault(inside + slash, set()).update([base, base + PRECOMPILED])
             for folder in folders:
                 for inside, bases in by_folder.items():
                     there = bases & listing(f"{names.path(folder)}/{inside}".rstrip("/"))

@@ -66,6 +66,7 @@ class NinjaBuild(builds.Build):
 
     def write_notes(self) -> None:
         if not (self._keeps_notes and self.inputs and (key := self.claim.key)):
+            self.note.unlink(missing_ok=True)  # The folder is ninja's from now on.
             return
         stamps = [contents.stamp(path) for path in self.plan.products]
         note = {"identity": key.digest, "variant": key.variant, "inputs": vars(self.inputs)}
@@ -130,7 +131,6 @@ def attempt(
     elif os.path.exists(plan.products[-1]) and not build.note.exists() and not has_work():
         yield True, None
     else:
-        build.note.unlink(missing_ok=True)
         with build.attempt() as is_needed:
             yield is_needed, build
         with cache.suppress_errors(builds.NATIVE.name, "keep notes in a build folder"):

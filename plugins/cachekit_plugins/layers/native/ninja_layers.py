@@ -50,16 +50,17 @@ def _build_kernels(
     modules = {
         line: line.removeprefix("subninja ") for line in lines if line.startswith("subninja ")
     }
-    workdir.mkdir(parents=True, exist_ok=True)
+    os.makedirs(folder := str(workdir.resolve()), exist_ok=True)
     with contextlib.ExitStack() as stack:
-
-        def is_needed(file: str) -> bool:
-            attempt = ninja.attempt(cache, "", str(workdir.resolve()), os.path.abspath(file))
-            return stack.enter_context(attempt)[0]
-
-        served = {line for line, file in modules.items() if not is_needed(file)}
-        if served == modules.keys() and (served or not is_needed(str(ninja_file))):
+        attempts = {
+            line: stack.enter_context(ninja.attempt(cache, "", folder, os.path.abspath(file)))
+            for line, file in (modules or {"": str(ninja_file)}).items()
+        }
+        served = {line for line, (is_needed, _) in attempts.items() if not is_needed}
+        if served == attempts.keys():
             return
+        for build in filter(None, (build for _, build in attempts.values())):
+            build.side_by_side = len(attempts) - len(served)
         if served:
             rest = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".ninja"))
             ninja_file = Path(rest.name)

@@ -8,7 +8,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cachekit import Refused
@@ -26,12 +26,13 @@ _ATTEMPT = re.compile(r"^attempt to open (.*) (failed|succeeded)$", re.MULTILINE
 _NVCCS_HEADERS = ("crt/host_runtime.h", "fatbinary_section.h")
 
 
-def scan(plan: Plan, step: Step) -> Inputs:
+def scan(plan: Plan, step: Step, heartbeat: Callable[[], None]) -> Inputs:
     """Raises `Refused` if the step reads what cannot be accounted for."""
     if not step.driver:
         return Inputs()
     with tempfile.TemporaryDirectory(prefix="cachekit-") as scratch:
-        parts = [_headers(plan, step, scratch)] if step.sources or not step.links else []
+        compiles = step.sources or not step.links
+        parts = [_headers(plan, step, scratch, heartbeat)] if compiles else []
         parts += [_libraries(plan, step, scratch)] if step.links else []
         program = f"-print-prog-name={'ld' if step.links else 'as'}"
         answer = _ask(plan, [*step.driver, program], scratch).stdout.strip()
@@ -61,7 +62,7 @@ def _files(plan: Plan, paths: Sequence[str]) -> Inputs:
     return Inputs({name: contents.of(plan.names.path(name)) or ABSENT for name in names})
 
 
-def _headers(plan: Plan, step: Step, scratch: str) -> Inputs:
+def _headers(plan: Plan, step: Step, scratch: str, heartbeat: Callable[[], None]) -> Inputs:
     is_nvcc = toolchains.is_nvcc(step.words)
     answer = _ask(plan, [*step.words, "-M", *(["-Xcompiler"] if is_nvcc else []), "-v"], scratch)
     searched = [line[1:] for it in _SEARCHED.findall(answer.stderr) for line in it.splitlines()]
@@ -73,7 +74,9 @@ def _headers(plan: Plan, step: Step, scratch: str) -> Inputs:
     read = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words]
     reported = dict.fromkeys([*searched, *_IGNORED.findall(answer.stderr)])
     folders = [name for folder in reported for name in plan.names.names_of(folder, plan.text)]
-    walk = IncludeWalk(plan.names, step, folders, read, _NVCCS_HEADERS if is_nvcc else ())
+    walk = IncludeWalk(
+        plan.names, step, folders, read, _NVCCS_HEADERS if is_nvcc else (), heartbeat
+    )
     return Inputs.merge([walk.inputs(), _files(plan, _COMPILER_PROPER.findall(answer.stderr))])
 
 
