@@ -24,6 +24,7 @@ from cachekit.config import settings
 from cachekit.engine.facade import CacheFacade
 from cachekit.format.key import Key
 from cachekit.storage.local import LocalCopies
+from cachekit.storage.revocation import Marks
 from scripts import redis_server
 from scripts.redis_server import RedisServer
 
@@ -51,6 +52,9 @@ class _NoDisk(LocalCopies):
 
     def put(self, key: Key, blob: bytes, *, built_here: bool) -> None:
         pass
+
+    def remember(self, found: Marks) -> Marks:
+        return found
 
 
 class Client(CacheFacade):
