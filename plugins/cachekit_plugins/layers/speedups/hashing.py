@@ -13,6 +13,7 @@ from typing import Any
 from cachekit import Cache, Layer, Patches, SeamMismatch, Seams
 from cachekit_plugins.common.dynamo_frames import is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
+from cachekit_plugins.fingerprints import headers
 
 PATCHES = Patches()
 # These are in the order in which `import` prefers them.
@@ -22,6 +23,7 @@ _SUFFIXES = (
     *importlib.machinery.BYTECODE_SUFFIXES,
 )
 
+_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _THREAD_NAME = "cachekit-hash"
 _started = threading.Lock()
 
@@ -46,10 +48,13 @@ def hash_modules(folder: str, prefix: str, hasher: Any) -> None:
             hash_modules(package, f"{prefix}{stem}.", hasher)
 
 
+def _hashing_threads() -> list[threading.Thread]:
+    return [it for it in threading.enumerate() if it.name == _THREAD_NAME and it.is_alive()]
+
+
 def _wait_for_triton() -> None:
-    for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME and thread.is_alive():
-            thread.join()
+    for thread in _hashing_threads():
+        thread.join()
 
 
 @PATCHES.wrap("torch._inductor.codecache:build_code_hash")
@@ -64,6 +69,8 @@ def _build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> Non
 def _init_details(codecache: ModuleType, original: Any, *args: Any, **kwargs: Any) -> None:
     """Waits for the thread that hashes Triton."""
     codecache.torch_key()  # torch's hash is computed while the thread hashes Triton.
+    if _hashing_threads() and not sys.modules["torch"].cuda.is_initialized():
+        headers.included_by(_PREFIX)  # So is that of the headers, which each C++ kernel's key has.
     _wait_for_triton()  # Otherwise torch would hash Triton a second time.
     original(*args, **kwargs)
 
