@@ -41,7 +41,7 @@ def _row(job: str, root: Path, url: str, repeats: int) -> list[str]:
     def start(settings: Callable[[Machine], dict[str, str]]) -> Run:
         machine = jit_machines.equip(Machine(root / f"machine{next(numbers):02}"))
         jit_machines.install_elsewhere(machine, job)
-        run = machine.run(["jit_job.py", job], **settings(machine))
+        run = machine.run(["jit_job.py", job], check=True, **settings(machine))
         shutil.rmtree(machine.root)
         return run
 

@@ -99,7 +99,7 @@ def tilelang() -> Job:
     def add(x: T.Tensor((512,), "float32")) -> None:  # type: ignore[valid-type]
         with T.Kernel(4, threads=128) as block:
             for lane in T.Parallel(128):
-                x[block * 128 + lane] += 3  # type: ignore[index]
+                x[block * 128 + lane] += 3
 
     x, backend = torch.ones(512, device="cuda"), os.environ.get("JOB_BACKEND")
     build = sys.modules["tilelang"].compile

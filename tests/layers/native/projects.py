@@ -1,4 +1,4 @@
-"""Small C++ projects for `tests/programs/extensions.py`."""
+"""Small C++ projects for `tests/programs/cpp_projects.py`."""
 
 import json
 
@@ -16,7 +16,7 @@ def with_header(value=1, **fields):
 
 def start(machine, *projects, **env):
     (machine.root / "projects.json").write_text(json.dumps(projects))
-    return machine.start(["extensions.py", str(machine.root / "projects.json")], **env)
+    return machine.start(["cpp_projects.py", str(machine.root / "projects.json")], **env)
 
 
 def build(machine, *projects, **env):

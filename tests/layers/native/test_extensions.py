@@ -164,7 +164,7 @@ def test_native_counts_the_cpu(machine):
     (other.root / "cpuinfo").write_text("flags: sse sse2\n")
     program = (
         "import runpy, sys; from cachekit_plugins.fingerprints import host\n"
-        "host.CPU_INFO = '../cpuinfo'; runpy.run_path('extensions.py')"
+        "host.CPU_INFO = '../cpuinfo'; runpy.run_path('cpp_projects.py')"
     )
     (other.root / "projects.json").write_text(json.dumps(projects))
     assert made(other.run(["-c", program, "../projects.json"])) == [["main.o", "project.so"], []]
@@ -175,7 +175,7 @@ def test_an_unknown_release_turns_its_layer_off_with_one_warning(machine):
         "import sys, types, runpy\n"
         "sys.modules['tvm_ffi._version'] = version = types.ModuleType('_version')\n"
         "version.__version__, version.__version_tuple__ = '9.0.0', (9, 0, 0)\n"
-        "runpy.run_path('extensions.py')"
+        "runpy.run_path('cpp_projects.py')"
     )
     new = machine()
     (new.root / "projects.json").write_text(json.dumps([with_header(jit="tvm_ffi")]))

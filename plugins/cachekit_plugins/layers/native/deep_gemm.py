@@ -20,7 +20,7 @@ from types import ModuleType
 
 from cachekit import Cache, CachekitError, Layer, Patch, Patches, SeamMismatch, Seams, provisional
 from cachekit_plugins.common import releases
-from cachekit_plugins.layers.native import builds
+from cachekit_plugins.layers.native import build_entries
 
 _KNOWN = {"deep_gemm": ("0.2",), "vllm.third_party.deep_gemm": ("2.8",)}
 _PROGRAM = str(Path(__file__).with_name("nvcc"))
@@ -61,7 +61,7 @@ class _Server:
             with connection.makefile("rb") as stream:
                 request = marshal.loads(stream.read())
             try:
-                with self._cache.suppress_errors(builds.NATIVE.name, "serve a kernel"):
+                with self._cache.suppress_errors(build_entries.NATIVE.name, "serve a kernel"):
                     connection.sendall(marshal.dumps(self._compile(*request)))
             except CachekitError as error:  # The gate or strict mode fails the job.
                 connection.sendall(marshal.dumps((1, f"cachekit: {error}\n".encode())))
@@ -78,7 +78,7 @@ class _Server:
         source = Path(cwd, command[1])
         match = source.is_file() and _KERNEL.search(source.read_text("latin-1"))
         name = match[1] if match else "a DeepGEMM kernel"
-        result = builds.run_command(self._cache, name, command, cwd, env, run)
+        result = build_entries.run_command(self._cache, name, command, cwd, env, run)
         return result.returncode, result.stdout
 
 
@@ -108,6 +108,6 @@ LAYER = Layer(
     "deep_gemm",
     dict.fromkeys(_KNOWN, _attach),
     patches=Patches([Patch(f"deep_gemm:{_COMPILER}", "Hands each run of nvcc to this process.")]),
-    kinds=[builds.NATIVE],
+    kinds=[build_entries.NATIVE],
     enforces_gate=True,
 )

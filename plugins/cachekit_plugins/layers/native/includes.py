@@ -15,9 +15,15 @@ from typing import NamedTuple
 
 from cachekit import Refused
 from cachekit_plugins.layers.native import contents
+from cachekit_plugins.layers.native.build_inputs import (
+    ABSENT,
+    PRECOMPILED,
+    PRESENT,
+    Inputs,
+    files_in,
+)
 from cachekit_plugins.layers.native.commands import Step
 from cachekit_plugins.layers.native.folder_names import FolderNames
-from cachekit_plugins.layers.native.inputs import ABSENT, PRECOMPILED, PRESENT, Inputs, files_in
 
 _DIRECTIVE = re.compile(r"#[ \t]*(include\w*|import|embed|if|elif|define)\b((?:.*\\\r?\n)*.*)")
 _INCLUDED = re.compile(r'\s*(?:<([^>\n]+)>|"([^"\n]+)")')

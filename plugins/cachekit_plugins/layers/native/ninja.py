@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from cachekit import Cache, Refused, digest
-from cachekit_plugins.layers.native import builds, contents
+from cachekit_plugins.layers.native import build_entries, contents
+from cachekit_plugins.layers.native.build_inputs import Inputs
 from cachekit_plugins.layers.native.commands import Plan, Step
-from cachekit_plugins.layers.native.inputs import Inputs
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"$`\\])*\"""")
 _FOR_THE_SHELL = re.compile(r"[$`;&|<>*?(\[]|\s[~#]")
 
 
-class NinjaBuild(builds.Build):
+class NinjaBuild(build_entries.Build):
     """A build with notes. Without them, it runs in a folder that nobody will use again."""
 
     def __init__(self, cache: Cache, name: str, plan: Plan, *, keeps_notes: bool) -> None:
@@ -70,14 +70,14 @@ class NinjaBuild(builds.Build):
             return
         stamps = [contents.stamp(path) for path in self.plan.products]
         note = {"identity": key.digest, "variant": key.variant, "inputs": vars(self.inputs)}
-        builds.replace(str(self.note), json.dumps({**note, "stamps": stamps}).encode())
+        build_entries.replace(str(self.note), json.dumps({**note, "stamps": stamps}).encode())
         objects = {
             step.output: [self._identity(step), contents.stamp(step.output), vars(inputs)]
             for step in self.plan.steps
             if step.sources and (inputs := self._scanned.get(step.output))
         }
         if objects:
-            builds.replace(str(self._objects_note), json.dumps(objects).encode())
+            build_entries.replace(str(self._objects_note), json.dumps(objects).encode())
 
     def _identity(self, step: Step) -> str:
         described = (step.portable, sorted(step.facts.items()), self.plan.names.folders)
@@ -121,7 +121,7 @@ def attempt(
         plan = _plan(folder, file)
     except (Refused, OSError, ValueError) as refusal:
         if os.path.exists(os.path.join(folder, file)) and has_work():
-            builds.refuse(cache, name, refusal)
+            build_entries.refuse(cache, name, refusal)
         yield True, None
         return
     name = name or os.path.basename(plan.products[-1]).partition(".")[0]
@@ -133,7 +133,7 @@ def attempt(
     else:
         with build.attempt() as is_needed:
             yield is_needed, build
-        with cache.suppress_errors(builds.NATIVE.name, "keep notes in a build folder"):
+        with cache.suppress_errors(build_entries.NATIVE.name, "keep notes in a build folder"):
             build.write_notes()
 
 

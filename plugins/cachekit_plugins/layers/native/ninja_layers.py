@@ -10,7 +10,7 @@ from typing import Any
 from cachekit import Cache, Layer, digest, provisional
 from cachekit_plugins.common import releases
 from cachekit_plugins.layers.native import ninja
-from cachekit_plugins.layers.native.builds import NATIVE
+from cachekit_plugins.layers.native.build_entries import NATIVE
 
 _TVM_FFI, _FLASHINFER = "tvm_ffi.cpp.extension", "flashinfer.jit.cpp_ext"
 _SGLANG = "sglang.kernels.jit.utils.compile"

@@ -13,7 +13,7 @@ from typing import Any
 
 from cachekit import Cache, Layer, Patches, digest, provisional
 from cachekit_plugins.common import releases
-from cachekit_plugins.layers.native import builds
+from cachekit_plugins.layers.native import build_entries
 
 _CALLERS = (
     *("tilelang.contrib.nvcc", "tilelang.contrib.cc", "tilelang.jit.adapter.libgen"),
@@ -38,7 +38,9 @@ class _Command:
         def run() -> subprocess.CompletedProcess[bytes]:
             return subprocess.run(command, **options)
 
-        return builds.run_command(self._cache, _name_in(command), command, cwd, dict(env), run)
+        return build_entries.run_command(
+            self._cache, _name_in(command), command, cwd, dict(env), run
+        )
 
     def communicate(self, timeout: float | None = None) -> tuple[bytes, None]:
         if self.returncode is not None:  # After a timeout, TileLang asks for the rest.
@@ -87,7 +89,7 @@ def _attach(cache: Cache, tilelang: Any, seams: Any) -> None:
     _PATCHES.attach(cache, seams)
 
 
-LAYER = Layer("tilelang", {"tilelang": _attach}, kinds=[builds.NATIVE], enforces_gate=True)
+LAYER = Layer("tilelang", {"tilelang": _attach}, kinds=[build_entries.NATIVE], enforces_gate=True)
 _PATCHES = Patches()
 
 

@@ -48,9 +48,7 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, int | float | str | enum.Enum | sys.modules["torch"].dtype | None)
 
 
-@functools.cache
-def _source_of(runner_class: type) -> str:
-    return inspect.getsource(runner_class)
+_source_of: Callable[[type], str] = functools.cache(inspect.getsource)
 
 
 def _describe(runner: Any) -> str:

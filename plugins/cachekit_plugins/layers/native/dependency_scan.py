@@ -13,9 +13,9 @@ from pathlib import Path
 
 from cachekit import Refused
 from cachekit_plugins.layers.native import contents, toolchains
+from cachekit_plugins.layers.native.build_inputs import ABSENT, PRESENT, Inputs, files_in
 from cachekit_plugins.layers.native.commands import Plan, Step
 from cachekit_plugins.layers.native.includes import IncludeWalk
-from cachekit_plugins.layers.native.inputs import ABSENT, PRESENT, Inputs, files_in
 
 _SEARCHED = re.compile(r"search starts here:\n((?: .*\n)*)")
 _IGNORED = re.compile(r'^ignoring \w+ directory "(.*)"$', re.MULTILINE)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from cachekit import Cache, Entry, Event, Files, Key, Kind, Miss, Refused, digest, provisional
 from cachekit_plugins.common import auditing
-from cachekit_plugins.layers.native import contents, elf, scanning
+from cachekit_plugins.layers.native import contents, dependency_scan, elf
+from cachekit_plugins.layers.native.build_inputs import Inputs
 from cachekit_plugins.layers.native.commands import Plan, Step
-from cachekit_plugins.layers.native.inputs import Inputs
 from cachekit_plugins.layers.native.toolchains import Environment
 
 NATIVE = Kind("native", ("platform",), has_variants=True, may_take_hours=True)
@@ -77,7 +77,7 @@ class Build:
             if not is_audited and (known := self.reusable(step)):
                 kept.add(step.output)
                 return known
-            return scanning.scan(self.plan, step, self._cache.leases.heartbeat)
+            return dependency_scan.scan(self.plan, step, self._cache.leases.heartbeat)
 
         try:
             with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
