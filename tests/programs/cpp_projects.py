@@ -45,7 +45,8 @@ def write(root, files):
 
 def build(project):
     root = Path.home() / project.get("folder", "project")
-    (folder := Path(f"{root} build".replace(" ", "-"))).mkdir(parents=True, exist_ok=True)
+    folder = Path(f"{root}-{os.environ.get('JOB_BUILDS', 'build')}".replace(" ", "-"))
+    folder.mkdir(parents=True, exist_ok=True)
     write(root, project["files"])
 
     def placed(name):
@@ -65,9 +66,10 @@ def build(project):
 
 
 def outcome(project):
+    home = Path.home()  # A project may set another.
     environment, before = dict(os.environ), len(LOG.read_text().splitlines())
     try:
-        copy = shutil.copy(build(project), Path.home() / f"{uuid.uuid4().hex}.so")
+        copy = shutil.copy(build(project), home / f"{uuid.uuid4().hex}.so")
         function = ctypes.CDLL(str(copy)).answer
         function.restype = ctypes.c_char_p
         answer = function().decode()

@@ -27,7 +27,7 @@ _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 _HARMLESS_FLAGS = re.compile(r"-O[0-3sg]?|-g\d?|-w|-pipe|-W(?![alp],)[\w=-]+|-fdiagnostics-.*")
 _SHELL = re.compile(r"#!\s*/(usr/)?bin/(env )?(ba|da)?sh\b")
 _IDLE_LINE = re.compile(r"\s*(#.*|set -[eu]+|echo [^;&|`(]*)?")
-_PASSES_ON = re.compile(r"""\s*(?:exec )?([^$`;&|<>]+) "\$@"([^$`;&|<>]*)""")
+_PASSES_ON = re.compile(r"""\s*(?:exec )?([^$`;&|<>~*?[]+) "\$@"([^$`;&|<>~*?[]*)""")
 _VARIABLES = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "CCC_OVERRIDE_OPTIONS", "LD_RUN_PATH")
 _HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _USUAL_HEADERS = (

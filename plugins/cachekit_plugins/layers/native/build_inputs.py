@@ -59,6 +59,10 @@ class Inputs:
 
     def difference(self, names: FolderNames) -> str | None:
         """Say what this machine has otherwise, or return None if a build would read the same."""
+        cause = self._difference(names)
+        return cause and cause.replace("/./", "/")
+
+    def _difference(self, names: FolderNames) -> str | None:
         listing = functools.cache(files_in)
         for name, place in self.places.items():
             if names.path(name) != place:

@@ -19,7 +19,7 @@ _LIBRARY_FOLDER = ("-L", "--library-path")
 _FORCED_HEADER = ("-include", "-imacros", "--pre-include")
 _DEPFILE = ("-MF", "-MT", "-MQ", "--dependency-output")
 _WITH_A_PATH = (*OUTPUT, *_HEADER_FOLDER, *_LIBRARY_FOLDER, *_FORCED_HEADER, *_DEPFILE)
-_JOINED = re.compile(r"(-I|-L|-isystem|-iquote)([^=].*)", re.DOTALL)
+_JOINED = re.compile(r"(-I|-L|-isystem|-iquote|-idirafter|-M[FTQ])([^=].*)", re.DOTALL)
 _FOR_ANOTHER_TOOL = re.compile(r"-X\w+|--\w+-options")  # The next word is not the driver's option.
 _MAKES_A_DEPFILE = re.compile(r"-MM?D|-MP|--generate-(nonsystem-)?dependencies-with-compile")
 _DOES_NOT_LINK = re.compile(r"-c|--compile|-dc|--device-c|--?(cubin|fatbin|ptx)")
@@ -27,12 +27,14 @@ _SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|s|S)", re.DOTALL)
 _OBJECT = re.compile(r"[^-].*\.(o|a|cubin)", re.DOTALL)
 # With one of these, a compiler reads files that it does not report, or writes further ones.
 _UNACCOUNTED = re.compile(
-    r"""@.+ | -B.* | --?(options-file|optf|specs|wrapper|keep|save-temps|coverage|config|ld-path)
+    r"""@.+ | -B(?!static|dynamic|symbolic).*
+    | --?(options-file|optf|specs|wrapper|keep|save-temps|coverage|config|ld-path)
     | -(fprofile|fauto-profile|fplugin|fmodule|fuse-ld|fdump|ftest-coverage|gsplit-dwarf).*
     | -include-pch | -Map""",
     re.VERBOSE,
 )
-ABSOLUTE_INCLUDE = re.compile(rb'(#\s*include\s*")(/[^"\n]+)')
+_ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#\s*include\s*")(/[^"\n]+)', re.MULTILINE)
+_RAW_STRING = re.compile(rb'R"\S*\(')
 _EMBEDDER = "tvm_ffi.utils.embed_cubin"
 
 
@@ -48,6 +50,7 @@ class Step:
     source_words: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     forced_headers: list[str] = field(default_factory=list)
+    moved_headers: set[str] = field(default_factory=set)  # Sources include these by real paths.
     library_folders: list[str] = field(default_factory=list)
     driver: list[str] = field(default_factory=list)  # This is empty where no compiler runs.
 
@@ -109,11 +112,10 @@ class Plan:
                 self._read_pieces(step, word)
             words = others
         step.facts |= toolchains.driver_facts(step.driver[0], env, names)
-        step.library_folders += filter(None, step.facts.get("LIBRARY_PATH", "").split(":"))
         return words
 
     def _read_path(self, step: Step, option: str, value: str) -> None:
-        if "," in value:
+        if "," in value and toolchains.is_nvcc(step.words):
             raise Refused(f"{option} {value} may be a list")
         if option in _FORCED_HEADER:
             name = self.names.add_file(value) if os.path.isabs(value) else value
@@ -137,24 +139,28 @@ class Plan:
             step.portable.append(name)
             step.sources += [name] if is_source else []
             step.source_words += [word] if is_source else []
-            content = self._source_digest(path) if is_source else str(contents.of(path))
+            content = self._source_digest(step, path) if is_source else str(contents.of(path))
             step.portable.append(content)
             step.facts[f"source {os.path.basename(word)}"] = content
         else:
             step.portable.append(word)
             self._read_pieces(step, word)
 
-    def _source_digest(self, path: str) -> str:
+    def _source_digest(self, step: Step, path: str) -> str:
         """A generated source often includes its package's files by their whole paths."""
 
         def rename(match: re.Match[bytes]) -> bytes:
-            return match[1] + os.fsencode(self.names.add_file(os.fsdecode(match[2])))
+            step.moved_headers.add(header := os.fsdecode(match[2]))
+            return match[1] + os.fsencode(self.names.add_file(header))
 
-        return digest(ABSOLUTE_INCLUDE.sub(rename, Path(path).read_bytes()))
+        # In a raw string, what looks like a directive is data.
+        text = Path(path).read_bytes()
+        return digest(text if _RAW_STRING.search(text) else _ABSOLUTE_INCLUDE.sub(rename, text))
 
     def _read_pieces(self, step: Step, word: str) -> None:
         """A word may hold flags for another tool, and name a file such as a version script."""
-        for piece in () if word.startswith("-D") else re.split(r"[=, ]", word):
+        pieces = dict.fromkeys([*re.split("[=,]", word), *re.split("[=, ]", word)])
+        for piece in () if word.startswith("-D") else pieces:
             path = os.path.join(self.names.cwd, piece)
             if _UNACCOUNTED.fullmatch(piece):
                 raise Refused(f"the effect of the flag {word} is not known")

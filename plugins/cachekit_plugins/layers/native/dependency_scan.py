@@ -21,7 +21,11 @@ _SEARCHED = re.compile(r"search starts here:\n((?: .*\n)*)")
 _IGNORED = re.compile(r'^ignoring \w+ directory "(.*)"$', re.MULTILINE)
 _COMPILER_PROPER = re.compile(r"^ (/.*?/cc1\w*) ", re.MULTILINE)
 _PREREQUISITE = re.compile(r"(?:\\[ #]|\S)+")
-_ATTEMPT = re.compile(r"^attempt to open (.*) (failed|succeeded)$", re.MULTILINE)
+_ATTEMPT = re.compile(
+    r"^attempt to open (.*) (?:failed|succeeded)$|^(?:opened|cannot find) script file (.*)",
+    re.MULTILINE,
+)
+_LIBRARY_FOLDERS = re.compile(r"^libraries: =(.*)", re.MULTILINE)
 # nvcc includes these in the files that it generates, which it does not report.
 _NVCCS_HEADERS = ("crt/host_runtime.h", "fatbinary_section.h")
 
@@ -72,6 +76,9 @@ def _headers(plan: Plan, step: Step, scratch: str, heartbeat: Callable[[], None]
     rules = answer.stdout.replace("\\\n", " ").splitlines()
     words = [word for rule in rules for word in _PREREQUISITE.findall(rule.partition(": ")[2])]
     read = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words]
+    listed = {os.path.basename(path) for path in read}
+    if any(os.path.basename(source) not in listed for source in step.sources):
+        raise Refused(f"a flag keeps the compiler from listing the headers of {step.output}")
     reported = dict.fromkeys([*searched, *_IGNORED.findall(answer.stderr)])
     folders = [name for folder in reported for name in plan.names.names_of(folder, plan.text)]
     walk = IncludeWalk(
@@ -84,10 +91,11 @@ def _libraries(plan: Plan, step: Step, scratch: str) -> Inputs:
     """Which files the linker opens does not depend on the objects, so an empty one stands in."""
     Path(empty := os.path.join(scratch, "empty.c")).touch()
     program, *words = (word for word in step.words if word not in step.source_words)
-    command = [program, empty, *words, "-Xlinker", "--verbose", "-o", f"{scratch}/product"]
+    command = [program, "-Xlinker", "--verbose", empty, *words, "-o", f"{scratch}/product"]
     # What follows is the search for the libraries' own libraries, which leaves no trace.
     report = _ask(plan, command, scratch).stdout.partition(" needed by ")[0]
-    attempts = [path for path, _ in _ATTEMPT.findall(report) if not path.startswith(scratch)]
+    paths = (library or script for library, script in _ATTEMPT.findall(report))
+    attempts = [path for path in paths if not path.startswith(scratch)]
     if not attempts:
         raise Refused("the linker does not say which files it opens, as GNU ld does")
     counted = {os.path.join(plan.names.cwd, path) for path in attempts} & plan.stamps.keys()
@@ -99,9 +107,14 @@ def _libraries(plan: Plan, step: Step, scratch: str) -> Inputs:
     attempts = [path for path in attempts if os.path.join(plan.names.cwd, path) not in counted]
     found = _files(plan, attempts)
     # The driver does not tell the linker of a folder that is missing here.
-    bases = {os.path.basename(path) for path in attempts}
-    for folder in step.library_folders:
+    bases, folders = {os.path.basename(path) for path in attempts}, list(step.library_folders)
+    if plan.env.get("LIBRARY_PATH"):
+        answer = _ask(plan, [*step.driver, "-print-search-dirs"], scratch).stdout
+        reported = ":".join(_LIBRARY_FOLDERS.findall(answer)).split(":")
+        folders += [name for it in reported for name in plan.names.names_of(it, plan.text)]
+        folders += step.facts["LIBRARY_PATH"].split(":")
+    for folder in folders:
         for base in bases & files_in(plan.names.path(folder)):
             found.files.setdefault(f"{folder}/{base}", PRESENT)
-    found.searches.append((step.library_folders, sorted(bases)))
+    found.searches.append((folders, sorted(bases)))
     return found

@@ -8,13 +8,10 @@ the files that the compiler has read.
 import functools
 import os
 import re
-import sysconfig
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from cachekit import Refused
-from cachekit_plugins.layers.native import contents
+from cachekit_plugins.layers.native import contents, source_text
 from cachekit_plugins.layers.native.build_inputs import (
     ABSENT,
     PRECOMPILED,
@@ -25,45 +22,8 @@ from cachekit_plugins.layers.native.build_inputs import (
 from cachekit_plugins.layers.native.commands import Step
 from cachekit_plugins.layers.native.folder_names import FolderNames
 
-_DIRECTIVE = re.compile(r"#[ \t]*(include\w*|import|embed|if|elif|define)\b((?:.*\\\r?\n)*.*)")
-_INCLUDED = re.compile(r'\s*(?:<([^>\n]+)>|"([^"\n]+)")')
-_FILE_NAME = re.compile(r'<([\w./+-]+)>|"([\w./+-]+)"')
-_PROBE = re.compile(r"has_(?:include|embed)\w*\s*\(\s*([<\"]?)", re.IGNORECASE)
-_ASSEMBLER_INCLUDE = re.compile(r'\.(?:incbin|include)\s+\\?"|\.incbin\b')
-_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
-_OWN_PATH = re.compile(r"__(?:BASE_)?FILE__|__builtin_FILE|source_location")
-_LINE = re.compile(r"__LINE__|__builtin_LINE")
-_INSTALLED = re.compile(r"/usr/(local/)?(include|lib|cuda)|.*/(site|dist)-packages/")
-
-
-class _Text(NamedTuple):
-    """What one file says. Each name comes with whether it is looked for beside the file."""
-
-    included: list[tuple[str, bool]]
-    probed: list[tuple[str, bool]]
-    computes_a_name: bool
-    has_assembler_include: bool
-    reads_the_clock: bool
-    uses_its_path: bool  # Beside a line's number, a path is only a part of a message.
-
-
-@functools.lru_cache(maxsize=20_000)
-def _text_of(path: str, content: str) -> _Text:
-    text = os.fsdecode(Path(path).read_bytes())
-    included, probed, computes = [], [], False
-    for directive, rest in _DIRECTIVE.findall(text):
-        if directive not in ("if", "elif", "define"):
-            match = _INCLUDED.match(rest)
-            included += [(match[1] or match[2], not match[1])] if match else []
-            computes |= not match
-        elif "<" in rest or '"' in rest or "(" in rest:
-            probed += [(a or b, not a) for a, b in _FILE_NAME.findall(rest)]
-            computes |= "" in _PROBE.findall(rest)
-    places = (match.start() for match in _OWN_PATH.finditer(text))
-    uses_path = any(not _LINE.search(text, max(at - 200, 0), at + 200) for at in places)
-    has_assembler_include = ".inc" in text and bool(_ASSEMBLER_INCLUDE.search(text))
-    reads_clock = bool(_CLOCK.search(text))
-    return _Text(included, probed, computes, has_assembler_include, reads_clock, uses_path)
+# These put their own paths only into messages.
+_REVIEWED = re.compile(r"/usr/include/|.*/(torch/include|cccl|cuda/std)/")
 
 
 def _inode(path: str) -> tuple[int, int]:
@@ -97,6 +57,7 @@ class IncludeWalk:
         self._visited: set[object] = set()
         self._reached: set[tuple[int, int]] = set()
         self._queue: list[str] = []
+        self._uses_paths = False
 
     def inputs(self) -> Inputs:
         self._queue += self._step.sources
@@ -107,14 +68,19 @@ class IncludeWalk:
                 self._include_name(name, ".")
         for name in self._implied:
             self._include_name(name, None)
-        flags = " ".join(word for word in self._step.words if word.startswith("-D"))
-        self._probed.update(a or b for a, b in _FILE_NAME.findall(flags))
+        # A flag can define a macro, so the flags are read as a source would be.
+        flags = source_text.parse("".join(f"#define _ {word}\n" for word in self._step.words))
+        self._heed("a flag", flags)
         self._follow()
         # The rest was named by a macro, or is included by the compiler itself.
         for inode, path in self._read.items():
             if inode not in self._reached:
                 self._include_by_any_name(path, inode)
                 self._follow()
+        if self._uses_paths:  # A macro has the path of whichever file uses it.
+            read = (*self._step.sources, *(name for name, _ in self._inputs.digests()))
+            paths = ((name, self._names.path(name)) for name in read)
+            self._inputs.places = {name: it for name, it in paths if not _REVIEWED.match(it)}
         return self._with_searches()
 
     def _follow(self) -> None:
@@ -127,32 +93,29 @@ class IncludeWalk:
             self._heartbeat()
             self._visited.add(visit)
             self._reached.add(visit[1])
-            text = _text_of(path, contents.of(path))
-            self._check(name, path, text)
+            text = source_text.of_file(path, contents.of(path))
+            self._heed(path, text)
             for other, is_beside in text.included:
                 if os.path.isabs(other):
-                    is_renamed = is_beside and name in self._step.sources
+                    is_renamed = name in self._step.sources and other in self._step.moved_headers
                     self._include([self._names.add_file(other) if is_renamed else other])
                 else:
                     self._include_name(other, folder if is_beside else None)
             for other, is_beside in text.probed:
-                if is_beside and "." in other:
+                if is_beside:
                     self._note(os.path.join(folder, other), is_read=False)
-                if not os.path.isabs(other):
-                    self._probed.add(other)
             if text.computes_a_name and folder not in self._folders:
                 self._folders.append(folder)
 
-    def _check(self, name: str, path: str, text: _Text) -> None:
-        if text.has_assembler_include:
-            raise Refused(f"{path} has the assembler read a file")
-        roots = (*self._names.roots, sysconfig.get_path("include"))
-        if _INSTALLED.match(path) or path.startswith(tuple(f"{root}/" for root in roots)):
-            return  # There, a path or a date is in a comment or in a message.
-        if text.reads_the_clock:
-            raise Refused(f"{path} has the time of its build in it")
-        if text.uses_its_path:
-            self._inputs.places |= {it: self._names.path(it) for it in (name, *self._step.sources)}
+    def _heed(self, origin: str, text: source_text.SourceText) -> None:
+        if text.unaccounted:
+            raise Refused(f"{origin} {text.unaccounted}")
+        self._uses_paths |= text.uses_its_path and not _REVIEWED.match(origin)
+        for other, _ in text.probed:
+            if os.path.isabs(other):
+                self._note(other, is_read=False)
+            else:
+                self._probed.add(other)
 
     def _include_name(self, name: str, beside: str | None) -> None:
         candidates = [] if name in self._wanted else [f"{it}/{name}" for it in self._folders]
@@ -181,8 +144,11 @@ class IncludeWalk:
                     self._wanted.discard(name := file[len(start) + 1 :].lstrip("/"))
                     self._include_name(name, None)
         self._follow()
-        if inode not in self._reached:
-            self._include([path])
+        if inode in self._reached:
+            return
+        if not any(path in word for word in self._step.words):
+            raise Refused(f"{path} is included by a name that a macro makes")
+        self._include([path])
 
     def _exists(self, name: str) -> bool:
         folder, base = os.path.split(self._names.path(name))

@@ -64,6 +64,12 @@ class NinjaBuild(build_entries.Build):
         for output in scanned.keys() - kept:
             Path(output).unlink(missing_ok=True)
 
+    def drop_unscanned_outputs(self) -> None:
+        """The note has shown that something has changed, which ninja may not notice."""
+        if self.note.exists() and not self._scanned:
+            for step in self.plan.steps:
+                Path(step.output).unlink(missing_ok=True)
+
     def write_notes(self) -> None:
         if not (self._keeps_notes and self.inputs and (key := self.claim.key)):
             self.note.unlink(missing_ok=True)  # The folder is ninja's from now on.
@@ -121,7 +127,7 @@ def attempt(
         plan = _plan(folder, file)
     except (Refused, OSError, ValueError) as refusal:
         if os.path.exists(os.path.join(folder, file)) and has_work():
-            build_entries.refuse(cache, name, refusal)
+            build_entries.refuse(cache, name or os.path.basename(folder), refusal)
         yield True, None
         return
     name = name or os.path.basename(plan.products[-1]).partition(".")[0]
@@ -132,6 +138,8 @@ def attempt(
         yield True, None
     else:
         with build.attempt() as is_needed:
+            if is_needed:
+                build.drop_unscanned_outputs()
             yield is_needed, build
         with cache.suppress_errors(build_entries.NATIVE.name, "keep notes in a build folder"):
             build.write_notes()
