@@ -96,6 +96,9 @@ UNSHARED = {
     "the flag @": {"files": with_header()["files"] | {"flags": "-O1"}, "cflags": ["@@/flags"]},
     "to the shell": with_header(cflags=["-DW=`echo 1`"]),
     "precompiled": {"files": with_header()["files"] | {"v.h.gch": "none"}},
+    "w.h has a precompiled": {
+        "files": {"main.cpp": returning('"1"', '#include "w.h"'), "w.h": "", "w.h.gch/one": "none"}
+    },
     "does more than pass flags on": {
         "files": with_header()["files"] | {"g++": '#!/bin/sh\ntrue\nexec c++ "$@"\n'},
         "env": ["CXX=@/g++"],

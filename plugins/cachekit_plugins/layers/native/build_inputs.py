@@ -14,9 +14,12 @@ PRECOMPILED = ".gch"
 
 
 def files_in(folder: str) -> frozenset[str]:
+    """GCC takes a folder of precompiled headers in place of one, so that counts as a file."""
     try:
         with os.scandir(folder) as items:
-            return frozenset(item.name for item in items if item.is_file())
+            return frozenset(
+                item.name for item in items if item.is_file() or item.name.endswith(PRECOMPILED)
+            )
     except OSError:
         return frozenset()
 
