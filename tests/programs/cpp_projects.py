@@ -37,6 +37,9 @@ def write(root, files):
                 subprocess.run(["ar", "rcD", path, f"{path}.o"], check=True)
             else:
                 os.replace(f"{path}.o", path)
+        elif name.endswith(".so.1"):
+            command = ["/usr/bin/gcc", "-fPIC", "-xc", "-shared", "-", "-o", path]
+            subprocess.run(command, input=text.encode(), check=True)
         elif path.is_symlink() or not path.exists() or path.read_text() != text:
             path.unlink(missing_ok=True)
             path.write_text(text)
@@ -54,7 +57,7 @@ def build(project):
 
     os.environ |= dict(word.split("=", 1) for word in placed("env"))
     options = {"extra_cflags": placed("cflags"), "extra_ldflags": placed("ldflags")}
-    sources = [str(root / name) for name in project["files"] if name.endswith(".cpp")]
+    sources = [str(root / name) for name in project["files"] if name.endswith((".c", ".cpp"))]
     if project.get("jit") == "tvm_ffi":
         from tvm_ffi import cpp
 

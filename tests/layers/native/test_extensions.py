@@ -99,6 +99,11 @@ UNSHARED = {
     "w.h has a precompiled": {
         "files": {"main.cpp": returning('"1"', '#include "w.h"'), "w.h": "", "w.h.gch/one": "none"}
     },
+    "their dates decide": {
+        "files": {"main.cpp": returning('"1"', '#include "a/a.h"\n#include "b/a.h"')}
+        | dict.fromkeys(["a/a.h", "b/a.h"], '#pragma once\n#include "v.h"\n')
+        | {"a/v.h": "", "b/v.h": "int b;"}
+    },
     "does more than pass flags on": {
         "files": with_header()["files"] | {"g++": '#!/bin/sh\ntrue\nexec c++ "$@"\n'},
         "env": ["CXX=@/g++"],

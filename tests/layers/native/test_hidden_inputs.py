@@ -26,6 +26,14 @@ def exporting(names):
     return f"{{global: {names}; local: *;}};"
 
 
+def using(directives, files):
+    return {"main.cpp": returning("OF(V)", directives), **files}
+
+
+API, ONE, TWO = '#pragma once\n#include "v.h"\n', "#define V 1\n", "#undef V\n#define V 2\n"
+FAST = returning(
+    "OF(V)", '#pragma GCC optimize("Ofast")\n#if __FAST_MATH__\n#include "v.h"\n#endif'
+).replace('extern "C"', "")
 HEADER, EDITED = with_header(1)["files"], with_header(2)["files"]
 PAIRS = {
     "probe by a flag": pair(optional("N"), {"u.h": USER}, cflags=["-D", 'N=\\"u.h\\"']),
@@ -70,6 +78,39 @@ PAIRS = {
     "path by a macro": pair(
         {"main.cpp": returning("HERE", '#include "h.h"'), "h.h": "#define HERE __FILE__\n"}
     ),
+    "path by a source_location": pair(
+        {"main.cpp": returning("L::current().file_name()", "#include <source_location>")},
+        cflags=["-std=c++20", "-DL=std::source_location"],
+    ),
+    "folder with two names": pair(
+        using('#include "now/a.h"\n#if 0\n#include "1/a.h"\n#endif', {"now": "-> 1"})
+        | {"1/a.h": API, "1/v.h": ONE, "2/a.h": API, "2/v.h": TWO},
+        {"now": "-> 2"},
+    ),
+    "made name of a named file": pair(
+        using('#include OF(N)\n#if 0\n#include "late/v.h"\n#endif', {"late/v.h": ONE}),
+        {"early/v.h": TWO},
+        cflags=["-DN=v.h", "-I@/early", "-I@/late"],
+    ),
+    "macro by a pragma": pair({"main.c": FAST, "v.h": ONE}, {"v.h": TWO}),
+    "own folder that is a system one": pair(
+        using("#include <v.h>", {"sdk": "-> 1", "1/v.h": ONE, "2/v.h": ONE, "own/v.h": TWO}),
+        {"sdk": "-> 2"},
+        cflags=["-I@/sdk", "-I@/own", "-isystem @/1"],
+    ),
+    "linked system header": pair(
+        using("#include <a.h>", {"include/a.h": API, "include/v.h": ONE}),
+        {"include/a.h": "-> ../s/a.h", "s/a.h": API, "s/v.h": TWO},
+        cflags=["-isystem @/include"],
+    ),
+    "specs": pair(
+        using("", {"lib/x": ""}), {"lib/specs": "*cpp:\n-DV=2\n\n"}, env=["LIBRARY_PATH=@/lib"]
+    ),
+    "library in a subfolder": pair(
+        CALLS | {"b/x/libf.a": archive(1)},
+        {"a/x/libf.a": archive(2)},
+        ldflags=["-L@/a", "-L@/b", "-l:x/libf.a"],
+    ),
 }
 
 
@@ -88,9 +129,17 @@ def test_a_reader_answers_as_a_cold_build_does(machine):
 
 def test_harmless_flags_comments_and_commas_hit(machine):
     project = with_header(ldflags=["-Wl,-Bsymbolic"], cflags=["-I@/"], folder="run,lr=1")
-    project["files"]["v.h"] += "// __DATE__ and __FILE__\n"
+    project["files"]["v.h"] += '// __DATE__, __FILE__, x.include "y"\n#define S "__TIME__"\n'
     build(machine(), project)
     assert made(build(machine(), project)) == [[]]
+
+
+def test_a_library_that_is_loaded_by_its_path_ties_a_build_to_its_place(machine):
+    files = CALLS | {"libf.so": "INPUT(libf.so.1)", "libf.so.1": archive(1)}
+    project, _ = pair(files, ldflags=["-L@/", "-lf"])
+    assert build(writer := machine(), project).count("native", "uploads") == 1
+    (writer.root / "home/project/libf.so.1").unlink()
+    assert answers(build(machine(), project)) == ["1"]
 
 
 def test_an_edit_that_ends_the_sharing_is_built(machine):
@@ -108,6 +157,9 @@ def test_an_edit_that_ends_the_sharing_is_built(machine):
         ("#ifndef __has_include\n#define __has_include(x) 0\n#if CONFIG_HAS_INCLUDE_DIR", []),
         ("#define HAVE(x) __has_include(x)", None),
         ("#define HAVE __has_include", None),
+        ("#define HAVE MY_HAS_INCLUDE", None),
+        ('#if __has_include("defined_ops.h")', [("defined_ops.h", True)]),
+        ('R"""(\na/*.bin\n)""";\n#if __has_include(<a>)\n/**/', [("a", False)]),
         ('#define HAS_IT __has_include("a.h")', None),
         ("#define MY_HAS_INCLUDE(x) __has_include(#x)", None),
         ("#if MY_HAS_INCLUDE(NAME)", None),

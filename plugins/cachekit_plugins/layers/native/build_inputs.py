@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from cachekit_plugins.layers.native.folder_names import FolderNames
 
 PRESENT, ABSENT = "present", "absent"
 PRECOMPILED = ".gch"
+_LIBRARY = re.compile(r"\.(a|so[.\d]*)$")
 
 
 def files_in(folder: str) -> frozenset[str]:
@@ -81,6 +83,21 @@ class Inputs:
                 return f"{path}{PRECOMPILED} is new"
             if state not in (PRESENT, ABSENT) and contents.of(path) != state:
                 return f"{path} differs"
+        return self._difference_behind_links(names)
+
+    def _difference_behind_links(self, names: FolderNames) -> str | None:
+        """GCC knows a system header by its real path if that is shorter, and looks beside that."""
+        paths = {name: names.path(name) for name, _ in self.digests() if not _LIBRARY.search(name)}
+        moved = {
+            (os.path.dirname(name), os.path.dirname(real))
+            for name, path in paths.items()
+            if os.path.islink(path) and len(real := os.path.realpath(path)) < len(path)
+        }
+        for folder, target in moved:
+            for name in (name for name in self.files if name.startswith(f"{folder}/")):
+                path, state = target + name[len(folder) :], self.files[name]
+                if state != PRESENT and contents.of(path) not in (None, state):
+                    return f"{path} differs"
         return None
 
     def found(self, names: FolderNames, listing: Callable[[str], frozenset[str]]) -> Iterator[str]:

@@ -14,7 +14,9 @@ from cachekit_plugins.layers.native.folder_names import FolderNames
 from cachekit_plugins.layers.native.toolchains import Environment
 
 OUTPUT = ("-o", "--output-file", "--output-obj")
-_HEADER_FOLDER = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path", "--system-include")
+_OWN_FOLDER = ("-I", "-iquote", "--include-path")
+_SYSTEM_FOLDER = ("-isystem", "-idirafter", "--system-include")
+_HEADER_FOLDER = (*_OWN_FOLDER, *_SYSTEM_FOLDER)
 _LIBRARY_FOLDER = ("-L", "--library-path")
 _FORCED_HEADER = ("-include", "-imacros", "--pre-include")
 _DEPFILE = ("-MF", "-MT", "-MQ", "--dependency-output")
@@ -30,11 +32,11 @@ _UNACCOUNTED = re.compile(
     r"""@.+ | -B(?!static|dynamic|symbolic).*
     | --?(options-file|optf|specs|wrapper|keep|save-temps|coverage|config|ld-path)
     | -(fprofile|fauto-profile|fplugin|fmodule|fuse-ld|fdump|ftest-coverage|gsplit-dwarf).*
-    | -include-pch | -Map""",
+    | -include-pch | -Map | -fstack-usage | -fopt-info.* | -ftime-trace""",
     re.VERBOSE,
 )
 _ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#\s*include\s*")(/[^"\n]+)', re.MULTILINE)
-_RAW_STRING = re.compile(rb'R"\S*\(')
+_RAW_STRING = re.compile(rb'R"[^\s()\\]{0,16}\(')
 _EMBEDDER = "tvm_ffi.utils.embed_cubin"
 
 
@@ -83,16 +85,32 @@ class Plan:
         step = Step()
         program, *words = self._read_programs(step, command)
         step.words, step.portable[:0] = [program, *step.words], [os.path.basename(program)]
-        for option, value in _options(words):
+        for option, value in (options := list(_options(words))):
             if option in OUTPUT:
                 step.output = os.path.join(self.names.cwd, value)
             elif option and option not in _DEPFILE:
                 self._read_path(step, option, value)
             elif not option and not _MAKES_A_DEPFILE.fullmatch(value):
                 self._read_word(step, value)
+        step.facts |= self._demoted_folders(options)
         if not step.output:
             raise Refused(f"a command of {program} names no output")
         return step
+
+    def _demoted_folders(self, options: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """An `-I` loses its place in the search if it leads to one of the system's folders."""
+
+        def real(folder: str) -> str:
+            return os.path.realpath(os.path.join(self.names.cwd, folder))
+
+        own = [value for option, value in options if option in _OWN_FOLDER]
+        own += self.env.get("CPATH", "").split(os.pathsep)
+        system = [value for option, value in options if option in _SYSTEM_FOLDER]
+        for name in ("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
+            system += self.env.get(name, "").split(os.pathsep)
+        there = set(map(real, filter(None, [*system, "/usr/include", "/usr/local/include"])))
+        demoted = [self.names.add(it) for it in own if it and real(it) in there]
+        return {"-I of a system folder": " ".join(demoted)} if demoted else {}
 
     def _read_programs(self, step: Step, command: Sequence[str]) -> list[str]:
         env, names = self.env, self.names
@@ -121,7 +139,7 @@ class Plan:
             name = self.names.add_file(value) if os.path.isabs(value) else value
             step.forced_headers.append(name)
         else:
-            name = self.names.add(value)
+            name = self.names.add(value, is_root=option in _LIBRARY_FOLDER)
             step.library_folders += [name] if option in _LIBRARY_FOLDER else []
         step.words += [option, value]
         step.portable.append(f"{option}={name}")

@@ -91,9 +91,12 @@ def _libraries(plan: Plan, step: Step, scratch: str) -> Inputs:
     """Which files the linker opens does not depend on the objects, so an empty one stands in."""
     Path(empty := os.path.join(scratch, "empty.c")).touch()
     program, *words = (word for word in step.words if word not in step.source_words)
-    command = [program, "-Xlinker", "--verbose", empty, *words, "-o", f"{scratch}/product"]
+    # The empty object needs no library, and the product is to name them all.
+    words = [word.replace("--as-needed", "--no-as-needed") for word in words]
+    product = Path(scratch, "product")
+    command = [program, "-Xlinker", "--verbose", "-Xlinker", "--no-as-needed", empty, *words]
     # What follows is the search for the libraries' own libraries, which leaves no trace.
-    report = _ask(plan, command, scratch).stdout.partition(" needed by ")[0]
+    report = _ask(plan, [*command, "-o", str(product)], scratch).stdout.partition(" needed by ")[0]
     paths = (library or script for library, script in _ATTEMPT.findall(report))
     attempts = [path for path in paths if not path.startswith(scratch)]
     if not attempts:
@@ -106,6 +109,11 @@ def _libraries(plan: Plan, step: Step, scratch: str) -> Inputs:
                     raise Refused(f"{path} is a thin archive, whose members are elsewhere")
     attempts = [path for path in attempts if os.path.join(plan.names.cwd, path) not in counted]
     found = _files(plan, attempts)
+    # A library with no SONAME may be recorded by its path, and is then loaded from there.
+    linked = product.read_bytes() if product.exists() else b""
+    for path in attempts:
+        if ".so" in path and os.path.isabs(path) and b"\0%b\0" % os.fsencode(path) in linked:
+            found.places |= {name: plan.names.path(name) for name in _names_of(plan, path)}
     # The driver does not tell the linker of a folder that is missing here.
     bases, folders = {os.path.basename(path) for path in attempts}, list(step.library_folders)
     if plan.env.get("LIBRARY_PATH"):
@@ -113,8 +121,8 @@ def _libraries(plan: Plan, step: Step, scratch: str) -> Inputs:
         reported = ":".join(_LIBRARY_FOLDERS.findall(answer)).split(":")
         folders += [name for it in reported for name in plan.names.names_of(it, plan.text)]
         folders += step.facts["LIBRARY_PATH"].split(":")
-    for folder in folders:
-        for base in bases & files_in(plan.names.path(folder)):
-            found.files.setdefault(f"{folder}/{base}", PRESENT)
+    bases |= {word.removeprefix("-l:") for word in words if word.startswith("-l:")}
     found.searches.append((folders, sorted(bases)))
+    for name in found.found(plan.names, files_in):
+        found.files.setdefault(name, PRESENT)
     return found

@@ -8,6 +8,7 @@ the files that the compiler has read.
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from cachekit import Refused
@@ -22,13 +23,18 @@ from cachekit_plugins.layers.native.build_inputs import (
 from cachekit_plugins.layers.native.commands import Step
 from cachekit_plugins.layers.native.folder_names import FolderNames
 
-# These put their own paths only into messages.
-_REVIEWED = re.compile(r"/usr/include/|.*/(torch/include|cccl|cuda/std)/")
+# These put their own paths only into messages, and their pragmas choose no header.
+_REVIEWED = re.compile(r"/usr/include/|.*/(lib/gcc|torch/include|cccl|cuda/std)/")
+_MOST_NAMES = 100  # For one file. Links that lead back to their own folder give endless ones.
 
 
 def _inode(path: str) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino
+
+
+def _text(path: str) -> source_text.SourceText:
+    return source_text.of_file(path, contents.of(path))
 
 
 class IncludeWalk:
@@ -55,7 +61,14 @@ class IncludeWalk:
         self._wanted: set[str] = set()
         self._probed: set[str] = set()
         self._visited: set[object] = set()
-        self._reached: set[tuple[int, int]] = set()
+        self._reached = Counter[tuple[int, int]]()
+        self._asked: set[str] = set()  # The compiler has read these, or may have skipped them.
+        self._real_path = functools.cache(os.path.realpath)
+        texts = {path: _text(path) for path in self._read.values()}
+        self._has_computed_names = any(text.computes_a_name for text in texts.values())
+        self._may_read_more = any(
+            text.sets_options and not _REVIEWED.match(path) for path, text in texts.items()
+        )
         self._queue: list[str] = []
         self._uses_paths = False
 
@@ -72,11 +85,12 @@ class IncludeWalk:
         flags = source_text.parse("".join(f"#define _ {word}\n" for word in self._step.words))
         self._heed("a flag", flags)
         self._follow()
-        # The rest was named by a macro, or is included by the compiler itself.
+        # A macro can have named any file, and the compiler includes some by itself.
         for inode, path in self._read.items():
-            if inode not in self._reached:
+            if inode not in self._reached or self._has_computed_names:
                 self._include_by_any_name(path, inode)
                 self._follow()
+        self._refuse_twins()
         if self._uses_paths:  # A macro has the path of whichever file uses it.
             read = (*self._step.sources, *(name for name, _ in self._inputs.digests()))
             paths = ((name, self._names.path(name)) for name in read)
@@ -87,14 +101,15 @@ class IncludeWalk:
         while self._queue:
             path = self._names.path(name := self._queue.pop())
             folder = os.path.dirname(name)
-            visit = (name.partition("/")[0], _inode(path), _inode(os.path.dirname(path)))
+            visit = (os.path.normpath(name), _inode(path), _inode(os.path.dirname(path)))
             if visit in self._visited:
                 continue
             self._heartbeat()
             self._visited.add(visit)
-            self._reached.add(visit[1])
-            text = source_text.of_file(path, contents.of(path))
-            self._heed(path, text)
+            self._reached[visit[1]] += 1
+            if self._reached[visit[1]] > _MOST_NAMES:
+                raise Refused(f"links give {self._real_path(path)} too many names")
+            self._heed(path, text := _text(path))
             for other, is_beside in text.included:
                 if os.path.isabs(other):
                     is_renamed = name in self._step.sources and other in self._step.moved_headers
@@ -128,6 +143,8 @@ class IncludeWalk:
         """Conditions are not evaluated, so a name counts only if the compiler has read its like."""
         there = [it for it in candidates if self._exists(it)]
         read = [it for it in there if _inode(self._names.path(it)) in self._read]
+        self._asked.update(read or there)
+        read = there if self._may_read_more else read
         if not read and not any(os.path.basename(it) in self._bases for it in candidates):
             return False
         for name in candidates:
@@ -139,9 +156,11 @@ class IncludeWalk:
     def _include_by_any_name(self, path: str, inode: tuple[int, int]) -> None:
         for folder in list(self._folders):
             here = self._names.path(folder)
-            for file, start in ((path, here), (os.path.realpath(path), os.path.realpath(here))):
+            for file, start in ((path, here), (self._real_path(path), self._real_path(here))):
                 if file.startswith(f"{start}/"):
-                    self._wanted.discard(name := file[len(start) + 1 :].lstrip("/"))
+                    name = file[len(start) + 1 :].lstrip("/")
+                    if inode not in self._reached:
+                        self._wanted.discard(name)
                     self._include_name(name, None)
         self._follow()
         if inode in self._reached:
@@ -149,6 +168,20 @@ class IncludeWalk:
         if not any(path in word for word in self._step.words):
             raise Refused(f"{path} is included by a name that a macro makes")
         self._include([path])
+
+    def _refuse_twins(self) -> None:
+        """Under `#pragma once`, GCC skips the copy of a file only if both have the same date."""
+        copies: dict[str | None, dict[tuple[int, int], str]] = {}
+        for path in map(self._names.path, self._asked):
+            copies.setdefault(contents.of(path), {})[_inode(path)] = path
+        for twins in copies.values():
+            if len(twins) > 1 and twins.keys() & self._read:
+                first, second, *_ = paths = sorted(twins.values())
+                text = _text(first)
+                for name in (name for name, is_beside in text.included if is_beside):
+                    beside = {contents.of(os.path.join(os.path.dirname(it), name)) for it in paths}
+                    if text.is_read_once and len(beside) > 1:
+                        raise Refused(f"their dates decide if {first} and {second} are both read")
 
     def _exists(self, name: str) -> bool:
         folder, base = os.path.split(self._names.path(name))

@@ -24,6 +24,11 @@ _NVCC_VARIABLES = (
     *("CUDAFE_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "OCG_FLAGS"),
 )
 _NVCC_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
+# A driver reads flags from these, below its own root or a folder of LIBRARY_PATH.
+_SETTINGS = (
+    *("specs", "*-linux*/specs", "*-linux*/*/specs", "../lib*/specs"),
+    *("lib*/gcc/*/specs", "lib*/gcc/*/*/specs", "bin/*clang*.cfg", "bin/*-linux*.cfg"),
+)
 _HOST_OPTIONS = ("-ccbin", "--compiler-bindir")
 
 
@@ -62,6 +67,12 @@ def driver_facts(program: str, env: Environment, names: FolderNames) -> dict[str
         if env.get(name):
             folders = env[name].split(os.pathsep)
             facts[name] = ":".join(names.add(it, is_root=name == "LIBRARY_PATH") for it in folders)
+    own_root = facts[f"folder of {os.path.basename(program)}"]
+    for root in filter(None, [own_root, *facts.get("LIBRARY_PATH", "").split(":")]):
+        for pattern in _SETTINGS:
+            for file in glob.glob(pattern, root_dir=names.path(root)):
+                if content := contents.of(names.path(f"{root}/{file}")):
+                    facts[f"file {root}/{file}"] = content
     return facts | {name: env[name] for name in _VARIABLES if env.get(name)}
 
 
