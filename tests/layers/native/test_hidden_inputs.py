@@ -137,7 +137,8 @@ def test_harmless_flags_comments_and_commas_hit(machine):
 def test_a_library_that_is_loaded_by_its_path_ties_a_build_to_its_place(machine):
     files = CALLS | {"libf.so": "INPUT(libf.so.1)", "libf.so.1": archive(1)}
     project, _ = pair(files, ldflags=["-L@/", "-lf"])
-    assert build(writer := machine(), project).count("native", "uploads") == 1
+    writer = machine()
+    assert build(writer, project).count("native", "uploads") == 1
     (writer.root / "home/project/libf.so.1").unlink()
     assert answers(build(machine(), project)) == ["1"]
 

@@ -16,6 +16,7 @@ _LITERAL_OR_COMMENT = re.compile(
 _CONDITION_OR_MACRO = re.compile(r"#[ \t]*(if|elif|define)\b(.*)")
 # Libraries wrap the operator in a macro with a like name, whose uses count as the operator's.
 _PROBE = re.compile(r"has_(?:include|embed)\w*\s*\(|(?<=\b__)has_(?:include|embed)", re.IGNORECASE)
+_MENTIONS_A_PROBE = re.compile(r"has_(?:include|embed)", re.IGNORECASE)
 _WRAPS_A_PROBE = re.compile(r"\s*\w*(?i:has_include)\w*\((\w+)\)\s*(0|1|__has_include\w*\(\1\))\s*")
 _ASKS_IF_DEFINED = re.compile(r"\bdefined\b\s*\(?\s*\w*(?i:has_include|has_embed)\w*")
 _ALIASES_A_PROBE = re.compile(r"\s*\w+\s+\w*(?i:has_include)\s*")
@@ -47,7 +48,7 @@ def of_file(path: str, content_digest: str | None) -> SourceText:
 def parse(text: str) -> SourceText:
     names = [_NAME.match(rest) for _, rest in _DIRECTIVE.findall(text)]
     included = [(name[1] or name[2], not name[1]) for name in names if name]
-    notable = (_PROBE, _CLOCK, _OWN_PATH, _ASSEMBLER_INCLUDE)
+    notable = (_MENTIONS_A_PROBE, _CLOCK, _OWN_PATH, _ASSEMBLER_INCLUDE)
     code = _without_comments(text) if any(pattern.search(text) for pattern in notable) else ""
     probes, statements = _probes(code), _statements(code)
     causes = {
