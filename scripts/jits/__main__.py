@@ -28,7 +28,8 @@ _NAMES = {
     "deep_gemm": "DeepGEMM",
     "vllm_deep_gemm": "DeepGEMM, in vLLM",
     "tilelang": "TileLang",
-    "helion": "Helion, 6 configurations",
+    "helion_search": "Helion's `quick` search",
+    "helion": "Helion, among 6 `configs`",
 }
 # The other JITs have no place for a launcher in front of nvcc, or use flags that ccache refuses.
 _WITH_CCACHE = ("extension", "bare_extension", "cpu_adam", "flashinfer")

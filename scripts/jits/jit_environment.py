@@ -17,7 +17,7 @@ _WITHOUT_REQUIREMENTS = (
 _OTHERS = (
     *("aiohttp", "cloudpickle", "deepspeed", "einops", "filecheck", "meteorjson>=3.13,<4"),
     *("ml-dtypes", "msgspec", "nvidia-ml-py", "portalocker", "psutil", "pybase64", "pyzmq"),
-    *("tabulate", "z3-solver==4.15.4.0"),
+    *("scikit-learn", "tabulate", "z3-solver==4.15.4.0"),
 )
 
 

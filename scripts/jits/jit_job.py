@@ -42,17 +42,19 @@ def extension() -> Job:
 def cpu_adam() -> Job:
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
+    def train(optimizer_class: Any) -> torch.Tensor:
+        weight = torch.nn.Parameter(torch.linspace(-1, 1, 1000))
+        optimizer = optimizer_class([weight], lr=0.1, weight_decay=0.01)
+        for _ in range(5):
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+        return weight.detach()
+
+    expected = train(torch.optim.AdamW)  # The first optimizer imports Dynamo.
+
     def run() -> Any:
-        weights = []
-        for optimizer_class in (DeepSpeedCPUAdam, torch.optim.AdamW):
-            weight = torch.nn.Parameter(torch.linspace(-1, 1, 1000))
-            optimizer = optimizer_class([weight], lr=0.1, weight_decay=0.01)
-            for _ in range(5):
-                weight.grad = weight.detach().cos()
-                optimizer.step()
-            weights.append(weight.detach())
-        torch.testing.assert_close(weights[0], weights[1])
-        return weights[0].sum().item()
+        torch.testing.assert_close(weight := train(DeepSpeedCPUAdam), expected)
+        return weight.sum().item()
 
     return run
 
@@ -101,21 +103,21 @@ def tilelang() -> Job:
             for lane in T.Parallel(128):
                 x[block * 128 + lane] += 3
 
-    x, backend = torch.ones(512, device="cuda"), os.environ.get("JOB_BACKEND")
+    x, backend = torch.ones(512, device="cuda"), os.environ.get("JOB_BACKEND") or None
     build = sys.modules["tilelang"].compile
     return lambda: build(add, target="cuda", execution_backend=backend)(x)
 
 
-def helion() -> Job:
+def helion(**search: Any) -> Job:
     global hl  # A Helion kernel may have no closure.
     import helion
     import helion.language as hl
 
     sizes = os.environ.get("JOB_BLOCKS", "32 64 128 256 512 1024").split()
-    configs = [helion.Config(block_sizes=[int(size)]) for size in sizes]
+    search = search or {"configs": [helion.Config(block_sizes=[int(size)]) for size in sizes]}
 
     # The null GPU computes nothing, so the results of the configurations cannot be compared.
-    @helion.kernel(configs=configs, autotune_accuracy_check=False)  # type: ignore[untyped-decorator]
+    @helion.kernel(**search, autotune_accuracy_check=False)  # type: ignore[untyped-decorator]
     def add(x: torch.Tensor) -> torch.Tensor:
         result = torch.empty_like(x)
         for tile in hl.tile(x.size(0)):
@@ -129,6 +131,10 @@ def helion() -> Job:
         return add.bind((x,))._config.block_sizes
 
     return run
+
+
+def helion_search() -> Job:
+    return helion(autotune_effort="quick", autotune_random_seed=0)
 
 
 def flashinfer_tuner() -> Job:

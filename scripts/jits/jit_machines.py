@@ -20,6 +20,7 @@ PACKAGES = {
     "vllm_deep_gemm": ("vllm",),
     "tilelang": ("tilelang", "tvm_ffi"),
     "helion": ("helion",),
+    "helion_search": ("helion",),
     "flashinfer_tuner": ("flashinfer",),
 }
 _OFFLINE = ("FLASHINFER_NO_DOWNLOAD", "HF_HUB_OFFLINE", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS")

@@ -8,7 +8,7 @@ from scripts.jits.jit_machines import PACKAGES, builds, install_elsewhere, launc
 from tests.helpers import evict
 
 GATE = {"CACHEKIT_REQUIRE_WARM": "1"}
-TUNERS = ("helion", "flashinfer_tuner")
+TUNERS = ("helion", "helion_search", "flashinfer_tuner")
 
 
 @pytest.fixture
@@ -22,9 +22,12 @@ def empty(jit_machine, need):
     return make
 
 
-@pytest.mark.parametrize("job", [job for job in PACKAGES if job not in TUNERS])
-def test_a_second_machine_builds_nothing_and_launches_the_same(empty, job):
-    writer, reader = empty(job), empty(job, **GATE)
+@pytest.mark.parametrize(
+    ("job", "backend"),
+    [*((job, "") for job in PACKAGES if job not in TUNERS), ("tilelang", "cython")],
+)
+def test_a_second_machine_builds_nothing_and_launches_the_same(empty, job, backend):
+    writer, reader = empty(job, JOB_BACKEND=backend), empty(job, JOB_BACKEND=backend, **GATE)
     first, second = writer.play("jit_job", job), reader.play("jit_job", job)
     assert builds(first) and not builds(second) and not first.warnings + second.warnings
     assert second.report["answer"] == first.report["answer"]
@@ -82,11 +85,16 @@ probe.report(loaded=[bool(spec.build_and_load()) for spec in specs])
         assert len(linked) == len(names) - hits and not run.warnings
 
 
-def test_helion_tunes_once_and_never_serves_a_configuration_that_is_not_offered(empty):
-    first = empty("helion").play("jit_job", "helion")
-    second = empty("helion", **GATE).play("jit_job", "helion")
+@pytest.mark.parametrize("job", ["helion", "helion_search"])
+def test_helion_tunes_once(empty, job):
+    first = empty(job).play("jit_job", job)
+    second = empty(job, **GATE).play("jit_job", job)
     assert second.report["answer"] == first.report["answer"] and not second.compiler_runs
     assert second.count("helion", "hits") == 1 and not second.warnings
+
+
+def test_helion_never_gets_a_configuration_that_is_not_offered(empty):
+    empty("helion").play("jit_job", "helion")
     other = empty("helion", JOB_BLOCKS="16 2048").play("jit_job", "helion")
     assert other.report["answer"] in ([16], [2048])
 
