@@ -1,4 +1,7 @@
-"""The JITs that CI does not install. `make test-jits` runs these."""
+"""The JITs that CI does not install. `make test-jits` runs these.
+
+Run one at a time: a new hard link changes a header's ctime, so a build under way is not stored.
+"""
 
 import importlib.util
 
