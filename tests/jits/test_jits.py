@@ -66,7 +66,9 @@ def test_an_edited_header_of_the_package_misses(empty, job, header):
     text = path.read_text()
     path.unlink()  # It is a hard link to the installed one.
     path.write_text(f"{text}\n// edited\n")
-    assert f"{header} differs" in reader.run(["jit_job.py", job], check=False).stderr
+    assert (
+        f"{header.partition('/')[2]} differs" in reader.run(["jit_job.py", job], check=False).stderr
+    )
 
 
 def test_flashinfer_builds_only_the_missing_of_several_modules(empty):

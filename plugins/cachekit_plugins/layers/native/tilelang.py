@@ -4,10 +4,12 @@ TileLang still lowers each kernel, which is a small part of its time. So the key
 code, and a user's callback or a patched pass cannot get another's binary.
 """
 
+import contextlib
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ _CALLERS = (
 _KERNEL = re.compile(
     r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)|__tvm_ffi_(\w+)\(void\* self"
 )
+_RANDOM_SOURCE = re.compile(r"tmp\w{8}\.(cu|cpp)")
+_NEARBY = re.compile(rb"include[\s(]*[^\s(<]")
 
 
 class _Command:
@@ -77,7 +81,23 @@ class _Subprocess:
     def run(self, command: Sequence[str], **options: Any) -> Any:
         if not _is_a_build(command):
             return subprocess.run(command, **options)
-        return _Command(self._cache, command, options).run()
+        with _with_a_fixed_name(command) as renamed:
+            return _Command(self._cache, renamed, options).run()
+
+
+@contextlib.contextmanager
+def _with_a_fixed_name(command: Sequence[str]) -> Iterator[list[str]]:
+    """The Cython backend gives its source a random name, which no other machine would have."""
+    words = list(map(str, command))
+    with tempfile.TemporaryDirectory() as folder:
+        for index, path in enumerate(map(Path, words)):
+            # A source that may include one of its neighbours has to stay beside it.
+            if _RANDOM_SOURCE.fullmatch(path.name) and not _NEARBY.search(
+                text := path.read_bytes()
+            ):
+                words[index] = os.path.join(folder, f"kernel{index}{path.suffix}")
+                Path(words[index]).write_bytes(text)
+        yield words
 
 
 def _is_a_build(command: Sequence[str]) -> bool:
