@@ -21,7 +21,7 @@ PACKAGES = {
     "tilelang": ("tilelang", "tvm_ffi"),
     "helion": ("helion",),
     "helion_search": ("helion",),
-    "flashinfer_tuner": ("flashinfer",),
+    "flashinfer_tuner": ("flashinfer", "tvm_ffi"),
 }
 _OFFLINE = ("FLASHINFER_NO_DOWNLOAD", "HF_HUB_OFFLINE", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS")
 
