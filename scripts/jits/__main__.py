@@ -81,7 +81,7 @@ def _row(job: str, root: Path, url: str, repeats: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=_NAMES, default=list(_NAMES))
-    parser.add_argument("--repeats", type=int, default=3, help="of each start that hits")
+    parser.add_argument("--repeats", type=int, default=5, help="of each start that hits")
     parser.add_argument("--publish", action="store_true", help="write the table into the manual")
     options = parser.parse_args()
     if jit_machines.toolkit() is None:
