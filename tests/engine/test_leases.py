@@ -207,7 +207,13 @@ def test_a_waiter_outlasts_a_long_build_unless_the_wait_is_set(
     monkeypatch.setattr(leases, "LEASE_SECONDS", 0.4)
     monkeypatch.setattr(leases, "LONGEST_HOLD_SECONDS", 0.3)
     kind, built = cachekit.Kind("test", (), may_take_hours=True), []
-    holder, waiter = new_cache(), new_cache(wait=wait)
+
+    class Plugin:
+        @cachekit.hookimpl
+        def cachekit_layers(self):
+            return [cachekit.Layer("long", kinds=[kind])]
+
+    holder, waiter = (new_cache(extra_plugins=[Plugin()], wait=it) for it in (None, wait))
     vars(waiter.settings).update(wait=0.2)
 
     def build(cache, work):
