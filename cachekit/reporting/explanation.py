@@ -21,7 +21,7 @@ _RECORD_LIMIT = 10**6
 _RECORD_SECONDS = 7 * 86400
 _CANDIDATES = 8
 _UNSET = "(unset)"
-_WORD_LISTS = ("cpu_flags", "operators", "constants", "modules", "flags")
+_WORD_LISTS = ("cpu_flags", "operators", "constants", "modules")
 _DIGEST = re.compile(rf"[0-9a-f]{{12,}}|{re.escape(_UNSET)}")
 KEY_PART = "the key's part "  # Such an input is a digest of one part of the key.
 # The first release did not record these, so their absence says nothing.
@@ -52,8 +52,11 @@ class Difference:
     new: str
 
     def __str__(self) -> str:
+        old, new = set(self.old.split()), set(self.new.split())
+        if self.name == "flags" and old != new:  # These begin with a dash of their own.
+            gone, added = (" ".join(sorted(it)) or "none" for it in (old - new, new - old))
+            return f"flags: {gone} -> {added}"
         if self.name in _WORD_LISTS and _UNSET not in (self.old, self.new):
-            old, new = set(self.old.split()), set(self.new.split())
             changes = [f"-{word}" for word in sorted(old - new)]
             return f"{self.name}: {' '.join(changes + [f'+{w}' for w in sorted(new - old)])}"
         if _DIGEST.fullmatch(self.old) and _DIGEST.fullmatch(self.new):

@@ -84,7 +84,7 @@ def test_explain_names_the_header_the_flag_and_the_source(machine, tmp_path):
     projects = apart([edited, with_header(cflags=["-DFAST"]), with_header(2)])
     source, flag, header = answers(build(machine(**GATE), *projects))
     assert "project2/v.h differs" in header
-    assert "flags: +-DFAST" in flag and "source main.cpp differs" in source
+    assert "flags: none -> -DFAST" in flag and "source main.cpp differs" in source
     assert "project2/v.h differs" in " ".join(command(tmp_path / "store", "explain").split())
 
 
