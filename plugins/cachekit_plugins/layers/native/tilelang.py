@@ -8,12 +8,14 @@ import contextlib
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Patches, digest, provisional
+from cachekit import Cache, Layer, digest, provisional
 from cachekit_plugins.common import releases
 from cachekit_plugins.layers.native import build_entries
 
@@ -104,22 +106,28 @@ def _is_a_build(command: Sequence[str]) -> bool:
     return "-o" in command and os.path.basename(command[0]) != "nvdisasm"
 
 
-def _attach(cache: Cache, tilelang: Any, seams: Any) -> None:
-    releases.check("tilelang", "0.1")()
-    _PATCHES.attach(cache, seams)
+def _is_tilelangs(cache: Cache, module: ModuleType) -> bool:
+    """A program may also use TVM by itself."""
+    return "tilelang" in sys.modules
 
 
-LAYER = Layer("tilelang", {"tilelang": _attach}, kinds=[build_entries.NATIVE], enforces_gate=True)
-_PATCHES = Patches()
+LAYER = Layer(
+    "tilelang",
+    {"tilelang": releases.check("tilelang", "0.1")},
+    kinds=[build_entries.NATIVE],
+    enforces_gate=True,
+)
 
 
-@_PATCHES.set(*(f"{module}:subprocess" for module in _CALLERS), requires="subprocess")
+@LAYER.patches.set(
+    *(f"{module}:subprocess" for module in _CALLERS), requires="subprocess", when=_is_tilelangs
+)
 def _watch_commands(cache: Cache) -> _Subprocess:
     """Serves each run of a compiler, or has it done once for the fleet."""
     return _Subprocess(cache)
 
 
-@_PATCHES.wrap(
+@LAYER.wrap(
     "tilelang.cache.kernel_cache:KernelCache._generate_key",
     "tilelang.cache.cuda_binary_cache:CUDABinaryCache.make_key",
 )
