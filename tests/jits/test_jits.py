@@ -57,7 +57,7 @@ def test_the_gate_the_audit_and_a_revocation(empty, job, tmp_path):
     [
         ("sglang", "sglang/kernels/jit/csrc/elementwise/add_constant.cuh"),
         ("deep_gemm", "deep_gemm/include/cutlass/arch/barrier.h"),
-        ("tilelang", "tilelang/src/tl_templates/cuda/common.h"),
+        ("tilelang", "tilelang/3rdparty/../src/tl_templates/cuda/common.h"),
     ],
 )
 def test_an_edited_header_of_the_package_misses(empty, job, header):
@@ -66,9 +66,7 @@ def test_an_edited_header_of_the_package_misses(empty, job, header):
     text = path.read_text()
     path.unlink()  # It is a hard link to the installed one.
     path.write_text(f"{text}\n// edited\n")
-    assert (
-        f"{header.partition('/')[2]} differs" in reader.run(["jit_job.py", job], check=False).stderr
-    )
+    assert f"{header} differs" in reader.run(["jit_job.py", job], check=False).stderr
 
 
 def test_flashinfer_builds_only_the_missing_of_several_modules(empty):
