@@ -2,6 +2,7 @@
 
 import pytest
 
+from cachekit import Layer, hookimpl
 from cachekit.admin.inspection import open_entry, recent_misses
 from cachekit.admin.target import Target
 from cachekit.cli import main
@@ -74,3 +75,14 @@ def stored_bytes(url):
     target = Target.open(str(url))
     entries = [open_entry(target, key).entry for key in target.keys()]  # noqa: SIM118
     return b"".join(file for entry in entries for file in entry.files.values())
+
+
+def declaring(kind):
+    """A plugin whose only layer declares this kind."""
+
+    class Plugin:
+        @hookimpl
+        def cachekit_layers(self):
+            return [Layer(kind.name, kinds=[kind])]
+
+    return Plugin()

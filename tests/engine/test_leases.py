@@ -7,7 +7,7 @@ import pytest
 import cachekit
 from cachekit.engine import leases
 from scripts.redis_server import wait_until
-from tests.helpers import FILES, key_of, save
+from tests.helpers import FILES, declaring, key_of, save
 from tests.programs import round_trips
 
 
@@ -207,13 +207,7 @@ def test_a_waiter_outlasts_a_long_build_unless_the_wait_is_set(
     monkeypatch.setattr(leases, "LEASE_SECONDS", 0.4)
     monkeypatch.setattr(leases, "LONGEST_HOLD_SECONDS", 0.3)
     kind, built = cachekit.Kind("test", (), may_take_hours=True), []
-
-    class Plugin:
-        @cachekit.hookimpl
-        def cachekit_layers(self):
-            return [cachekit.Layer("long", kinds=[kind])]
-
-    holder, waiter = (new_cache(extra_plugins=[Plugin()], wait=it) for it in (None, wait))
+    holder, waiter = (new_cache(extra_plugins=[declaring(kind)], wait=it) for it in (None, wait))
     vars(waiter.settings).update(wait=0.2)
 
     def build(cache, work):

@@ -16,7 +16,7 @@ from cachekit.admin import listing, run_listing, summary, verification
 from cachekit.admin.target import Target
 from cachekit.format import entry
 from cachekit.reporting import run_record
-from tests.helpers import FILES, load, load_variant, save_variant
+from tests.helpers import FILES, declaring, load, load_variant, save_variant
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "format-1"
 LATER_SAMPLES = SAMPLES.with_name("5f9db99")  # It added sidecars, buckets and records of runs.
@@ -35,13 +35,7 @@ RELEASES = pytest.mark.parametrize("samples", [SAMPLES, LATER_SAMPLES], ids=["56
 @pytest.fixture
 def new_cache(new_cache):
     """The samples' kind depends on nothing, so that their keys are the same on every host."""
-
-    class Plugin:
-        @cachekit.hookimpl
-        def cachekit_layers(self):
-            return [cachekit.Layer("samples", kinds=[cachekit.Kind("test", ())])]
-
-    return functools.partial(new_cache, extra_plugins=[Plugin()])
+    return functools.partial(new_cache, extra_plugins=[declaring(cachekit.Kind("test", ()))])
 
 
 def assert_holds_the_sample(url, new_cache):
