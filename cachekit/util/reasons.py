@@ -21,6 +21,7 @@ class Miss(str, Enum):
     GUARDS_SKIPPED = "guards_skipped"
     RANKS_COMMUNICATE = "ranks_communicate"
     UNCACHEABLE = "uncacheable"
+    NO_BACKWARD = "no_backward"
     NO_KEY_FACTS = "no_key_facts"
     UNACCOUNTED_CODE = "unaccounted_code"
     CHANGED = "changed"
@@ -35,7 +36,7 @@ class Miss(str, Enum):
 
 # No entry could have been served for these, so each is counted as a bypass and not as a miss.
 BYPASSES = {Miss.SWITCHED_OFF, Miss.GUARDS_SKIPPED, Miss.RANKS_COMMUNICATE, Miss.UNCACHEABLE}
-BYPASSES |= {Miss.UNACCOUNTED_CODE, Miss.CHECKED, Miss.AUDITED, Miss.NO_LAYER}
+BYPASSES |= {Miss.UNACCOUNTED_CODE, Miss.CHECKED, Miss.AUDITED, Miss.NO_LAYER, Miss.NO_BACKWARD}
 
 
 class Skip(str, Enum):
@@ -69,7 +70,8 @@ MEANING: dict[str, str] = {
     Miss.SWITCHED_OFF: "one of torch's own cache switches is off",
     Miss.GUARDS_SKIPPED: "the caller skips shape guards",
     Miss.RANKS_COMMUNICATE: "ranks talk to each other while they compile it",
-    Miss.UNCACHEABLE: "torch makes no key for this graph",
+    Miss.UNCACHEABLE: "torch does not cache this graph",
+    Miss.NO_BACKWARD: "its backward did not run, and torch stores a graph only with that",
     Miss.NO_KEY_FACTS: "what it depends on could not be found out",
     Miss.UNACCOUNTED_CODE: "it depends on code that cannot be accounted for",
     Miss.CHANGED: "changed since it was traced",

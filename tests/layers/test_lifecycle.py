@@ -20,7 +20,7 @@ UNSAFE_WITHOUT = {
     },
     "rank_reads": {"graphs", "traces", "timings", "vllm"},
     "privacy": {"graphs", "traces", "vllm"},
-    "graph_keys": {"graphs", "traces", "vllm", "meshes", "autograd_functions"},
+    "graph_keys": {"graphs", "traces", "vllm", "meshes", "autograd_functions", "uncached_graphs"},
     "cpp": {"graphs", "traces"},
     "workers": {"triton_files", "triton_modules", "best_configs", "first_launch"},
     "audit": set(),
@@ -39,7 +39,8 @@ def test_disable_leaves_no_patch_and_no_state(machine):
 def test_what_goes_off_with_a_layer(tmp_path, name):
     cachekit.enable(tmp_path, disable_layers=name)
     is_optional = {layer.name for layer in LAYERS if layer.group == "speedups"}
-    assert set(cachekit.stats()["layers_off"]) - {name} - is_optional == UNSAFE_WITHOUT[name]
+    off = set(cachekit.stats()["layers_off"]) - {name, "empty_graphs"} - is_optional
+    assert off == UNSAFE_WITHOUT[name]
 
 
 def test_a_job_without_the_speed_ups_hits_all_the_same(machine, fill_store):

@@ -1,14 +1,13 @@
 """Users' code that a graph names, and that torch's keys know only by that name."""
 
 import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
 from cachekit import digest
-from cachekit_plugins.fingerprints import custom_ops, instances, libraries
+from cachekit_plugins.fingerprints import custom_ops, instances, libraries, untraced_calls
 from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
-from cachekit_plugins.fingerprints.live_objects import ATOMS
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 SUBCLASS = "tensor subclass "
 
@@ -18,11 +17,13 @@ def roots(nodes: list[Any], tensors: list[Any]) -> dict[str, Any]:
     classes: dict[str, list[Any]] = {}
     for cls in dict.fromkeys(map(type, _of_subclasses(tensors))):
         classes.setdefault(SUBCLASS + cls.__qualname__, []).append([cls, _dispatch_rules(cls)])
-    return classes | _untraced_calls(nodes)
+    return classes | untraced_calls.roots(nodes)
 
 
 def facts(nodes: list[Any], tensors: list[Any], *, before_autograd: bool) -> dict[str, str]:
     """What is read without being run, or has left its result in the graph."""
+    if any(map(_has_an_effect_on_an_object, nodes)):
+        raise Unaccounted("an operator with effects is given an object, which no key describes")
     named: dict[str, Any] = {}
     if kernels := triton_kernels(nodes):
         named["triton kernels"] = list(map(instances.launched_kernel, kernels))
@@ -100,35 +101,11 @@ def _dispatch_rules(cls: type) -> list[Any]:
     return sorted((name, rule) for name, rule in rules if rule is not None)
 
 
-def _untraced_calls(nodes: list[Any]) -> dict[str, Any]:
-    """What Dynamo put into the graph as it is. torch checks the top level, but no subgraph."""
+def _has_an_effect_on_an_object(node: Any) -> bool:
     import torch
 
-    found = []
-    for node in nodes:
-        parts = [node.target]
-        if node.op in ("get_attr", "call_module"):
-            held = torch.fx.graph_module._get_attr(node.graph.owning_module, node.target)
-            parts = [] if isinstance(held, torch.fx.GraphModule) else [held]
-        torch.fx.node.map_aggregate((node.args, node.kwargs), parts.append)
-        found += [part for part in parts if _is_unknown_to_torch(part)]
-    versioned = [_version(call) or call for call in found]
-    return {"untraced calls": versioned} if found else {}
-
-
-def _is_unknown_to_torch(part: Any) -> bool:
-    if type(part) in ATOMS or custom_ops.is_operator(part):
+    if node.op != "call_function" or str(node.target) != "with_effects":
         return False
-    if type(part) is types.FunctionType and "<locals>" in part.__qualname__:
-        # The key has its name. Those of `torch.nn.functional` are reachable under that name.
-        module = sys.modules.get(part.__module__)
-        if part.__closure__ and getattr(module, part.__name__, None) is not part:
-            return True
-    return libraries.has_user_code(part)
-
-
-def _version(function: Any) -> str | None:
-    """torch vouches for the two functions of einops that it leaves untraced."""
-    einops = sys.modules.get("einops")
-    is_vouched = einops and (function is einops.rearrange or function is einops.repeat)
-    return f"{function.__name__} {einops.__version__}" if einops and is_vouched else None
+    values = [it.meta.get("val") for it in node.all_input_nodes]
+    plain = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+    return not all(isinstance(value, plain) for value in values)

@@ -18,6 +18,7 @@ from cachekit_plugins.fingerprints import (
     node_metadata,
     toolchain,
     torch_settings,
+    untraced_calls,
 )
 
 
@@ -59,7 +60,7 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
         custom_ops.require_overrides_were_seen()
     foreign = _inventory(kind, nodes, tensors)
     # A rule that autograd runs is given tensors. All other foreign code may be given nodes.
-    of_tensors = (inventory.OP, extensions.SUBCLASS, "untraced calls")
+    of_tensors = (inventory.OP, extensions.SUBCLASS, untraced_calls.ROOT)
     is_inspected = any(not name.startswith(of_tensors) for name in foreign.roots)
     facts = {
         **toolchain.torch_facts(),

@@ -21,10 +21,12 @@ def cachekit_layers() -> list[Layer]:
         autograd_functions,
         bundles,
         compile_leases,
+        empty_graphs,
         graph_cache,
         graph_keys,
         meshes,
         shape_profiles,
+        uncached_graphs,
     )
     from cachekit_plugins.layers.native import deep_gemm, ninja_layers, tilelang
     from cachekit_plugins.layers.safety import (
@@ -57,6 +59,7 @@ def cachekit_layers() -> list[Layer]:
         *_layers_of(torch_redis, privacy, workers, folder_trust, rank_reads, idle_workers),
         *_layers_of(graph_keys, bundles, cpp_kernels, build_times, cpp_header, isa_probes, aoti),
         *_layers_of(audit, graph_cache, compile_leases, shape_profiles, autograd_functions, meshes),
+        *_layers_of(uncached_graphs, empty_graphs),
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
         *_layers_of(helion_configs, flashinfer_tactics),

@@ -22,6 +22,7 @@ from cachekit_plugins.layers.graphs import (
     audit,
     compile_times,
     donation,
+    empty_graphs,
     graph_checks,
     graph_conditions,
     graph_keys,
@@ -104,7 +105,8 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
 def _named_graphs(artifact: Any) -> list[str]:
     """The keys of the FX graphs that an AOTAutograd entry points to."""
     parts = (getattr(artifact, name, None) for name in ("compiled_fw", "compiled_bw"))
-    return [info[0] for part in parts if (info := getattr(part, "fx_graph_cache_info", None))]
+    keys = [info[0] for part in parts if (info := getattr(part, "fx_graph_cache_info", None))]
+    return [key for key in keys if not key.startswith(empty_graphs.PREFIX)]
 
 
 def _peek(cache: Cache, torch_key: str, guards: str | None) -> Any:
@@ -293,6 +295,7 @@ for module in (vector_isa, donation, shape_guards, graph_observations):
     PATCHES += module.PATCHES
 LAYER = Layer(
     "graphs",
+    {"torch._functorch._aot_autograd.autograd_cache": graph_observations.attach},
     patches=PATCHES,
     kinds=[AOT, FX],
     needs=("graph_keys", "rank_reads", "privacy", "bundles", "cpp"),

@@ -30,7 +30,12 @@ from cachekit_plugins.common.dynamo_frames import name_of_graph
 from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import extensions, tripwires
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
-from cachekit_plugins.fingerprints.graph_facts import GraphSubject, inventory_of
+from cachekit_plugins.fingerprints.graph_facts import (
+    GraphSubject,
+    inventory_of,
+    nodes_of,
+    values_of,
+)
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.node_metadata import ORIGINS
 from cachekit_plugins.fingerprints.observation import Observation
@@ -55,6 +60,7 @@ class GraphRecord:
     inventory: Callable[[], Inventory] | None = None
     observation: Observation | None = None
     count_miss: Callable[[], None] | None = None  # This is set while it may yet be a bypass.
+    may_have_a_backward: bool = False  # If so, torch saves it only once that has run.
     is_bypassed: bool = False  # Its lookup has been counted as a bypass.
     unshared: str = ""  # This says why the finished graph cannot be shared.
     is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
@@ -158,7 +164,12 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         facts["signer"] = cache.signer
     if guards_are_skipped():
         facts["guards"] = "skipped"
-    return GraphRecord(facts, start, inventory=inventory, is_for_any_gpu=is_portable)
+    record = GraphRecord(facts, start, inventory=inventory, is_for_any_gpu=is_portable)
+    record.may_have_a_backward = kind == "aot" and any(
+        getattr(value, "requires_grad", False)
+        for value in values_of((), list(nodes_of(subject.graph_module)))
+    )
+    return record
 
 
 @PATCHES.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__")

@@ -1,0 +1,59 @@
+"""Lets torch cache the graphs that it leaves out because its own key could not account for them.
+
+Our facts cover every subgraph. A function that Dynamo has put into a graph untraced, and a
+checkpoint's policy, are roots of the inventory, so what they run is a condition of the entry.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+from cachekit import Layer
+from cachekit_plugins.common.context import setting
+from cachekit_plugins.fingerprints import untraced_calls
+
+LAYER = Layer("uncached_graphs", needs=("graph_keys",))
+_AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+# All that these do is given by their subgraphs and their arguments.
+_SELF_CONTAINED = ("cond", "while_loop", "map_impl", "scan", "with_effects")
+_is_hashing = ContextVar("cachekit_is_hashing", default=False)
+
+
+@LAYER.wrap(f"{_AUTOGRAD_CACHE}:check_node_safe")
+def _check_node_safe(original: Any, node: Any) -> None:
+    """Accepts a call of a function that is marked with `allow_in_graph`."""
+    if node.op != "call_function" or not untraced_calls.is_the_programs(node.target):
+        original(node)
+
+
+@LAYER.wrap(f"{_AUTOGRAD_CACHE}:autograd_cache_key")
+def _autograd_cache_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes that a graph is pickled only to be hashed."""
+    with setting(_is_hashing, True):
+        return original(*args, **kwargs)
+
+
+@LAYER.wrap("torch.fx.graph_module:_format_import_statement")
+def _format_import_statement(original: Any, name: str, obj: Any, importer: Any) -> Any:
+    """Lets a graph be hashed although such a function cannot be imported by its name."""
+    try:
+        return original(name, obj, importer)
+    except Exception:
+        if not (_is_hashing.get() and untraced_calls.is_the_programs(obj)):
+            raise
+        return f"# {name}"
+
+
+@LAYER.wrap(f"{_AUTOGRAD_CACHE}:_get_context_fn_cache_hash")
+def _context_fn_hash(original: Any, context_fn: Any) -> Any:
+    """Accepts selective checkpointing without a `cache_hash`."""
+    given = original(context_fn)
+    return "in cachekit's facts" if given is None else given
+
+
+@LAYER.wrap(
+    "torch._ops:HigherOrderOperator.cacheable",
+    upstream="https://github.com/pytorch/pytorch/issues/194005",
+)
+def _cacheable(original: Any, self: Any) -> bool:
+    """Accepts control flow, and operators with effects."""
+    return self.name() in _SELF_CONTAINED or bool(original(self))
