@@ -45,6 +45,8 @@ def outline(arguments: Mapping[str, Any]) -> Iterator[str]:
     import torch
 
     def of_tensor(tensor: Any, with_size: bool) -> str:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "not initialised"
         size = tuple(tensor.shape) if with_size and not tensor.is_nested else tensor.dim()
         return f"{size} {tensor.dtype} {tensor.device.type}"
 

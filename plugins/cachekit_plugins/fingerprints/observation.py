@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +55,11 @@ class Observation:
     def what_ran(self) -> list[str]:
         firsts = ((name, readings[0]) for name, readings in self._readings.items())
         return [name for name, reading in firsts if reading.steps or reading.is_unwatchable]
+
+    def has_seen(self, code: types.CodeType) -> bool:
+        """Whether it is the code of a function whose use is among the conditions."""
+        functions = (it for it in self._used.values() if type(it) is types.FunctionType)
+        return any(tripwires.real_code(function) is code for function in functions)
 
     def start(self) -> None:
         self.is_watching = True

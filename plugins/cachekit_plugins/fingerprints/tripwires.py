@@ -115,6 +115,10 @@ def trip_objects() -> None:
             wire.trip()
 
 
+def is_trampoline(code: types.CodeType) -> bool:
+    return any(type(constant) is _Wire for constant in code.co_consts)
+
+
 def real_code(function: types.FunctionType) -> types.CodeType:
     wire = _wires.get(id(function))
     return wire.code if wire and wire.code else function.__code__

@@ -16,6 +16,7 @@ from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.description import Description
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
+from cachekit_plugins.traces.objects import stable_name
 from cachekit_plugins.traces.recording import Recording
 
 _LITERALS = (type(None), bool, int, float, str, bytes, tuple)
@@ -51,7 +52,8 @@ def serialize(
     loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     if unknown := sorted(added & loaded):
         raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GLOBAL, f"Dynamo made the global {unknown[0]} for it"
+            BypassReason.UNPORTABLE_GLOBAL,
+            f"its bytecode refers to a {stable_name(frame.globals[unknown[0]])} of this process",
         )
     names = {name: number for number, name in enumerate(made)}
     resumes = {address: number for number, address in enumerate(attempt.resumes)}

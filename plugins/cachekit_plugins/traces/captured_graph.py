@@ -1,21 +1,20 @@
 """The graph of a trace. The trace names its AOTAutograd entry, and vouches for that entry's key."""
 
 import contextlib
+import copy
 import dataclasses
-import types
 from typing import Any
 
 import torch
 
 from cachekit import Cache
-from cachekit_plugins.fingerprints import custom_ops, distributed, extensions
+from cachekit_plugins.fingerprints import custom_ops, distributed, extensions, untraced_calls
 from cachekit_plugins.fingerprints.graph_facts import (
     GraphSubject,
     nodes_of,
     values_of,
     working_devices,
 )
-from cachekit_plugins.fingerprints.libraries import is_library, is_library_function
 from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.deferred_imports import Deferral
@@ -43,6 +42,7 @@ class CapturedGraph:
     held: tuple[Any, ...]  # These are the sources of the tensors that it holds.
     inputs: tuple[Any, ...]  # These are the sources of its inputs, with None for all but tensors.
     bypasses_subclasses: bool
+    untraced_calls: list[Any]
     split: ddp_split.Split | None = None
     torch_keys: list[str] = dataclasses.field(default_factory=list)  # There is one for each part.
     # An entry is added once torch has loaded or saved it.
@@ -69,15 +69,10 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     held = _held_tensors(output, graph_module)
     for value in (*held.values(), *inputs):
         _require_known_input(value)
-    for module in graph_module.modules():
-        if "_checkpoint_context_fn" in getattr(module, "meta", ()):
-            raise UncacheableTrace(
-                BypassReason.FOREIGN_CALL, "a checkpoint's context_fn runs while it compiles"
-            )
     nodes = list(nodes_of(graph_module))
     for node in nodes:
         if not (node.op == "get_attr" and node.graph is graph_module.graph and node.target in held):
-            _require_plain(node)
+            _require_no_constant(node)
     values = values_of(inputs, nodes)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     outline = Outline(
@@ -98,6 +93,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
         held=tuple(output.param_name_to_source[name] for name in held),
         inputs=tuple(arg.source if torch.is_tensor(value) else None for arg, value in given),
         bypasses_subclasses=bool(getattr(output, "torch_function_subclass_inlined", False)),
+        untraced_calls=untraced_calls.of(nodes),
     )
 
 
@@ -127,31 +123,13 @@ def _require_known_input(value: Any) -> None:
         )
 
 
-def _require_plain(node: Any) -> None:
+def _require_no_constant(node: Any) -> None:
     if node.op in ("get_attr", "call_module"):
         held = torch.fx.graph_module._get_attr(node.graph.owning_module, node.target)
         if node.op == "call_module" or not isinstance(held, torch.fx.GraphModule):
             raise UncacheableTrace(
                 BypassReason.SPECIAL_INPUT, f"its graph holds the constant {node.target}"
             )
-    parts = [node.target]
-    torch.fx.node.map_aggregate((node.args, node.kwargs), parts.append)
-    for part in filter(callable, parts):
-        if not (custom_ops.is_operator(part) or _is_librarys(part)):
-            name = getattr(part, "__qualname__", type(part).__qualname__)
-            raise UncacheableTrace(
-                BypassReason.FOREIGN_CALL, f"{name} is in its graph without being traced"
-            )
-
-
-def _is_librarys(function: Any) -> bool:
-    if type(function) is types.FunctionType:
-        inner = vars(function).get("__wrapped__")
-        return is_library_function(function) and (inner is None or _is_librarys(inner))
-    if type(function) is types.MethodType:
-        return _is_librarys(function.__func__) and _is_librarys(function.__self__)
-    owner = function if isinstance(function, type | types.BuiltinFunctionType) else type(function)
-    return is_library(owner.__module__ or "builtins")
 
 
 def current_gpu(outline: Outline) -> str:
@@ -168,11 +146,11 @@ def _choose_attention_as_a_trace_would(device: str) -> None:
 
 
 def conditions(
-    cache: Cache, outline: Outline, real_inputs: list[Any]
+    cache: Cache, outline: Outline, real_inputs: list[Any], calls: list[Any]
 ) -> tuple[GraphSubject, dict[str, str], dict[str, str]]:
     """A stand-in, and the plugins' facts and torch's own, as they would go into its key.
 
-    The stand-in is a graph with the same devices and custom operators. So whatever a
+    The stand-in is a graph with the same devices, custom operators and untraced calls. So whatever a
     version of torch or a plugin adds to a graph's key is in here too. `real_inputs` are given
     where a fact depends on them, as on the class of one, or on which of them overlap.
     """
@@ -189,8 +167,10 @@ def conditions(
     inputs = [torch.empty(0, device=device) for device in outline.devices]
     # Anything of `torch.distributed` among the inputs brings in the rank and the sharding rules.
     placed = [torch.distributed.get_rank] if outline.is_distributed else []
+    module.meta[untraced_calls.GIVEN] = calls
     subject = GraphSubject(module, [*real_inputs, *inputs, *placed])
     facts = cache.facts("aot", subject)
+    module = torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in)) if calls else module
     with cache.state(Deferral).answering_imports():
         details = codecache.FxGraphHashDetails(module, inputs, {}, [])
     details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.

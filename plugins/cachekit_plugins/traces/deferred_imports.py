@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -19,6 +19,8 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Patch, Patches, Seams
+from cachekit_plugins.fingerprints.custom_ops import TORCH_NAMESPACES
+from cachekit_plugins.fingerprints.libraries import is_library
 
 PATCHES = Patches()
 _DEBUG_BACKEND, _COMPILER = "torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx"
@@ -31,6 +33,7 @@ _KERNEL_SOURCE = "user_defined_triton_kernel_transitive_closure_source_code"
 _GENERATED = "torch._inductor.runtime.compile_tasks."
 # Inductor registers torch's function of the same name for each of these.
 PLAIN_EXTERN_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_int_mm", "_scaled_mm")
+_at_the_start = frozenset(sys.modules)  # A reader has these too, since Dynamo is being imported.
 _NOT_CODE = re.compile(r"^\s*(#|from |import ).*", re.MULTILINE)
 
 
@@ -39,6 +42,30 @@ class Deferral:
 
     def __init__(self) -> None:
         self.is_pending = False
+        self.seams = Seams()
+        self._promised: set[str] = set()
+
+    def promise(self, modules: Collection[str]) -> None:
+        """Let the program reach these as attributes, as it could after a compile."""
+        new = set(modules) - self._promised - sys.modules.keys()
+        self._promised |= new
+        for parent in sorted({name.rpartition(".")[0] for name in new} & sys.modules.keys()):
+            members = vars(sys.modules[parent])
+            usual = members.get("__getattr__")
+            if type(usual) is not functools.partial:
+                hook = functools.partial(self._attribute, parent, usual)
+                self.seams.set(sys.modules[parent], "__getattr__", hook)
+
+    def _attribute(self, package: str, usual: Any, name: str) -> Any:
+        if (wanted := f"{package}.{name}") not in self._promised:
+            if usual is None:
+                raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            return usual(name)
+        below = sorted(it for it in self._promised if f"{it}.".startswith(f"{wanted}."))
+        self._promised.difference_update(below)
+        for module in below:
+            importlib.import_module(module)
+        return sys.modules[wanted]
 
     def end(self) -> bool:
         """Import what was left out, and return whether there was anything."""
@@ -91,6 +118,17 @@ class Deferral:
                 return SimpleNamespace(extern_kernels=SimpleNamespace(**kernels))
             self.end()
         return None
+
+
+def public_modules() -> list[str]:
+    """The loaded modules of torch, other than those that `_submodule` finds by itself."""
+    return sorted(
+        name
+        for name in list(sys.modules)
+        if name.startswith("torch.")
+        and not name.startswith(_PACKAGES)
+        and name not in _at_the_start
+    )
 
 
 def _source_of_a_kernel(*args: Any, **kwargs: Any) -> Any:
@@ -172,6 +210,26 @@ def _get_compiler_config(cache: Cache, seams: Seams, original: Any, self: Any) -
         return original(self)
     with torch._inductor.config.patch(self.config):
         return torch._inductor.config.get_config_copy()
+
+
+@PATCHES.wrap("torch._ops:_OpNamespace.__getattr__")
+def _operator(cache: Cache, original: Any, self: Any, op_name: str) -> Any:
+    """Imports the compiler when the program asks for an operator that it may define."""
+    try:
+        return original(self, op_name)
+    except AttributeError:
+        is_torchs = self.name in TORCH_NAMESPACES and not op_name.startswith("__")
+        if not (is_torchs and _is_called_by_the_program() and cache.state(Deferral).end()):
+            raise
+    return original(self, op_name)
+
+
+def _is_called_by_the_program() -> bool:
+    """torch asks such questions in the middle of its own imports."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("cachekit"):
+        frame = frame.f_back
+    return not is_library(str(frame.f_globals.get("__name__")))
 
 
 PATCHES += [

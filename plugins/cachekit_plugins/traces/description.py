@@ -9,12 +9,15 @@ import abc
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import enum
 import functools
 import logging
 import os
+import re
 import sys
 import types
+import typing
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -26,7 +29,12 @@ from cachekit_plugins.fingerprints import custom_ops, distributed
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inputs import is_misaligned
-from cachekit_plugins.fingerprints.libraries import is_library, is_library_function, is_mutable
+from cachekit_plugins.fingerprints.libraries import (
+    is_library,
+    is_library_function,
+    is_mutable,
+    is_native,
+)
 from cachekit_plugins.fingerprints.live_objects import (
     BOOKKEEPING,
     HOLDERS,
@@ -35,6 +43,8 @@ from cachekit_plugins.fingerprints.live_objects import (
 )
 from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
+from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+from cachekit_plugins.traces import dynamo_tables
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import (
     ATOMS,
@@ -53,28 +63,29 @@ class Depth(enum.Enum):
 
     GUARDED = "none: Dynamo reads it through sources, each with a guard of its own"
     NAMED = "the fields that the traced code names"
+    RUN = "the fields that are named by code which Dynamo has run instead of tracing it"
     WHOLE = "all: Dynamo takes the object for a constant"
 
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
-_DECIDE_MEMBERSHIP = ("__instancecheck__", "__subclasscheck__")
-_CLASS_HOOKS = ("__subclasshook__", "__class_getitem__")
-# These have run by the time that a class is traced, and what they made is described.
-_MAKE_THE_CLASS = ("__new__", "__init__", "__prepare__", "__setattr__", "__delattr__")
-_ORDERS_SETS = "__hash__"  # A trace that depends on the order of a set is refused.
+_FILLED_ON_USE = ("_value2member_map_",)  # A flag adds each combination that is made.
+_OF_A_FIELD = ("name", "default", "default_factory", "init", "compare", "kw_only", "_field_type")
+_WITHOUT_STATE_IN_C = (types.SimpleNamespace, functools._lru_cache_wrapper)
+_MODULES_OF_VALUES = ("datetime", "decimal")  # The `repr` of their objects leaves nothing out.
+_MEMBERS_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
 _MOST_UNGUARDED_OBJECTS = 100_000
 
 
 class Description:
     """The description of all objects that one trace leads to."""
 
-    def __init__(self, names: Collection[str]) -> None:
-        """`names` are all that the traced code mentions."""
+    def __init__(self, names: Collection[str], run_names: Collection[str] = ()) -> None:
+        """`names` are all that the trace mentions, and `run_names` those of untraced code."""
         # The list also keeps each object alive, so that its id stays unique.
         self.objects: list[Any] = []
         self.codes: dict[str, types.CodeType] = {}
-        self._names = frozenset(names)
+        self._names, self._run_names = frozenset((*names, *run_names)), frozenset(run_names)
         self._uses_pytrees = any(name.startswith("tree_") for name in names)
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
@@ -84,6 +95,11 @@ class Description:
 
     def number_of(self, obj: object) -> int | None:
         return self._numbers.get(id(obj))
+
+    def number_if_shallower(self, obj: object, depth: Depth) -> int | None:
+        """Its number, unless it has been described to that depth."""
+        number = self._numbers[id(obj)]
+        return None if (number, _depth_for(obj, depth)) in self._described else number
 
     def lines(self, label: str, value: object, depth: Depth) -> Iterator[Line]:
         """About `value`, and then about each object that it is the first to lead to."""
@@ -124,8 +140,7 @@ class Description:
             return kind.__name__ if depth is Depth.GUARDED else repr(value)
         if kind is tuple:  # Whether two equal ones are the same is an accident.
             return "tuple" if depth is Depth.GUARDED else self._each(value, depth)
-        if kind is types.FunctionType or issubclass(kind, type | types.ModuleType):
-            depth = Depth.NAMED
+        depth = _depth_for(value, depth)
         number = self._numbers.setdefault(id(value), len(self.objects))
         if number == len(self.objects):
             self.objects.append(value)
@@ -144,6 +159,8 @@ class Description:
 
     def _about(self, label: str, obj: Any, depth: Depth) -> Iterator[Line]:
         kind = type(obj)
+        if callable(obj) and (marks := dynamo_tables.marks_of(obj)):
+            yield f"how Dynamo treats {stable_name(obj)}", self._each(marks, Depth.NAMED)
         if issubclass(kind, type):
             yield from self._about_class(obj)
         elif kind is types.FunctionType:
@@ -169,11 +186,14 @@ class Description:
             member for member in members if not (is_module and member in _MADE_AND_COPIED)
         )
         more = self._asked_about(cls) + self._pytree_text(cls)
+        if "__subclasses__" in self._names and not is_library(str(cls.__module__)):
+            more += self._each(type.__subclasses__(cls), Depth.NAMED)
         yield f"the class {name}", f"{name} {ancestry} {listed} {more}"
-        if not is_library(str(cls.__module__)):
-            yield from _about_untraced_methods(cls, members)
+        # Python's own code for these reads their members, under names that no traced code has.
+        is_a_record = issubclass(cls, enum.Enum | tuple) and not is_library(str(cls.__module__))
         for member in sorted(members):
             is_special = member.startswith("__") and member not in _MADE_AND_COPIED
+            is_special |= is_a_record and member not in _FILLED_ON_USE
             if is_special or member in self._names:
                 yield f"{cls.__qualname__}.{member}", self._refer(members[member], Depth.NAMED)
 
@@ -214,7 +234,10 @@ class Description:
             for name in sorted(self._names.intersection(members))
             if not issubclass(type(members[name]), types.ModuleType) and name[:2] != "__"
         ]
-        return f"{module.__name__} {sys.modules.get(module.__name__) is module} {present}"
+        hooks = [type(module), vars(module).get("__getattr__")]
+        hooks = [] if is_library(module.__name__) else hooks
+        is_loaded = sys.modules.get(module.__name__) is module
+        return f"{module.__name__} {is_loaded} {present} {self._each(hooks, Depth.NAMED)}"
 
     def _object_text(self, label: str, obj: Any, depth: Depth) -> str:
         kind = type(obj)
@@ -228,17 +251,17 @@ class Description:
             owner = self._refer(getattr(obj, "__self__", None), Depth.GUARDED)
             return f"{getattr(obj, '__module__', '')} {obj.__qualname__} {owner}"
         if issubclass(kind, torch.Tensor):
-            if depth is Depth.WHOLE:
+            if depth in (Depth.WHOLE, Depth.RUN):
                 raise UncacheableTrace(
                     BypassReason.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor"
                 )
             return self._tensor_text(obj) if depth is Depth.GUARDED else ""
-        if (
-            custom_ops.is_operator(obj)
-            or package == "typing"
-            or issubclass(kind, types.GenericAlias)
-        ):
+        if custom_ops.is_operator(obj):
             return str(obj)
+        if package == "typing" or issubclass(kind, types.GenericAlias | types.UnionType):
+            return f"{obj} {self._each(typing.get_args(obj), Depth.NAMED)}"
+        if kind is dataclasses.Field:  # Dynamo reads these without sources.
+            return self._each((getattr(obj, name) for name in _OF_A_FIELD), held)
         if issubclass(kind, torch._library.custom_ops.CustomOpDef):
             return str(obj._opoverload)  # Its graph has conditions on the rules that ran.
         if package == "triton":
@@ -299,20 +322,30 @@ class Description:
         for base in (int, float, str, bytes):
             if issubclass(kind, base):
                 return str(base.__repr__(obj))
-        is_plain = kind in (types.SimpleNamespace, functools._lru_cache_wrapper) or not any(
-            type(vars(cls).get("__new__")) is types.BuiltinFunctionType for cls in kind.__mro__[:-1]
-        )
-        if depth is Depth.WHOLE and not is_plain:
+        is_plain = kind in _WITHOUT_STATE_IN_C or not any(map(is_native, kind.__mro__[:-1]))
+        if is_plain or (depth is Depth.NAMED and kind.__module__ not in _MODULES_OF_VALUES):
+            return ""
+        if kind.__module__ in _MODULES_OF_VALUES or kind.__name__ == "dict_keys":
+            return repr(obj)
+        if kind is re.Match:
+            return self._each((obj.re, obj.string, obj.regs, obj.pos, obj.endpos), depth)
+        try:
+            return fingerprint(obj)
+        except Unaccounted:
             raise UncacheableTrace(
                 BypassReason.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}"
-            )
-        return ""
+            ) from None
 
     def _fields_text(self, obj: object, depth: Depth) -> str:
         fields = fields_of(obj)
         is_module = issubclass(type(obj), torch.nn.Module)
-        if depth is Depth.WHOLE:
-            chosen = sorted(fields)
+        is_read_by_a_library = not is_module and is_library(str(type(obj).__module__))
+        if depth is Depth.WHOLE or (depth is Depth.RUN and is_read_by_a_library):
+            chosen = list(fields)  # A `repr` shows their order too.
+        elif depth is Depth.RUN:
+            for table in _MEMBERS_OF_A_MODULE if is_module else ():
+                fields = {**fields.get(table, {}), **fields}
+            chosen = sorted(self._run_names.intersection(fields))
         elif depth is Depth.NAMED and not is_module and obj is not os.environ:
             chosen = sorted(name for name in fields if name in self._names or name[:2] == "__")
         else:
@@ -324,6 +357,8 @@ class Description:
         return text
 
     def _tensor_text(self, tensor: Any) -> str:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "not initialised"
         marks = [
             f"{name} {sorted(map(repr, mark)) if isinstance(mark, set) else mark}"
             if "dynamo" in name
@@ -346,22 +381,6 @@ class Description:
         )
 
 
-def _calls_hash(member: object) -> bool:
-    return type(member) is types.FunctionType and "hash" in member.__code__.co_names
-
-
-def _about_untraced_methods(cls: type, members: Mapping[str, Any]) -> Iterator[Line]:
-    """Dynamo calls these instead of tracing them, so nothing that they read has a guard."""
-    is_constant = issubclass(cls, enum.Enum | type)
-    for name, member in sorted(members.items()):
-        label = f"{cls.__qualname__}.{name}"
-        skipped = [_ORDERS_SETS] if _calls_hash(member) else []
-        if name in _DECIDE_MEMBERSHIP:
-            raise UncacheableTrace(
-                BypassReason.UNCOVERED_CODE, f"{label} runs without being traced"
-            )
-        is_code = type(member) in (types.FunctionType, classmethod, staticmethod, property)
-        if name in _CLASS_HOOKS or (
-            is_constant and is_code and name not in (*_MAKE_THE_CLASS, *skipped)
-        ):
-            yield f"what {label} reads", fingerprint(member, label)
+def _depth_for(value: object, depth: Depth) -> Depth:
+    is_code = type(value) is types.FunctionType or issubclass(type(value), type | types.ModuleType)
+    return Depth.NAMED if is_code else depth

@@ -18,11 +18,11 @@ from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory, of_compile
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
-from cachekit_plugins.traces import configs, ddp_split
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces import aftermath, configs, ddp_split
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 
 # Raise it when a trace that was stored before would now be refused.
-_REVISION = "3"
+_REVISION = "4"
 
 
 class Frame:
@@ -44,6 +44,17 @@ class Frame:
         is_a_wrapper = self.code.co_name in dynamo_frames.WRAPPERS
         return (
             f"{type(model).__name__}.forward" if is_a_wrapper else f"{type(model).__name__} ({own})"
+        )
+
+    @property
+    def place(self) -> str:
+        """Where the user would look for it. A decorator's wrapper stands for its model."""
+        forward = getattr(type(self._model()), "forward", None)
+        is_a_wrapper = self.code.co_name in dynamo_frames.WRAPPERS
+        return place_of(
+            getattr(inspect.unwrap(forward), "__code__", self.code)
+            if is_a_wrapper and forward
+            else self.code
         )
 
     def _model(self) -> Any:
@@ -125,6 +136,7 @@ class Frame:
             "sizes seen before": digest(*seen)[:12] if seen else "none",
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),
+            "warnings that are errors": aftermath.error_filters(),
             "options": configs.as_text(self.backend.config),
             **configs.of_tracing(),
             **ddp_split.bucket_inputs(self.arguments["compiler_fn"]),
@@ -168,7 +180,6 @@ class Frame:
         return {
             "export": arguments["export"],
             "a precompile package": arguments.get("package"),
-            "a guard filter": arguments["hooks"].guard_filter_fn,
             "a guard exporter": arguments["hooks"].guard_export_fn,
             "a bytecode hook": dynamo.convert_frame._bytecode_hooks,
             "a torch.func transform": torch._C._functorch.peek_interpreter_stack() is not None,

@@ -1,17 +1,30 @@
 """Wraps Dynamo's `_compile`: it serves a frame from the store, or has it traced and stored."""
 
+import contextlib
 import inspect
+import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
+
+import torch
 
 from cachekit import Cache, Entry, Key, Miss, Patches, SeamMismatch, Seams
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.layers.graphs import audit
 from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
-from cachekit_plugins.traces import bypass, comparing, guards, recording, storing
+from cachekit_plugins.traces import (
+    aftermath,
+    bypass,
+    comparing,
+    folded_calls,
+    guards,
+    recording,
+    storing,
+    wrapped_values,
+)
 from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
@@ -29,6 +42,8 @@ class _State:
     """The signature is taken at the import, before a program can wrap the function."""
 
     signature: inspect.Signature
+    seams: Seams
+    watches_trackers = False
 
 
 class _Outcome(NamedTuple):
@@ -81,15 +96,33 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
         return _Outcome(count_miss=lookup.defer_miss(), is_plain_miss=is_plain)
 
 
-def _trace(frame: Frame, compile_frame: Callable[[], Any]) -> tuple[Any, recording.Recording]:
-    record = recording.Recording(frame, Observation(frame.inventory(), is_traced=True))
-    reset = recording.current.set(record)
+def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[], Any]) -> Any:
+    state = cache.state(_State)
+    if not state.watches_trackers:
+        state.watches_trackers = True
+        wrapped_values.attach(state.seams)
+        folded_calls.attach(state.seams)
+    # Our wrappers add frames to each level of the traced code.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(raised := limit + limit // 3)
     record.observation.start()
     try:
-        return compile_frame(), record
+        with setting(recording.current, record), aftermath.noted(record.aftermath):
+            return compile_frame()
     finally:
+        record.watch.stop()
         record.observation.stop()
-        recording.current.reset(reset)
+        if sys.getrecursionlimit() == raised:
+            sys.setrecursionlimit(limit)
+
+
+def _as_a_skip(frame: Frame, error: Exception) -> Any:
+    """What Dynamo makes of an error that only has it leave the frame as it is."""
+    box, returned = frame.arguments.get("convert_frame_box"), torch._dynamo.types.ConvertFrameReturn
+    if frame.arguments["one_graph"] or box is None or box.error_on_graph_break:
+        return None
+    strategy = getattr(error, "frame_exec_strategy", None)
+    return returned(strategy) if strategy else returned()
 
 
 def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
@@ -102,7 +135,7 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
     try:
         frame.require_ordinary()
     except UncacheableTrace as refusal:
-        bypass.report(cache, frame.name, refusal)
+        bypass.report(cache, frame.name, refusal.at(frame.place))
         return compile_frame()
     key = None
     with cache.suppress_errors("trace", "make the key of a trace"):
@@ -116,32 +149,65 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
     if deferral.end() and found.is_plain_miss:
         return _serve(cache, frame, original)
 
-    result, record = _trace(frame, compile_frame)
-    if result.guarded_code is None:  # Dynamo skips this frame.
+    record = recording.Recording(frame, Observation(frame.inventory(), is_traced=True))
+    try:
+        result = _trace(cache, record, compile_frame)
+    except torch._dynamo.exc.Unsupported as error:
+        if record.attempt.recipe and (skip := _as_a_skip(frame, error)):
+            record.aftermath.counts.append(("frames", "ok", -1))  # Dynamo counts it as failed.
+            _finish(cache, record, skip, (key, inputs), found)
+        raise
+    else:
+        if result.guarded_code or record.attempt.recipe:
+            _finish(cache, record, result, (key, inputs), found)
         return result
-    ended = time.monotonic()
+    finally:
+        record.release()
+
+
+def _finish(
+    cache: Cache,
+    record: recording.Recording,
+    result: Any,
+    keyed: tuple[Key, dict[str, str]],
+    found: _Outcome,
+) -> None:
+    """Store the new trace, and compare it with one that was withheld."""
+    frame, ended = record.frame, time.monotonic()
     fresh: Trace | UncacheableTrace | None = None
     with cache.suppress_errors("trace", "store a trace"):
         try:
-            fresh = build_trace(cache, record, result.guarded_code)
+            fresh = build_trace(cache, record, result)
             if not found.audited:
-                storing.store(cache, record, key, inputs, fresh, ended, found.count_miss)
+                storing.store(cache, record, *keyed, fresh, ended, found.count_miss)
         except UncacheableTrace as refusal:
-            fresh = refusal
-            bypass.report(cache, frame.name, refusal)
+            fresh = UncacheableTrace(refusal.why, str(refusal))  # Its traceback holds the model.
+            bypass.report(cache, frame.name, refusal.at(frame.place))
     if found.withheld and fresh and found.audited:
         comparing.run_audit(cache, found.audited, found.withheld, fresh)
     elif found.withheld and fresh:
         comparing.check(cache, frame.name, found.withheld, fresh)
-    return result
 
 
 @PATCHES.wrap("torch._dynamo.convert_frame:_compile")
 def _compile_frame(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Serves a frame from its trace, or has it traced and stored."""
     frame = Frame(cache.state(_State).signature.bind(*args, **kwargs).arguments)
-    with setting(recording.current, None):  # A compile inside a compile is not a part of it.
+    outer = recording.current.get()  # A compile inside a compile is not a part of it.
+    paused = outer.watch.paused() if outer else contextlib.nullcontext()
+    with paused, setting(recording.current, None), _callbacks(frame):
         return _serve(cache, frame, lambda: original(*args, **kwargs))
+
+
+def _callbacks(frame: Frame) -> contextlib.AbstractContextManager[None]:
+    """They run around a hit too, and before the key is made, since they may change settings."""
+    callback = torch._dynamo.callback
+    if frame.must_be_traced():  # Dynamo may give up before it comes to them.
+        return contextlib.nullcontext()
+    around: contextlib.AbstractContextManager[None] = callback.callback_handler.install_callbacks(
+        callback.CallbackTrigger.DYNAMO, str(frame.arguments["compile_id"])
+    )
+    return around
 
 
 def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
@@ -149,5 +215,6 @@ def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
     if missing := [name for name in _ARGUMENTS if name not in signature.parameters]:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
     guards.require_known_internals()
-    recording.PATCHES.attach(cache, seams)
-    PATCHES.attach(cache, seams)
+    cache.state(_State).seams = cache.state(Deferral).seams = seams
+    for patches in (recording.PATCHES, wrapped_values.PATCHES, folded_calls.PATCHES, PATCHES):
+        patches.attach(cache, seams)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.objects import stable_name
 from cachekit_plugins.traces.recording import Attempt
 
 _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume": "__resume_at"}
@@ -20,14 +21,17 @@ _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume"
 class GeneratedGlobal(NamedTuple):
     """A global that Dynamo has added for its bytecode."""
 
-    kind: str  # "graph", "builtins", "module", "resume", "object", "scope" or "optimizer".
+    # It is "graph", "builtins", "module", "resume", "object", "optimizer" or "constant". The
+    # globals of a function are a named tuple's "scope", a module's "members", or other "globals".
+    kind: str
     value: Any = None
 
 
 def classify(attempt: Attempt, scope: Mapping[str, Any]) -> dict[str, GeneratedGlobal]:
+    constants = attempt.constant_names.items()
     return {
         name: _classify(name, value, attempt, scope) for name, value in attempt.made_globals.items()
-    }
+    } | {name: GeneratedGlobal("constant", place) for name, place in constants}
 
 
 def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any]) -> GeneratedGlobal:
@@ -39,6 +43,14 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
         return GeneratedGlobal("module", value.__name__)
     if type(value) is dict and (tuple_name := _tuple_whose_scope_it_is(value)):
         return GeneratedGlobal("scope", tuple_name)
+    if type(value) is dict and (module := _module_whose_members_they_are(value)):
+        return GeneratedGlobal("members", module)
+    if type(value) is dict and id(value) in attempt.scopes:
+        return GeneratedGlobal("globals")
+    if isinstance(value, type | types.FunctionType | types.ModuleType) and not name.startswith(
+        "__resume"
+    ):
+        return GeneratedGlobal("object", value)
     if type(value) is weakref.ref and id(value()) in attempt.optimizers:
         return GeneratedGlobal("optimizer", list(attempt.optimizers).index(id(value())))
     if id(value) in attempt.resumes:
@@ -51,7 +63,16 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
                 return GeneratedGlobal("resume", code)
     elif name.startswith("__torch") and name not in attempt.output.installed_globals:
         return GeneratedGlobal("object", value)
-    raise UncacheableTrace(BypassReason.UNPORTABLE_GLOBAL, f"Dynamo made the global {name} for it")
+    raise UncacheableTrace(
+        BypassReason.UNPORTABLE_GLOBAL,
+        f"its bytecode refers to a {stable_name(value)} of this process",
+    )
+
+
+def _module_whose_members_they_are(scope: dict[str, Any]) -> str | None:
+    """A module may give itself another name, as the one behind `collections.abc` does."""
+    modules = (item for item in list(sys.modules.items()) if type(item[1]) is types.ModuleType)
+    return next((name for name, module in modules if vars(module) is scope), None)
 
 
 def scope_of_a_tuple(name: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Dynamo's guards without their values, and the same guards built again on live objects."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -40,6 +41,7 @@ _BY_TEXT = frozenset(
     RANGE_ITERATOR_MATCH SEQUENCE_LENGTH SET_CONTAINS SET_NOT_CONTAINS SHAPE_ENV TENSOR_MATCH
     TORCH_FUNCTION_STATE TUPLE_ITERATOR_LEN TYPE_MATCH WEAKREF_ALIVE""".split()  # noqa: SIM905
 )
+SIZED = (tuple, list, set, frozenset, collections.deque)
 # This prefix marks a check that Dynamo asked for and then left out. It is only described.
 LEFT_OUT = "left out: "
 _IDENTITY = re.compile(
@@ -72,6 +74,10 @@ class Recipe:
     # These are the sources of its tensor inputs, if its key depends on more than their guards.
     inputs: tuple[Any, ...] = ()
     optimizers: tuple[Preparation, ...] = ()
+    # These are the sources that the checks leave open, each with whether all of its value counts.
+    reads: tuple[tuple[Any, bool], ...] = ()
+    # Each of these globals is to hold the globals of the function at its source.
+    scopes: tuple[tuple[str, Any], ...] = ()
 
 
 def _live_state(frame: Frame) -> dict[str, Any]:
@@ -130,7 +136,9 @@ class _Rebuilt(dynamo_guards.CheckFunctionManager):  # type: ignore[misc]
         return int(super().id_ref(obj, obj_str))
 
 
-def rebuild(recipe: Recipe, frame: Frame) -> tuple[Any, dict[int, tuple[str, object]]]:
+def rebuild(
+    recipe: Recipe, frame: Frame, guard_filter: Any = None
+) -> tuple[Any, dict[int, tuple[str, object]]]:
     """A guard manager that holds for the live values, and the objects that it names by id."""
     guards = GuardsSet()
     for check in [check for check in recipe.checks if not check.method.startswith(LEFT_OUT)]:
@@ -149,6 +157,7 @@ def rebuild(recipe: Recipe, frame: Frame) -> tuple[Any, dict[int, tuple[str, obj
         OutputGraphCommon(state),
         earlier,
         frame.arguments["hooks"].guard_fail_fn,
+        guard_filter,
         shape_code_parts=dynamo_guards.ShapeCodeParts(shapes, shapes, None, True, []),
     )
     built.named_by_id = {}  # Finalizers keep `built`, which must not keep their objects alive.
@@ -195,6 +204,10 @@ def with_bases(source: Any, seen: set[Any]) -> Iterator[Any]:
             if isinstance(part, Source):
                 yield from with_bases(part, seen)
         yield source
+
+
+def bases_of(source: Any) -> list[Any]:
+    return list(with_bases(source, set()))
 
 
 class Values:

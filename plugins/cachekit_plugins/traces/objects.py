@@ -109,6 +109,7 @@ _TENSOR_PROPERTIES: dict[tuple[str, ...], Callable[[Any], object]] = {
         for name in ("retains_grad", "output_nr")
     },
 }
+DESCRIBED_PROPERTIES = frozenset(name for group in _TENSOR_PROPERTIES for name in group)
 
 
 def stable_name(item: Any) -> str:

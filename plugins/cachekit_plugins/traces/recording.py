@@ -1,9 +1,7 @@
 """Watches one ordinary trace, for what it depends on and what it makes. It changes nothing."""
 
 import contextlib
-import dataclasses
 import os
-import re
 import sys
 import time
 import types
@@ -24,13 +22,16 @@ from cachekit_plugins.traces import (
     guards,
     optimizers,
     set_order,
+    trackers,
 )
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.aftermath import Aftermath
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
+from cachekit_plugins.traces.questions import Repeat
+from cachekit_plugins.traces.untraced_code import Watch
 
 PATCHES = Patches()
-_GETTER = re.compile(r"(^|_)(get|is|has|are|current|count|enabled|version|find)(_|$)")
 _ENVIRONMENT_CODE = {
     member.__code__: name
     for name, member in vars(type(os.environ)).items()
@@ -47,33 +48,68 @@ class Question(NamedTuple):
     keywords: tuple[tuple[str, Any], ...]
 
 
-@dataclasses.dataclass
+class Read(NamedTuple):
+    """A value that Dynamo has wrapped from a source."""
+
+    is_whole: bool  # Dynamo takes it for a constant.
+    value: Any
+    place: str
+
+
 class Attempt:
-    """Dynamo starts over when it finds a graph break, and only its last attempt counts."""
+    """One pass of Dynamo over a frame. It starts over when it finds a graph break."""
 
-    output: Any = None
-    codes: list[types.CodeType] = dataclasses.field(default_factory=list)
-    users_codes: list[types.CodeType] = dataclasses.field(default_factory=list)
-    users_functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
-    variables: list[Any] = dataclasses.field(default_factory=list)  # Names read from `os.environ`.
-    # These are the calls of `hasattr` on a module.
-    probes: set[tuple[str, str]] = dataclasses.field(default_factory=set)
-    left_out: dict[tuple[Any, str], None] = dataclasses.field(default_factory=dict)  # Guards.
-    calls_id: bool = False
-    addresses: set[int] = dataclasses.field(default_factory=set)
-    questions: list[Question] = dataclasses.field(default_factory=list)
-    resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = dataclasses.field(
-        default_factory=dict
-    )
-    made_globals: dict[str, object] = dataclasses.field(default_factory=dict)
-    imports: dict[str, str] = dataclasses.field(default_factory=dict)
-    graphs: list[captured_graph.CapturedGraph] = dataclasses.field(default_factory=list)
-    optimizers: dict[int, Preparation] = dataclasses.field(default_factory=dict)  # By their ids.
-    recipe: guards.Recipe | None = None
-    refusal: UncacheableTrace | None = None
+    def __init__(self, output: Any = None) -> None:
+        self.output = output
+        self.refusal: UncacheableTrace | None = None
+        # This is the traced code.
+        self.codes: list[types.CodeType] = []
+        self.users_codes: list[types.CodeType] = []
+        self.scopes: dict[int, Any] = {}  # By the id of its globals, this has a function's source.
+        # These are the trackers, and what they stand for.
+        self.kinds: dict[type, str] = {}  # Each has the place where it was first made.
+        self.reads: dict[Any, Read] = {}
+        self.sourced: list[Any] = []
+        self.sourceless: list[Any] = []
+        self.copied: list[Any] = []  # Dynamo has taken the contents of these without sources.
+        self.reused: list[
+            dict[Any, Any]
+        ] = []  # Each maps the arguments of one region to another's.
+        self.left_out: dict[tuple[Any, str], None] = {}  # These are guards.
+        # These are what Dynamo has asked of real objects and of the process.
+        self.names: set[str] = set()
+        self.variables: list[Any] = []
+        self.questions: list[Question] = []
+        self.repeats: dict[tuple[Any, ...], tuple[Repeat, str]] = {}  # Each has its place.
+        self.constants: list[tuple[Repeat, Any]] = []  # Each has its result.
+        self.folded: dict[int, Any] = {}
+        self.calls_id = False
+        self.addresses: set[int] = set()
+        # These are what Dynamo has made.
+        self.resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = {}
+        self.made_globals: dict[str, object] = {}
+        self.constant_names: dict[str, int] = {}  # These globals hold one of the `constants`.
+        self.imports: dict[str, str] = {}
+        self.graphs: list[captured_graph.CapturedGraph] = []
+        self.optimizers: dict[int, Preparation] = {}  # These are by their ids.
+        self.recipe: guards.Recipe | None = None
 
-    def refuse(self, why: BypassReason, detail: str) -> None:
-        self.refusal = self.refusal or UncacheableTrace(why, detail)
+    def refuse(self, refusal: UncacheableTrace) -> None:
+        self.refusal = self.refusal or refusal.with_traceback(None).at(self.place())
+
+    def ask(self, repeat: Repeat) -> None:
+        parts = (repeat.function, *repeat.arguments, *(value for _, value in repeat.keywords))
+        key = tuple(part if type(part) is str else id(part) for part in parts)
+        if key not in self.repeats:
+            self.repeats[key] = (repeat, self.place())
+
+    def place(self) -> str:
+        """The line of the program's own code that is being traced."""
+        stack = getattr(self.output, "_current_tx", ())
+        for translator in reversed(stack):
+            if not is_library(str(translator.f_globals.get("__name__"))):
+                return place_of(translator.f_code, translator.lineno)
+        return ""
 
 
 class Recording:
@@ -82,63 +118,44 @@ class Recording:
     def __init__(self, frame: Frame, observation: Observation) -> None:
         self.frame, self.observation = frame, observation
         self.attempt = Attempt()
+        # What these have read decides where the graph breaks.
+        self.earlier: list[Attempt] = []
+        self.watch = Watch()
+        self.aftermath = Aftermath()
         self.globals_before = set(frame.globals)
         self.started = time.monotonic()
         self.backend_seconds = 0.0
+
+    def release(self) -> None:
+        """Let go of the program's objects now, since a cycle may keep this one alive."""
+        for part in (self.attempt, *self.earlier, self.watch, self):
+            vars(part).clear()
 
 
 current: ContextVar[Recording | None] = ContextVar("cachekit_recording", default=None)
 
 
 @contextlib.contextmanager
-def _noting() -> Iterator[Attempt]:
+def noting() -> Iterator[Attempt]:
     """An error of ours must not reach Dynamo in the middle of a trace."""
     recording = current.get()
     attempt = recording.attempt if recording else Attempt()
     try:
         yield attempt
     except UncacheableTrace as refusal:
-        attempt.refuse(refusal.why, str(refusal))
+        attempt.refuse(refusal)
     except Exception as error:  # noqa: BLE001 - the frame is traced as usual
-        attempt.refuse(
-            BypassReason.SPECIAL_MODE,
-            f"its trace could not be followed ({messages.describe(error)})",
-        )
-
-
-def _constant(variable: Any) -> Any:
-    """Return a constant, without making Dynamo look at a new value, which would add a guard."""
-    if not variable.is_realized() or not variable.is_python_constant():
-        raise LookupError
-    return variable.as_python_constant()
-
-
-def _note_question(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> None:
-    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
-    is_torchs = _GETTER.search(name) and module.startswith(("torch", "importlib"))
-    # The recursion limit is left out: `inspect` asks for it, and a compile raises it as it goes.
-    if not is_torchs and (module, name) != ("sys", "get_int_max_str_digits"):
-        return
-    try:
-        keywords = tuple((word, _constant(variable)) for word, variable in kwargs.items())
-        question = Question(module, name, tuple(map(_constant, args)), keywords)
-    except LookupError:  # It is about a tensor, which has guards.
-        return
-    if not hasattr(sys.modules.get(module), name):
-        raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, f"{module}.{name} cannot be asked again"
-        )
-    if question not in attempt.questions:
-        attempt.questions.append(question)
+        detail = f"its trace could not be followed ({messages.describe(error)})"
+        attempt.refuse(UncacheableTrace(BypassReason.SPECIAL_MODE, detail, "Please report this"))
 
 
 def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator: Any) -> None:
     attempt.codes.append(code)
+    variable = vars(translator.funcvar).get("vt", translator.funcvar)  # A generator wraps it.
     if not is_library(str(translator.f_globals.get("__name__"))):
         attempt.users_codes.append(code)
-        variable = vars(translator.funcvar).get("vt", translator.funcvar)  # A generator wraps it.
-        if type(function := vars(variable).get("fn")) is types.FunctionType:
-            attempt.users_functions.append(function)
+    if hasattr(variable, "get_source") and (source := variable.get_source()) is not None:
+        attempt.scopes.setdefault(id(translator.f_globals), source)
     if (method := _ENVIRONMENT_CODE.get(code)) == "__getitem__":
         attempt.variables.append(symbolic_locals["key"])
     elif method:
@@ -147,7 +164,7 @@ def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator:
 
 def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
     try:
-        attempt.variables = sorted({str(_constant(name)) for name in attempt.variables})
+        attempt.variables = sorted({str(trackers.plain_value(name)) for name in attempt.variables})
     except LookupError:
         raise UncacheableTrace(
             BypassReason.WHOLE_ENVIRONMENT, "a variable's name is not a constant"
@@ -167,18 +184,12 @@ def _note_guards(attempt: Attempt, asked_for: tuple[Any, ...]) -> None:
 
 
 def _note_set(reveals_order: Callable[[], bool]) -> None:
-    with _noting() as attempt:
+    with noting() as attempt:
         if attempt.output and not attempt.recipe and reveals_order():
             where = attempt.output.current_tx.f_code.co_name
-            attempt.refuse(
+            raise UncacheableTrace(
                 BypassReason.SET_ORDER, f"{where} goes through a set, in the order of its hashes"
             )
-
-
-def _runs_str_untraced(builtin: Any) -> bool:
-    """`generic_str` traces it. torch 2.13 has that function, but does not use it for `str()`."""
-    call_str = getattr(builtin, "call_str", None)
-    return call_str is not None and "generic_str" not in call_str.__code__.co_names
 
 
 @PATCHES.wrap("torch._dynamo.output_graph:OutputGraph.__init__")
@@ -186,7 +197,13 @@ def _start_attempt(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """Starts the record anew when Dynamo starts again."""
     original(self, *args, **kwargs)
     if recording := current.get():
-        recording.attempt = Attempt(output=self)
+        if (earlier := recording.attempt).output:
+            earlier.imports = dict(earlier.output.import_sources)
+            earlier.output, earlier.sourceless = None, []
+            recording.earlier.append(earlier)
+        recording.attempt = Attempt(self)
+        recording.watch.calls.clear()
+        recording.watch.start()
 
 
 @PATCHES.wrap("torch._dynamo.symbolic_convert:InliningInstructionTranslator.__init__")
@@ -201,75 +218,20 @@ def _inline(
 ) -> None:
     """Notes each function that is traced."""
     original(self, parent, code, symbolic_locals, *args, **kwargs)
-    with _noting() as attempt:
+    with noting() as attempt:
         _note_inlined(attempt, code, symbolic_locals, self)
 
 
-@PATCHES.wrap(
-    "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function",
-    "torch._dynamo.variables:SkipFunctionVariable.call_function",
-    "torch._dynamo.variables:PolyfilledFunctionVariable.call_function",
-)
-def _call_function(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Notes the questions that Dynamo answers by running torch's functions."""
-    try:
-        return original(self, tx, args, kwargs)
-    finally:
-        with _noting() as attempt:
-            _note_question(attempt, self.as_python_constant(), args, kwargs)
-
-
-@PATCHES.wrap("torch._dynamo.variables:BuiltinVariable.call_id")
-def _call_id(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Notes addresses, which must not end up in a trace."""
-    result = original(*args, **kwargs)
-    with _noting() as attempt, contextlib.suppress(LookupError):
-        attempt.calls_id = True
-        attempt.addresses.add(_constant(result))
-    return result
-
-
-@PATCHES.wrap("torch._dynamo.variables:PythonModuleVariable.call_obj_hasattr")
-def _module_has(original: Any, self: Any, tx: Any, name: str) -> Any:
-    """Notes which attributes of modules were asked for."""
-    with _noting() as attempt:
-        module = self.value.__name__
-        if sys.modules.get(module) is not self.value:
-            raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"{module} cannot be asked again")
-        attempt.probes.add((module, name))
-    return original(self, tx, name)
-
-
-@PATCHES.wrap(
-    "torch._dynamo.variables:BuiltinVariable.call_str",
-    when=lambda _, variables: _runs_str_untraced(variables.BuiltinVariable),
-)
-def _call_str(original: Any, self: Any, tx: Any, arg: Any) -> Any:
-    """Refuses a `__str__` that runs untraced."""
-    with _noting() as attempt:
-        if isinstance(arg, torch._dynamo.variables.UserDefinedObjectVariable):
-            attempt.refuse(BypassReason.CONSTANT_RESULT, "str() of an object may run untraced")
-    return original(self, tx, arg)
-
-
-@PATCHES.wrap("torch._dynamo.variables.functions:invoke_and_store_as_constant")
-def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, *args: Any, **kw: Any) -> Any:
-    """Refuses a result that is assumed to be constant."""
-    with _noting() as attempt:
-        attempt.refuse(
-            BypassReason.CONSTANT_RESULT, f"{name} is marked with assume_constant_result"
-        )
-    return original(tx, fn, name, *args, **kw)
-
-
-@PATCHES.wrap("torch._dynamo.variables.misc:ComptimeVariable.call_function")
-def _comptime(original: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """Refuses a callback that runs while Dynamo traces."""
-    with _noting() as attempt:
-        # `mark_static` adds a guard in this way, and does nothing else.
-        if tx.f_code is not torch._dynamo.comptime.comptime.force_static.__code__:
-            attempt.refuse(BypassReason.CONSTANT_RESULT, "it runs a comptime callback")
-    return original(self, tx, *args, **kwargs)
+@PATCHES.wrap("torch._dynamo.output_graph:OutputGraph.cleanup")
+def _cleanup(original: Any, self: Any) -> None:
+    """Notes the guards of a frame that Dynamo gives up on, since it never builds those."""
+    recording, ending = current.get(), sys.exc_info()[1]
+    errors = torch._dynamo.exc
+    if recording and isinstance(ending, errors.SkipFrame | errors.Unsupported):
+        with noting() as attempt, recording.watch.paused():
+            if self is attempt.output:
+                _note_end(recording.frame, attempt, self)
+    original(self)
 
 
 @PATCHES.wrap("torch._dynamo.resume_execution:ContinueExecutionCache.lookup")
@@ -286,7 +248,7 @@ def _make_resume(original: Any, cls: Any, code: Any, *args: Any, **kwargs: Any) 
 def _cache_globally(original: Any, self: Any, name: str, value: Any) -> Any:
     """Notes the globals that Dynamo makes."""
     instructions = original(self, name, value)
-    with _noting() as attempt:
+    with noting() as attempt:
         attempt.made_globals[instructions[-1].argval] = value
     return instructions
 
@@ -297,7 +259,8 @@ def _call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any
     recording, started = current.get(), time.monotonic()
     if recording is None:
         return original(self, gm, example_inputs)
-    with _noting() as attempt:
+    recording.watch.stop()
+    with noting() as attempt:
         attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
         addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
     recording.observation.see_variables(True)
@@ -305,8 +268,9 @@ def _call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any
         compiled = original(self, gm, example_inputs)
     finally:
         recording.observation.see_variables(False)
+        recording.watch.start()
         recording.backend_seconds += time.monotonic() - started
-    with _noting() as attempt:
+    with noting() as attempt:
         if isinstance(compiled, torch.fx.GraphModule) and attempt.graphs:
             attempt.graphs[-1].split = ddp_split.Split.of(compiled)
     return compiled
@@ -316,7 +280,7 @@ def _call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any
 def _install_guard(original: Any, *guards: Any, **kwargs: Any) -> None:
     """Notes the guards that Dynamo drops."""
     original(*guards, **kwargs)
-    with _noting() as attempt:
+    with noting() as attempt:
         if attempt.output:
             _note_guards(attempt, guards)
 
@@ -326,11 +290,12 @@ def _build_guards(
     original: Any, self: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any
 ) -> None:
     """Notes how the guards are built."""
+    if recording := current.get():
+        recording.watch.stop()
     original(self, f_code, output_graph, *args, **kwargs)
-    recording = current.get()
     if recording and output_graph is recording.attempt.output:
-        with _noting() as attempt:
+        with noting() as attempt:
             _note_end(recording.frame, attempt, output_graph)
 
 
-PATCHES += set_order.patches(_note_set) + optimizers.patches(_noting)
+PATCHES += set_order.patches(_note_set) + optimizers.patches(noting)

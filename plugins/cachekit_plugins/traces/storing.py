@@ -22,6 +22,7 @@ class _Unfinished(NamedTuple):
     """A trace whose graph has not been stored yet."""
 
     name: str
+    place: str
     graph: CapturedGraph
     finish: Callable[[], None]
     pid: int
@@ -43,13 +44,15 @@ def store(
     traced_seconds = ended - recording.started - recording.backend_seconds
     trace.files()  # A refusal is reported now, and not in the middle of a backward.
 
-    graph = next(iter(recording.attempt.graphs), None)
+    graph, place = next(iter(recording.attempt.graphs), None), recording.frame.place
+    if graph:
+        graph.untraced_calls = []  # The graph may wait long for its backward.
 
     def finish() -> None:
         try:
             parts = _parts_of(graph) if graph else []
         except UncacheableTrace as refusal:
-            bypass.report(cache, key.name, refusal)
+            bypass.report(cache, key.name, refusal.at(place))
             return
         guards = [entry.guards_expr or "" for _, entry in parts]
         trace.graph_guards = "\n".join(guards)
@@ -67,7 +70,7 @@ def store(
         cache.save(variant, lambda: Snapshot(trace.files(), inputs=inputs, parts=graphs), seconds)
 
     if graph and not graph.is_stored:
-        cache.state(_Waiting).append(_Unfinished(key.name, graph, finish, os.getpid()))
+        cache.state(_Waiting).append(_Unfinished(key.name, place, graph, finish, os.getpid()))
     else:
         finish()
 
@@ -144,10 +147,11 @@ def attach(cache: Cache, seams: Seams) -> None:
     def report_unfinished() -> None:
         atexit.unregister(report_unfinished)
         detail = "its graph was never stored: its backward did not run, or torch does not cache it"
-        refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail)
+        advice = "Use torch.no_grad() where no gradient is needed"
         while waiting:
             if (trace := waiting.pop()).pid == os.getpid():  # A fork leaves this to its parent.
-                bypass.report(cache, trace.name, refusal)
+                refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail, advice)
+                bypass.report(cache, trace.name, refusal.at(trace.place))
 
     PATCHES.attach(cache, seams)
     atexit.register(report_unfinished)

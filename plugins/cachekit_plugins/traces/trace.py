@@ -12,27 +12,30 @@ import torch
 
 from cachekit import Cache, Files, Key, digest
 from cachekit_plugins.fingerprints import distributed, node_metadata
-from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import inventory_of
 from cachekit_plugins.fingerprints.inputs import MISALIGNED
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
-from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import (
-    addresses,
+    bypass,
     bytecode,
     captured_graph,
     ddp_split,
+    gathering,
     generated_globals,
     guards,
     pickling,
     stored_graph,
+    variable_kinds,
 )
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.aftermath import Aftermath
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
+from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.recording import Attempt, Recording
-from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator, digest_of
+from cachekit_plugins.traces.validator import Dependencies, TraceValidator, digest_of
 
 _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
@@ -46,8 +49,6 @@ _NOT_OF_THE_STAND_IN = (
 # The rank, with all its groups, and the description of each mesh settle these.
 _SETTLED_BY_THE_RANK = ("process groups", "meshes")
 _SHARED_INPUTS, _SUBCLASS = "shared inputs", "tensor subclass "
-# DDP splits a graph by the storages of its parameters, and passes over those with this mark.
-_READ_BY_DDP = ("untyped_storage", "_ddp_ignored")
 
 
 @dataclasses.dataclass
@@ -56,7 +57,7 @@ class Trace:
 
     dependencies: Dependencies
     expected: bytes  # This joins the digests of the validator's lines.
-    code: bytecode.Bytecode
+    code: bytecode.Bytecode | None  # There is none for a frame that Dynamo skips.
     sizes_seen: dict[str, Any]
     graph_key: str | None
     graph_guards: str = ""
@@ -65,6 +66,9 @@ class Trace:
     parts: tuple[tuple[str, str], ...] = ()  # A split graph has a key and guards for each part.
     bypasses_subclasses: bool = False
     is_of_one_rank: bool = False
+    aftermath: Aftermath | None = None
+    # For a frame that is skipped, these are Dynamo's actions for it and for the frames below it.
+    actions: tuple[int, ...] = ()
 
     def files(self) -> dict[str, bytes]:
         return {_FILE: pickling.dumps(self, lambda _: None, BypassReason.CONSTANT_RESULT)}
@@ -75,56 +79,75 @@ class Trace:
         return trace
 
 
-def build_trace(cache: Cache, recording: Recording, guarded_code: Any) -> Trace:
+def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     """Raise `UncacheableTrace` unless a reader could validate all that went into this trace."""
-    frame, attempt = recording.frame, recording.attempt
-    if attempt.refusal:
-        raise attempt.refusal
+    frame, attempt, guarded_code = recording.frame, recording.attempt, result.guarded_code
+    if refusal := attempt.refusal or recording.watch.refusal:
+        raise refusal
     foreign_code = recording.observation.conditions()
     if UNACCOUNTED in foreign_code:
         raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, foreign_code[UNACCOUNTED])
+    for kind, place in attempt.kinds.items():
+        with bypass.at(place):
+            variable_kinds.cover_of(kind)
     made = generated_globals.classify(attempt, frame.globals)
     seen = _the_graph(attempt, [generated.kind for generated in made.values()])
     keys = _keys_of(cache, seen) if seen else []
     _complete_recipe(attempt, seen, keys)
-    dependencies = _dependencies(frame, attempt, made, seen)
+    dependencies, places = gathering.dependencies_of(
+        cache, recording, made, is_skipped=not guarded_code
+    )
     dependencies.foreign_code = json.dumps(foreign_code)
     validator = TraceValidator(cache, frame, dependencies)
-    try:
-        lines = [text for _, text in validator.lines()]
-    except Unaccounted as error:
-        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, str(error)) from None
-    except READ_ERRORS as error:
-        raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GUARD, f"a guard cannot be built again ({error!r})"
-        ) from None
-    finally:
-        validator.installation.undo()
-    _require_same_guards(guarded_code.guard_manager, validator, list(made), lines[-1])
+    validator.constants = [answer for _, answer in attempt.constants]
+    with gathering.describing(validator, places):
+        lines = list(validator.lines())
+        if not validator.guard_manager.check(frame.locals):
+            raise UncacheableTrace(
+                BypassReason.UNPORTABLE_GUARD, "its guards do not hold when they are built again"
+            )
+        if guarded_code:
+            _require_same_guards(guarded_code.guard_manager, validator, list(made))
     _require_covered(frame, attempt, validator)
     if seen:
         _require_same_graph_key(keys, seen, validator)
-    code = bytecode.serialize(recording, guarded_code.code, made, validator.description)
-    expected = b"".join(map(digest_of, lines))
-    graph_key = " ".join(seen.torch_keys) if seen else None
-    kinds = {name: generated.kind for name, generated in made.items()}
-    names = tuple(kinds.get(name, name) for name in guarded_code.code.co_names)
-    shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
-    outcome = {
-        "graph": str(graph_key),
-        "bytecode": code_digest(guarded_code.code.replace(co_names=names)),
-        "guards": digest(expected, *shape_guards),
-        SHAPE_GUARDS: digest(*shape_guards),
-        GRAPH_TEXT: seen.text if seen else "",
-    }
+    expected = b"".join(digest_of(text) for _, text in lines)
     sizes_seen = pickle.loads(pickle.dumps(dict(frame.sizes_seen())))  # Dynamo changes it in place.
-    trace = Trace(dependencies, expected, code, sizes_seen, graph_key, outcome=outcome)
+    trace = Trace(
+        dependencies, expected, None, sizes_seen, " ".join(seen.torch_keys) if seen else None
+    )
+    trace.aftermath = recording.aftermath
+    if guarded_code:
+        trace.code = bytecode.serialize(recording, guarded_code.code, made, validator.description)
+    else:
+        strategy = result.frame_exec_strategy
+        trace.actions = (int(strategy.cur_action), int(strategy.recursive_action))
+    trace.outcome = _outcome(trace, attempt, made, guarded_code)
     if seen:
         trace.split, trace.bypasses_subclasses = seen.split, seen.bypasses_subclasses
     if distributed.is_initialized():
         placement = distributed.placement()
-        trace.is_of_one_rank = any(placement in line for line in lines)
+        trace.is_of_one_rank = any(placement in text for _, text in lines)
     return trace
+
+
+def _outcome(
+    trace: Trace,
+    attempt: Attempt,
+    made: dict[str, generated_globals.GeneratedGlobal],
+    guarded_code: Any,
+) -> dict[str, str]:
+    kinds = {name: generated.kind for name, generated in made.items()}
+    code = guarded_code and guarded_code.code
+    code = code and code.replace(co_names=tuple(kinds.get(name, name) for name in code.co_names))
+    shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
+    return {
+        "graph": str(trace.graph_key),
+        "bytecode": code_digest(code) if code else str(trace.actions),
+        "guards": digest(trace.expected, *shape_guards),
+        SHAPE_GUARDS: digest(*shape_guards),
+        GRAPH_TEXT: "".join(graph.text for graph in attempt.graphs),
+    }
 
 
 def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
@@ -145,6 +168,10 @@ def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValida
 def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
     """What `_compile` would have returned, or None if the graph is gone."""
     dynamo, compiled = torch._dynamo, None
+    if trace.code is None:
+        _leave_behind(cache, frame, trace)
+        actions = map(dynamo.types.FrameAction, trace.actions)
+        return dynamo.types.ConvertFrameReturn(dynamo.types.FrameExecStrategy(*actions))
     if trace.graph_key and (compiled := _load_graph(cache, frame, trace, validator)) is None:
         return None
     names, kinds = validator.names, trace.dependencies.made_kinds
@@ -152,18 +179,29 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
     for name, kind, value in zip(names, kinds, values, strict=True):
         if kind == "resume":
             value = generated_globals.resume_function(name, value, frame.globals)
-        if kind in ("graph", "resume", "object"):  # The guards have needed the others already.
+        elif kind == "constant":
+            value = validator.constants[value]
+        # The guards have needed the others already.
+        if kind in ("graph", "resume", "object", "constant"):
             validator.installation.add(name, compiled if kind == "graph" else value)
 
+    guard_manager = validator.filtered_guards()
     validator.installation.keep_as_long_as(code)
     validator.mark_addresses()
     dynamo.utils.orig_code_map[code] = frame.code
     dynamo.convert_frame.output_codes.add(code)
-    frame.sizes_seen().update(trace.sizes_seen)
+    _leave_behind(cache, frame, trace)
     compile_id = frame.arguments["compile_id"]
     label = f"Torch-Compiled Region: {compile_id}"
-    guarded = dynamo.types.GuardedCode(code, validator.guard_manager, compile_id, label)
+    guarded = dynamo.types.GuardedCode(code, guard_manager, compile_id, label)
     return dynamo.types.wrap_guarded_code(guarded)
+
+
+def _leave_behind(cache: Cache, frame: Frame, trace: Trace) -> None:
+    frame.sizes_seen().update(trace.sizes_seen)
+    if trace.aftermath:
+        trace.aftermath.repeat(frame.code, frame.globals)
+        cache.state(Deferral).promise(trace.aftermath.modules)
 
 
 def _the_graph(attempt: Attempt, made_kinds: list[str]) -> captured_graph.CapturedGraph | None:
@@ -203,55 +241,9 @@ def _complete_recipe(
             attempt.recipe.inputs = (*seen.held, *seen.inputs)
 
 
-def _dependencies(
-    frame: Frame,
-    attempt: Attempt,
-    made: dict[str, generated_globals.GeneratedGlobal],
-    seen: captured_graph.CapturedGraph | None,
-) -> Dependencies:
-    assert attempt.recipe
-    codes = {frame.code, *attempt.codes}
-    names = {name for code in codes for name in (code.co_name, *code.co_names, *quoted_names(code))}
-    names.discard(frame.code.co_name if "torch_dynamo_resume" in frame.code.co_name else "")
-    names.update(_READ_BY_DDP if ddp_split.bucket_inputs(frame.arguments["compiler_fn"]) else ())
-    visited: set[Any] = set()
-    for check in attempt.recipe.checks:
-        for source in guards.with_bases(check.source, visited):
-            steps = (getattr(source, step, None) for step in ("member", "index"))
-            names.update(step for step in steps if type(step) is str)
-    numbers = {name: number for number, name in enumerate(made)}
-
-    def refer(obj: Any) -> pickling.Reference | None:
-        addresses.require_absent(attempt.addresses, obj, "a guard")
-        return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
-
-    return Dependencies(
-        recipe=pickling.dumps(attempt.recipe, refer, BypassReason.UNPORTABLE_GUARD),
-        made_kinds=[generated.kind for generated in made.values()],
-        made_modules={
-            numbers[n]: generated.value
-            for n, generated in made.items()
-            if generated.kind == "module"
-        },
-        imports=attempt.imports,
-        names=sorted(names),
-        probes=sorted(attempt.probes),
-        variables=attempt.variables,
-        questions=attempt.questions,
-        outline=seen.outline if seen else None,
-        made_others=tuple(
-            (numbers[n], generated.value)
-            for n, generated in made.items()
-            if generated.kind in ("scope", "optimizer")
-        ),
-    )
-
-
-def _require_same_guards(
-    stock: Any, validator: TraceValidator, made: list[str], verdict: str
-) -> None:
+def _require_same_guards(stock: Any, validator: TraceValidator, made: list[str]) -> None:
     """No guard is dropped: those that a reader builds are, line for line, those of Dynamo."""
-    rebuilt = "\n\n".join(map(guards.as_checked, guards.text_of(validator.guard_manager)))
+    rebuilt = "\n\n".join(map(guards.as_checked, guards.text_of(validator.filtered_guards())))
     for fresh, name in zip(validator.names, made, strict=True):
         rebuilt = rebuilt.replace(fresh, name)
     theirs = "\n\n".join(map(guards.as_checked, guards.text_of(stock)))
@@ -261,29 +253,22 @@ def _require_same_guards(
             BypassReason.UNPORTABLE_GUARD,
             f"{guards.label_of(differing[0])} is not built the same again",
         )
-    if verdict != "True":
-        raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GUARD, "its guards do not hold when they are built again"
-        )
 
 
 def _require_covered(frame: Frame, attempt: Attempt, validator: TraceValidator) -> None:
     """Each traced function is one that the validator describes, or is torch's or Python's."""
     description = validator.description
-    for function in attempt.users_functions:
-        if description.number_of(function) is None:
-            raise UncacheableTrace(
-                BypassReason.UNCOVERED_CODE, f"no guard leads to {function.__qualname__}"
-            )
     unwatched = {"hash"} if attempt.calls_id else {"hash", "id"}
     for code in (frame.code, *attempt.users_codes):
         if code_digest(code) not in description.codes:
-            raise UncacheableTrace(BypassReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}")
+            raise UncacheableTrace(
+                BypassReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}"
+            ).at(place_of(code))
         for name in unwatched.intersection(code.co_names):
             if description.number_of(getattr(builtins, name)) is not None:
                 raise UncacheableTrace(
                     BypassReason.CONSTANT_RESULT, f"{code.co_name} may keep a result of {name}()"
-                )
+                ).at(place_of(code))
 
 
 def _require_same_graph_key(

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import sys
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,15 +20,17 @@ import torch
 
 from cachekit import Cache
 from cachekit.provisional import origins
-from cachekit_plugins.fingerprints import observation, places
+from cachekit_plugins.fingerprints import ambient, observation, places
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces import captured_graph, guards, pickling
+from cachekit_plugins.traces import captured_graph, guards, pickling, untraced_code
 from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
-from cachekit_plugins.traces.objects import address_mark, outward_shape
+from cachekit_plugins.traces.locating import Located
+from cachekit_plugins.traces.objects import address_mark, outward_shape, stable_name
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
@@ -45,13 +48,22 @@ class Dependencies:
     made_modules: dict[int, str]  # Its keys are places in the list of the names that Dynamo made.
     imports: dict[str, str]
     names: list[str]
-    probes: list[tuple[str, str]]
     variables: list[str]
     questions: list[Question]
     outline: captured_graph.Outline | None
     # These are the scopes of named tuples, and the references to optimizers, by the same places.
     made_others: tuple[tuple[int, Any], ...] = ()
     foreign_code: str = "{}"  # These are the conditions on what ran inside the compiler, as JSON.
+    probes: Sequence[tuple[str, str]] = ()  # Only traces before revision 4 have these.
+    submodules: Sequence[str] = ()  # An `import a.b` binds only `a`.
+    # Each is the number of an object that was used without a source, and the name of a depth.
+    deepened: Sequence[tuple[int, str]] = ()
+    located: bytes = b""  # This is a pickled `Located`.
+    # Of the code that ran untraced: what torch called, all that ran, and the names in that.
+    called: Sequence[str] = ()
+    ran: Sequence[str] = ()
+    run_names: Sequence[str] = ()
+    is_skipped: bool = False  # Dynamo has left the frame as it is, and built no guards on sizes.
 
 
 def digest_of(text: str) -> bytes:
@@ -65,7 +77,7 @@ class TraceValidator:
         self._cache, self._frame, self._dependencies = cache, frame, dependencies
         self.names = fresh_names(dependencies.made_kinds)
         self.recipe: guards.Recipe = pickling.loads(dependencies.recipe, lambda _, n: self.names[n])
-        self.description = Description(dependencies.names)
+        self.description = Description(dependencies.names, dependencies.run_names)
         self.installation = Installation(frame.globals)
         self._unimported = dependencies.imports | {
             self.names[number]: module for number, module in dependencies.made_modules.items()
@@ -74,9 +86,25 @@ class TraceValidator:
         self.stand_in = GraphSubject(None, ())
         self.graph_facts: dict[str, str] = {}
         self.guard_manager: Any = None
+        self.located = Located([], [], [])
+        # These are the results of the functions that are assumed constant. A writer has them.
+        self.constants: list[Any] = []
+        self.source: Any = None  # This is the one that is being described.
+        self._scopes = dict(self.recipe.scopes)
 
     def lines(self) -> Iterator[Line]:
         """It adds to the frame's globals, so `installation` must be undone or kept afterwards."""
+        yield from self.lines_by_source()
+        with torch._C.DisableTorchFunction():
+            yield from self._about_located()
+            yield from self._about_graph()
+        for name in list(self._unimported):
+            self._import(name)
+        yield from self._about_guards()
+        yield from self._about_constants()
+
+    def lines_by_source(self) -> Iterator[Line]:
+        """The first lines, after which each object that a source leads to has its number."""
         frame = self._frame
         for name, kind in zip(self.names, self._dependencies.made_kinds, strict=True):
             if kind == "builtins":
@@ -85,6 +113,9 @@ class TraceValidator:
                 )
         for name, tuple_name in self._made("scope"):
             self.installation.add(name, scope_of_a_tuple(tuple_name))
+        for name, module in self._made("members"):
+            self.installation.add(name, vars(sys.modules[module]))
+        yield "the state of its thread", _thread_state()
         yield (
             "a global or builtin that it uses",
             self.description.code_text(frame.code, frame.globals),
@@ -99,12 +130,6 @@ class TraceValidator:
             yield from self._about_sources()
             for mode in torch.overrides._get_current_function_mode_stack():
                 yield from self.description.lines("a torch function mode", mode, Depth.GUARDED)
-            yield from self._about_graph()
-        for name in list(self._unimported):
-            self._import(name)
-        for module, name in self._dependencies.probes:
-            yield f"whether {module} has {name}", str(hasattr(sys.modules[module], name))
-        yield from self._about_guards()
 
     def first_difference(self, expected: bytes) -> str | None:
         """What is not as the writer saw it, or None if the trace is right for this call."""
@@ -141,12 +166,20 @@ class TraceValidator:
         return [(self.names[place], value) for place, value in others if kinds[place] == kind]
 
     def _import(self, name: str) -> None:
+        if name in self._scopes:
+            source = self._scopes.pop(name)
+            for step in guards.bases_of(source):
+                self._import(getattr(step, "global_name", ""))
+            self.installation.add(name, self.values.of(source).__globals__)
         if name in self._unimported:
             add = self.installation.add if name in self.names else self.installation.add_alias
             module = self._unimported.pop(name)
             is_new = module not in sys.modules and not origins.is_library(module)
             edits = places.edits() if is_new else set()
             add(name, importlib.import_module(module))
+            for submodule in self._dependencies.submodules:
+                if submodule.startswith(f"{module}."):
+                    importlib.import_module(submodule)
             if is_new and (patched := places.edits() - edits):
                 raise Unaccounted(f"{min(patched)[0]}, which {module} patches,")
 
@@ -179,6 +212,14 @@ class TraceValidator:
                 yield label, outward_shape(value)
             elif check.method == "TENSOR_MATCH" and check.source in sizes:
                 yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
+            if self._dependencies.is_skipped and check.method == "TENSOR_MATCH":
+                yield f"the shape of {label}", outward_shape(value)
+        for source, is_whole in self.recipe.reads:
+            yield from self._describe(source, described)
+            if is_whole:
+                yield from self.description.lines(source.name, values.of(source), Depth.WHOLE)
+            elif type(value := values.of(source)) in guards.SIZED:
+                yield source.name, outward_shape(value)
         for source in (*self.recipe.held, *filter(None, self.recipe.inputs)):
             yield from self._describe(source, described)
         for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
@@ -188,6 +229,7 @@ class TraceValidator:
     def _describe(self, source: Any, described: set[Any]) -> Iterator[Line]:
         for step in guards.with_bases(source, described):
             self._import(getattr(step, "global_name", ""))
+            self.source = step
             value = self.values.of(step)
             yield from self.description.lines(step.name, value, Depth.GUARDED)
             # This comes as late as it can, since it changes the optimizer even if the trace misses.
@@ -201,8 +243,41 @@ class TraceValidator:
             self.installation.add(name, weakref.ref(optimizer))
         yield from self.description.lines("the state of its optimizer", tuple(told), Depth.NAMED)
 
+    def _about_located(self) -> Iterator[Line]:
+        description, self.source = self.description, None
+        for number, depth in self._dependencies.deepened:
+            obj = description.objects[number]
+            yield from description.lines(stable_name(obj), obj, Depth[depth])
+        yield from self._about_untraced_code()
+        tables = {"name": self.names, "object": description.objects}
+        self.located = pickling.loads(self._dependencies.located, lambda kind, n: tables[kind][n])
+        for repeat in self.located.repeats:
+            yield from description.lines(repeat.label, repeat.answer(self.values), Depth.NAMED)
+
+    def _about_untraced_code(self) -> Iterator[Line]:
+        called, ran = self._dependencies.called, set(self._dependencies.ran)
+        for obj in list(self.description.objects) if called else ():
+            if type(obj) is types.FunctionType and code_digest(obj.__code__) in called:
+                label = f"what {obj.__qualname__} reads"
+                yield label, untraced_code.digest_of(obj, ran, self._frame.inventory())
+
+    def _about_constants(self) -> Iterator[Line]:
+        """These come last, so that the program's functions run only for a trace that may hit."""
+        for place, repeat in enumerate(self.located.constants):
+            if place == len(self.constants):
+                self.constants.append(repeat.answer(self.values))
+            yield from self.description.lines(repeat.label, self.constants[place], Depth.WHOLE)
+
+    def filtered_guards(self) -> Any:
+        """The guards of later calls. A filter drops some of those, and none for the first."""
+        guard_filter = self._frame.arguments["hooks"].guard_filter_fn
+        if guard_filter is None:
+            return self.guard_manager
+        return guards.rebuild(self.recipe, self._frame, guard_filter)[0]
+
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
+            yield from ambient.facts(before_autograd=True).items()  # A graph's facts have these.
             return
         # This comes before the stand-in graph, whose inputs would open a context on the writer's
         # device.
@@ -212,6 +287,7 @@ class TraceValidator:
                 self._cache,
                 self._dependencies.outline,
                 [source and self.values.of(source) for source in self.recipe.inputs],
+                self.located.untraced_calls,
             )
         for part in (self.graph_facts, settings):
             yield from ((name, f"{name} {text}") for name, text in sorted(part.items()))
@@ -246,6 +322,20 @@ class TraceValidator:
         yield from self.description.virtual_subclasses()
         verdict = self.guard_manager.check_verbose(self._frame.locals)
         yield guards.label_of(" ".join(verdict.verbose_code_parts)), str(verdict.result)
+
+
+def _thread_state() -> str:
+    """Dynamo's context managers put these back in the graph, as constants."""
+    native = torch._C
+    return str(
+        (
+            native._is_fwd_grad_enabled(),
+            native._functorch.get_inplace_requires_grad_allowed(),
+            native._autograd._saved_tensors_hooks_get_disabled_error_message(),
+            torch.is_autocast_cache_enabled(),
+            sys.get_int_max_str_digits(),
+        )
+    )
 
 
 def _fixed(shape: Sequence[int], traced: Sequence[int | None]) -> str:

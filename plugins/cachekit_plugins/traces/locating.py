@@ -1,0 +1,143 @@
+"""Finds among the described objects those that a trace has used without a source.
+
+A reader has its own object under each number, so the numbers are what is stored.
+"""
+
+import dataclasses
+import importlib.machinery
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch._guards import Source
+
+from cachekit_plugins.fingerprints.code_objects import code_digest
+from cachekit_plugins.fingerprints.live_objects import HOLDERS
+from cachekit_plugins.fingerprints.on_request import names_in
+from cachekit_plugins.traces import pickling, questions, wrapped_values
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
+from cachekit_plugins.traces.description import Depth, Description
+from cachekit_plugins.traces.objects import ATOMS, stable_name
+from cachekit_plugins.traces.questions import Repeat
+from cachekit_plugins.traces.recording import Recording
+from cachekit_plugins.traces.untraced_code import Call
+
+_LOOKUPS = (getattr, hasattr, questions.names_in)
+_ATTRIBUTE_HOOKS = ("__getattr__", "__getattribute__")
+_REFLECTION = frozenset(
+    ("getattr", "vars", "__dict__", "fields", "asdict", "astuple", "attrgetter")
+)
+
+
+@dataclasses.dataclass
+class Located:
+    """The calls that a reader repeats, and the code that its graph runs untraced."""
+
+    repeats: list[Repeat]
+    constants: list[Repeat]
+    untraced_calls: list[Any]
+
+
+def calls_to_account_for(recording: Recording) -> list[Call]:
+    """The graph's conditions have what ran for its nodes, and the inventory's have the patches."""
+    has_a_graph = bool(recording.attempt.graphs)
+    return [
+        call
+        for call in recording.watch.calls.values()
+        if not (call.is_in_a_node and has_a_graph) and not recording.observation.has_seen(call.code)
+    ]
+
+
+def deepen(
+    description: Description, loose: list[tuple[Any, Depth]], calls: list[Call], run_names: set[str]
+) -> list[tuple[int, str]]:
+    """Describe each further. One may lead to the next, so this goes on while any is found."""
+    waiting = {(id(obj), depth): obj for obj, depth in loose}
+    optional = set()
+    for call in calls:
+        # Such a hook is given the name, and what it returns is wrapped from a source.
+        reads_any = call.code.co_name not in _ATTRIBUTE_HOOKS and run_names & _REFLECTION
+        for obj in call.arguments.values():
+            if not hasattr(type(obj), "__torch_function__"):  # A tensor has guards.
+                key = (id(obj), Depth.WHOLE if reads_any else Depth.RUN)
+                optional.update(() if key in waiting else [key])
+                waiting[key] = obj
+    done: list[tuple[int, str]] = []
+    while found := [key for key, obj in waiting.items() if description.number_of(obj) is not None]:
+        for key in found:
+            obj, depth = waiting.pop(key), key[1]
+            if (number := description.number_if_shallower(obj, depth)) is not None:
+                done.append((number, depth.name))
+                list(description.lines(stable_name(obj), obj, depth))
+    for key, obj in waiting.items():
+        if key not in optional:
+            _require_known(description, obj)
+    return done
+
+
+def _require_known(description: Description, obj: Any) -> None:
+    if description.number_of(obj) is not None or not wrapped_values.is_the_programs(obj):
+        return
+    if type(obj) not in HOLDERS:
+        code = getattr(obj, "__code__", None) if type(obj) is types.FunctionType else None
+        refusal = UncacheableTrace(
+            BypassReason.UNCOVERED_CODE, f"no guard leads to {stable_name(obj).replace(' ', '.')}"
+        )
+        raise refusal.at(place_of(code) if code else "")
+    for name in HOLDERS[type(obj)]:
+        _require_known(description, getattr(obj, name))
+
+
+def require_described(description: Description, calls: list[Call]) -> None:
+    functions = (obj for obj in description.objects if type(obj) is types.FunctionType)
+    known = {code_digest(function.__code__) for function in functions}
+    for call in calls:
+        if code_digest(call.code) not in known:
+            raise UncacheableTrace(
+                BypassReason.UNCOVERED_CODE,
+                f"Dynamo runs {call.code.co_name} without tracing it, and no guard leads to it",
+            ).at(place_of(call.code))
+
+
+def names_of_what_ran(recording: Recording, calls: list[Call]) -> set[str]:
+    codes = recording.watch.codes.values() if calls else ()
+    return {
+        name for code in codes for name in (code.co_name, *names_in(code)) if name.isidentifier()
+    }
+
+
+def dumps(
+    recording: Recording,
+    description: Description,
+    refer_to_names: Callable[[Any], pickling.Reference | None],
+    can_be_read: Callable[[Any], bool],
+) -> bytes:
+    def refer(obj: Any) -> pickling.Reference | None:
+        number = None if type(obj) in ATOMS else description.number_of(obj)
+        return refer_to_names(obj) if number is None else ("object", number)
+
+    attempt, repeats = recording.attempt, []
+    for each in (attempt, *recording.earlier):
+        for repeat, place in each.repeats.values():
+            subject = repeat.arguments[0]
+            is_loose = description.number_of(subject) is None and not isinstance(subject, Source)
+            try:
+                if each is attempt and type(subject) is importlib.machinery.ModuleSpec and is_loose:
+                    raise UncacheableTrace(
+                        BypassReason.CONSTANT_RESULT, "it looks into a module's spec"
+                    )
+                # What is not described here is torch's or Python's own, or is made of constants.
+                if is_loose and repeat.function in _LOOKUPS:
+                    continue
+                if isinstance(subject, Source) and not can_be_read(subject):
+                    continue
+                if is_loose or repeat.function not in _LOOKUPS:
+                    pickling.dumps(repeat, refer, BypassReason.UNCOVERED_CODE)
+            except UncacheableTrace as refusal:
+                if each is attempt:
+                    raise refusal.at(place) from None
+            else:
+                repeats.append(repeat)
+    untraced = [call for graph in attempt.graphs for call in graph.untraced_calls]
+    located = Located(repeats, [repeat for repeat, _ in attempt.constants], untraced)
+    return pickling.dumps(located, refer, BypassReason.FOREIGN_CALL)
