@@ -20,13 +20,22 @@ from typing import Any
 from cachekit.errors import CachekitError
 from cachekit.patching.import_watch import around_imports
 from cachekit.patching.origins import has_user_code, is_library
-from cachekit.patching.scanning import DEPENDENCIES, PACKAGES, Scanner, home_of, is_scanned
+from cachekit.patching.scanning import (
+    DEPENDENCIES,
+    DYNAMOS_RULES,
+    PACKAGES,
+    Scanner,
+    home_of,
+    is_scanned,
+)
 from cachekit.patching.seams import ABSENT
 from cachekit.patching.snapshot import Change, Item
 from cachekit.util.messages import describe
 
 __all__ = [
     "ABSENT",
+    "DEPENDENCIES",
+    "DYNAMOS_RULES",
     "PACKAGES",
     "Change",
     "Item",

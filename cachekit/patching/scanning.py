@@ -35,11 +35,14 @@ _UNSCANNED = re.compile(
     re.VERBOSE,
 )
 _WITHOUT_TABLES = (
-    "torch._dynamo",  # They hold the program's frames and backends, and its graph has a key.
+    "torch._dynamo",  # They hold the program's frames and backends.
     *("torch.jit", "torch._jit_internal", "torch.fx._symbolic_trace"),  # These are other tracers.
     *("torch.library", "torch._library.custom_ops"),  # `op_registrations` has what they list.
     "torch._subclasses.fake_tensor.FakeTensorMode",  # It memoises what operators return.
 )
+# Of Dynamo's tables, these decide how it traces. Those by `id` count for each callable that it meets.
+DYNAMOS_RULES = ("torch._dynamo.trace_rules", "torch._dynamo.variables.")
+_NO_RULES = re.compile(r"(?i).*(_ids|_lazy_module_init|cache|all_subclasses)")
 # Their fields are settings, which count by their values, or what they memoise as they are used.
 _OPAQUE_CLASSES = frozenset(
     ("ConfigModule", "JITCallable", "TensorBase", "Module", "Library", "OpOverloadPacket")
@@ -143,7 +146,7 @@ class Scanner:
     def _table(self, table: Any, path: Path, *, is_of_an_instance: bool = False) -> bool:
         is_left_out = (
             len(path) > _DEEPEST
-            or path[0].startswith(_WITHOUT_TABLES)
+            or (path[0].startswith(_WITHOUT_TABLES) and not _is_a_rule(path))
             or (type(path[-1]) is str and path[-1].startswith(("__", *_BOOKKEEPING)))
             or (type(table) is dict and "__spec__" in table)  # It is some module's.
         )
@@ -224,6 +227,10 @@ class Scanner:
         is_named = any(text in source for text in (f"def {name}(", f"import {name}\n"))
         is_bound = any(text in source for text in (f"{name} = ", f"{name}: ", f'"{name}"'))
         return (is_named and not is_bound) or _is_misplaced(function, path)
+
+
+def _is_a_rule(path: Path) -> bool:
+    return path[0].startswith(DYNAMOS_RULES) and not _NO_RULES.fullmatch(str(path[1]))
 
 
 def _is_misplaced(function: Any, path: Path) -> bool:

@@ -124,7 +124,7 @@ def of_compile(
     kind: str, ops: Mapping[str, list[Any]] | None = None, more: Mapping[str, Any] | None = None
 ) -> Inventory:
     """`ops` are the custom operators of a graph of this kind, and `more` its other roots."""
-    found, prefix = places.find(), LOWERING if kind == "fx" else OP
+    found, prefix = places.find(for_dynamo=kind == "trace"), LOWERING if kind == "fx" else OP
     roots = {
         **dict(torch_settings.code(kind)),
         **dict(_kernels()),

@@ -70,8 +70,9 @@ class Places(NamedTuple):
     replaced: dict[int, str]
 
 
-def find(packages: tuple[str, ...] = pristine.PACKAGES) -> Places:
-    return _places_of(pristine.changes(packages))
+def find(packages: tuple[str, ...] = pristine.PACKAGES, *, for_dynamo: bool = False) -> Places:
+    """Dynamo's own tables count only `for_dynamo`, since a graph shows what they have done."""
+    return _places_of(pristine.changes(packages), for_dynamo=for_dynamo)
 
 
 def edits(*, is_whole: bool = False) -> set[tuple[str, int]]:
@@ -84,13 +85,16 @@ def edits(*, is_whole: bool = False) -> set[tuple[str, int]]:
     return {(name, id(value)) for name in names for value in found.values[name]}
 
 
-def _places_of(changes: list[pristine.Change]) -> Places:
+def _places_of(changes: list[pristine.Change], *, for_dynamo: bool = False) -> Places:
     values: dict[str, list[Any]] = defaultdict(list)
     filed: dict[int, list[Any]] = defaultdict(list)
     replaced: dict[int, str] = {}
     originals = set()
     for change in changes:
-        if (owner := _owner_of(change)) is not None:
+        is_a_rule = _is_dynamos_rule(change)
+        if is_a_rule and not for_dynamo:
+            continue
+        if not is_a_rule and (owner := _owner_of(change)) is not None:
             filed[id(owner)].append((_name_of(change.path), change.value))
         elif not custom_ops.is_about_a_custom_operator(change.path) and _counts(
             name := _name_of(change.path), change
@@ -163,7 +167,11 @@ def _counts(name: str, change: pristine.Change) -> bool:
     if change.path[1] == "py_kernels":  # A rule that came through `py_impl` is judged there.
         return id(value) not in custom_ops.registered_rules(op_registrations.version())
     is_rebound = len(change.path) == 2 and (callable(was) or type(was) in _METHODS)
-    return is_rebound or not _RECORDS.match(name)
+    return is_rebound or _is_dynamos_rule(change) or not _RECORDS.match(name)
+
+
+def _is_dynamos_rule(change: pristine.Change) -> bool:
+    return len(change.path) > 2 and change.path[0].startswith(pristine.DYNAMOS_RULES)
 
 
 def _is_dynamos_wrapper(value: Any, was: Any) -> bool:

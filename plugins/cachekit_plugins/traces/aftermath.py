@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,3 +87,18 @@ def error_filters() -> str:
     while filters and filters[-1][0] != "error":
         filters.pop()
     return digest(str(filters))[:12] if filters else "none"
+
+
+def kernel_table() -> tuple[list[Any], int]:
+    """Dynamo's Triton kernels, and how many sets of arguments it has for them."""
+    table = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table
+    return list(table.id_to_kernel.values()), len(table.constant_args)
+
+
+def extend_kernel_table(kernels: Sequence[Any], argument_sets: int) -> None:
+    """The keys of later graphs hold places in it. None stands for a kernel that Dynamo made."""
+    table = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table
+    for kernel in kernels:
+        table.add_kernel(kernel or object())
+    for _ in range(argument_sets):
+        table.add_constant_args({})

@@ -221,7 +221,7 @@ class Description:
         is_loaded = getattr(sys.modules.get(str(module)), "__dict__", None) is function.__globals__
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
         return (
-            f"{module} {is_loaded} {function.__name__} {[name for name, _ in marks]} "
+            f"{module} {is_loaded} {function.__name__} {function.__qualname__} {[name for name, _ in marks]} "
             f"{self.code_text(function.__code__, function.__globals__)} "
             f"{self._each((*defaults, *held), Depth.NAMED)} {self._asked_about(function)}"
         )
@@ -340,6 +340,9 @@ class Description:
         fields = fields_of(obj)
         is_module = issubclass(type(obj), torch.nn.Module)
         is_read_by_a_library = not is_module and is_library(str(type(obj).__module__))
+        # Dynamo makes its own copy of such a context manager, from fields that have no sources.
+        if issubclass(type(obj), torch.utils._contextlib._DecoratorContextManager):
+            depth = Depth.RUN
         if depth is Depth.WHOLE or (depth is Depth.RUN and is_read_by_a_library):
             chosen = list(fields)  # A `repr` shows their order too.
         elif depth is Depth.RUN:

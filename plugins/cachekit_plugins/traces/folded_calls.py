@@ -50,11 +50,11 @@ _GUARDED_METHODS = frozenset(
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _ASKED_AGAIN = {dir: questions.listed_by_dir, str.format: str.format}
 # These look only at the identity or the class of an argument, or are lookups of their own.
-_BLIND = frozenset("id hash type callable getattr hasattr setattr len next is_ is_not".split())  # noqa: SIM905
+_BLIND = frozenset("id hash type callable getattr hasattr setattr len next".split())  # noqa: SIM905
 _SHOW_ALL = frozenset("str repr ascii format mod FORMAT CONVERT".split())  # noqa: SIM905
 _COMPARE = frozenset("eq ne contains COMPARE CONTAINS".split())  # noqa: SIM905
 _OPERATORS = re.compile(
-    r"COMPARE|CONTAINS|BINARY|FORMAT|CONVERT|INPLACE|(?P<truth>\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT)"
+    r"IS_OP|COMPARE|CONTAINS|BINARY|FORMAT|CONVERT|INPLACE|(?P<truth>\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT)"
 )
 
 
@@ -123,6 +123,14 @@ def _note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> N
     if not _is_a_value(result):
         return
     values = list(map(trackers.real_value, operands))
+    if name in ("IS_OP", "is_", "is_not"):
+        # Whether two equal strings are one object is an accident of the process.
+        is_twice = len(values) == 2 and type(values[0]) is type(values[1]) in (str, bytes, float)
+        if is_twice and values[0] == values[1]:
+            raise UncacheableTrace(
+                BypassReason.CONSTANT_RESULT, "it compares equal values with `is`", "Use =="
+            )
+        return
     if name not in _COMPARE and any(type(it) is int and it in attempt.addresses for it in values):
         raise UncacheableTrace(BypassReason.CONSTANT_RESULT, "it computes with a result of id()")
     depth = 4 if name in _SHOW_ALL or name in _COMPARE else 0

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from types import CodeType, MethodType
 from typing import Any
@@ -16,6 +17,7 @@ from cachekit_plugins.common import dynamo_frames
 from cachekit_plugins.fingerprints import distributed, toolchain
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory, of_compile
+from cachekit_plugins.fingerprints.libraries import has_user_code, is_library
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
 from cachekit_plugins.traces import aftermath, configs, ddp_split
@@ -48,14 +50,15 @@ class Frame:
 
     @property
     def place(self) -> str:
-        """Where the user would look for it. A decorator's wrapper stands for its model."""
-        forward = getattr(type(self._model()), "forward", None)
-        is_a_wrapper = self.code.co_name in dynamo_frames.WRAPPERS
-        return place_of(
-            getattr(inspect.unwrap(forward), "__code__", self.code)
-            if is_a_wrapper and forward
-            else self.code
-        )
+        """Where the user would look for it. For torch's own code, that is the line of the call."""
+        function = getattr(type(self._model()), "forward", None)
+        if self.code.co_name in dynamo_frames.WRAPPERS and has_user_code(function):
+            return place_of(getattr(inspect.unwrap(function), "__code__", self.code))  # type: ignore[arg-type]
+        if is_library(str(self.globals.get("__name__"))):
+            for caller, line in traceback.walk_stack(sys._getframe()):
+                if not is_library(str(caller.f_globals.get("__name__"))):
+                    return place_of(caller.f_code, line)
+        return place_of(self.code)
 
     def _model(self) -> Any:
         """A decorator's wrapper holds the model in its closure, or passes it on in `args`."""

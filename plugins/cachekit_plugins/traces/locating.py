@@ -4,6 +4,7 @@ A reader has its own object under each number, so the numbers are what is stored
 """
 
 import dataclasses
+import enum
 import importlib.machinery
 import types
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from typing import Any
 from torch._guards import Source
 
 from cachekit_plugins.fingerprints.code_objects import code_digest
-from cachekit_plugins.fingerprints.live_objects import HOLDERS
+from cachekit_plugins.fingerprints.libraries import has_user_code, is_library_function
+from cachekit_plugins.fingerprints.live_objects import HOLDERS, closure_of
 from cachekit_plugins.fingerprints.on_request import names_in
 from cachekit_plugins.traces import pickling, questions, wrapped_values
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
@@ -36,6 +38,9 @@ class Located:
     repeats: list[Repeat]
     constants: list[Repeat]
     untraced_calls: list[Any]
+    # This is what the trace has added to Dynamo's table of Triton kernels.
+    kernels: list[Any] = dataclasses.field(default_factory=list)
+    argument_sets: int = 0
 
 
 def calls_to_account_for(recording: Recording) -> list[Call]:
@@ -78,14 +83,19 @@ def deepen(
 def _require_known(description: Description, obj: Any) -> None:
     if description.number_of(obj) is not None or not wrapped_values.is_the_programs(obj):
         return
-    if type(obj) not in HOLDERS:
-        code = getattr(obj, "__code__", None) if type(obj) is types.FunctionType else None
-        refusal = UncacheableTrace(
-            BypassReason.UNCOVERED_CODE, f"no guard leads to {stable_name(obj).replace(' ', '.')}"
-        )
-        raise refusal.at(place_of(code) if code else "")
-    for name in HOLDERS[type(obj)]:
-        _require_known(description, getattr(obj, name))
+    kind = type(obj)
+    if kind in HOLDERS:
+        parts = [getattr(obj, name) for name in HOLDERS[kind]]
+    elif kind is types.FunctionType and is_library_function(obj):
+        parts = list(closure_of(obj).values())
+    elif issubclass(kind, enum.Flag):  # It is a combination, which its class has made.
+        parts = [kind]
+    else:
+        name = stable_name(obj).replace(" ", ".")
+        refusal = UncacheableTrace(BypassReason.UNCOVERED_CODE, f"no guard leads to {name}")
+        raise refusal.at(place_of(obj.__code__) if kind is types.FunctionType else "")
+    for part in parts:
+        _require_known(description, part)
 
 
 def require_described(description: Description, calls: list[Call]) -> None:
@@ -129,6 +139,12 @@ def dumps(
                 # What is not described here is torch's or Python's own, or is made of constants.
                 if is_loose and repeat.function in _LOOKUPS:
                     continue
+                if (
+                    is_loose
+                    and repeat.function is issubclass
+                    and not has_user_code(repeat.arguments)
+                ):
+                    continue
                 if isinstance(subject, Source) and not can_be_read(subject):
                     continue
                 if is_loose or repeat.function not in _LOOKUPS:
@@ -140,4 +156,7 @@ def dumps(
                 repeats.append(repeat)
     untraced = [call for graph in attempt.graphs for call in graph.untraced_calls]
     located = Located(repeats, [repeat for repeat, _ in attempt.constants], untraced)
+    (old, sets_before), (now, sets) = recording.kernels_before, recording.kernels_after
+    located.kernels = [it if refer(it) else None for it in now[len(old) :]]
+    located.argument_sets = sets - sets_before
     return pickling.dumps(located, refer, BypassReason.FOREIGN_CALL)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from cachekit.provisional import messages
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 
@@ -20,40 +19,48 @@ _RENAMED_MODULES = {
 }
 
 
+class _Pickler(pickle.Pickler):
+    """Refuses what belongs to the user, unless `refer` names it."""
+
+    refer: Callable[[Any], Reference | None]
+
+    def persistent_id(self, obj: Any) -> Reference | None:
+        return self.refer(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        named = obj if isinstance(obj, type | types.FunctionType) else type(obj)
+        module = str(named.__module__)
+        if not is_library(module):
+            raise pickle.PicklingError(f"no guard leads to {module}.{named.__qualname__}")
+        if issubclass(type(obj), torch.Tensor):
+            raise pickle.PicklingError("it holds a tensor")
+        if type(obj) is torch._dynamo.source.DefaultsSource:  # torch 2.11 cannot load its own.
+            return type(obj), (obj.base, obj.idx_key, obj.is_kw)
+        return NotImplemented
+
+
 class _Unpickler(pickle.Unpickler):
-    """Finds each of our classes under any name that it has had."""
+    """Finds our classes under any name that they have had, and asks for each live object."""
+
+    resolve: Callable[[str, Any], object]
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(_RENAMED_MODULES.get(module, module), name)
 
+    def persistent_load(self, reference: Reference) -> object:
+        return self.resolve(*reference)
+
 
 def dumps(value: object, refer: Callable[[Any], Reference | None], why: BypassReason) -> bytes:
     """`refer` names each object that the reader has its own of."""
-
-    class Pickler(pickle.Pickler):
-        """Refuses what belongs to the user, unless `refer` names it."""
-
-        def persistent_id(self, obj: Any) -> Reference | None:
-            return refer(obj)
-
-        def reducer_override(self, obj: Any) -> Any:
-            named = obj if isinstance(obj, type | types.FunctionType) else type(obj)
-            module = str(named.__module__)
-            if not is_library(module) and not module.startswith(f"{__package__}."):
-                raise pickle.PicklingError(f"it holds {module}.{named.__qualname__}")
-            if issubclass(type(obj), torch.Tensor):
-                raise pickle.PicklingError("it holds a tensor")
-            if type(obj) is torch._dynamo.source.DefaultsSource:  # torch 2.11 cannot load its own.
-                return type(obj), (obj.base, obj.idx_key, obj.is_kw)
-            return NotImplemented
-
-    written = io.BytesIO()
+    pickler = _Pickler(written := io.BytesIO(), protocol=5)
+    pickler.refer = refer
     try:
-        Pickler(written, protocol=5).dump(value)
+        pickler.dump(value)
     except UncacheableTrace:
         raise
     except Exception as error:  # noqa: BLE001 - pickling raises many kinds
-        raise UncacheableTrace(why, messages.describe(error)) from None
+        raise UncacheableTrace(why, f"a part of it cannot be stored ({error})") from None
     return written.getvalue()
 
 
@@ -63,12 +70,8 @@ def loads_plain(data: bytes) -> Any:
 
 
 def loads(data: bytes, resolve: Callable[[str, Any], object]) -> Any:
-    class Unpickler(_Unpickler):
-        """Asks `resolve` for each object that was stored by reference."""
-
-        def persistent_load(self, reference: Reference) -> object:
-            return resolve(*reference)
-
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.resolve = resolve
     # On torch 2.11, making one kind of source adds a guard to the current trace.
     with torch._guards.tracing(torch._guards.TracingContext(None)):
-        return Unpickler(io.BytesIO(data)).load()
+        return unpickler.load()

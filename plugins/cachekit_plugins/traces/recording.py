@@ -17,6 +17,7 @@ from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.traces import (
     addresses,
+    aftermath,
     captured_graph,
     ddp_split,
     guards,
@@ -24,7 +25,6 @@ from cachekit_plugins.traces import (
     set_order,
     trackers,
 )
-from cachekit_plugins.traces.aftermath import Aftermath
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
@@ -121,7 +121,8 @@ class Recording:
         # What these have read decides where the graph breaks.
         self.earlier: list[Attempt] = []
         self.watch = Watch()
-        self.aftermath = Aftermath()
+        self.aftermath = aftermath.Aftermath()
+        self.kernels_before = self.kernels_after = aftermath.kernel_table()
         self.globals_before = set(frame.globals)
         self.started = time.monotonic()
         self.backend_seconds = 0.0
@@ -261,6 +262,7 @@ def _call_backend(original: Any, self: Any, gm: Any, example_inputs: Any) -> Any
         return original(self, gm, example_inputs)
     recording.watch.stop()
     with noting() as attempt:
+        recording.kernels_after = aftermath.kernel_table()
         attempt.graphs.append(captured_graph.inspect_graph(self, gm, example_inputs))
         addresses.require_absent(attempt.addresses, attempt.graphs[-1].text, "its graph")
     recording.observation.see_variables(True)

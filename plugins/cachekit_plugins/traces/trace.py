@@ -19,6 +19,7 @@ from cachekit_plugins.fingerprints.inputs import MISALIGNED
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import (
+    aftermath,
     bypass,
     bytecode,
     captured_graph,
@@ -169,7 +170,7 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
     """What `_compile` would have returned, or None if the graph is gone."""
     dynamo, compiled = torch._dynamo, None
     if trace.code is None:
-        _leave_behind(cache, frame, trace)
+        _leave_behind(cache, frame, trace, validator)
         actions = map(dynamo.types.FrameAction, trace.actions)
         return dynamo.types.ConvertFrameReturn(dynamo.types.FrameExecStrategy(*actions))
     if trace.graph_key and (compiled := _load_graph(cache, frame, trace, validator)) is None:
@@ -190,14 +191,15 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
     validator.mark_addresses()
     dynamo.utils.orig_code_map[code] = frame.code
     dynamo.convert_frame.output_codes.add(code)
-    _leave_behind(cache, frame, trace)
+    _leave_behind(cache, frame, trace, validator)
     compile_id = frame.arguments["compile_id"]
     label = f"Torch-Compiled Region: {compile_id}"
     guarded = dynamo.types.GuardedCode(code, guard_manager, compile_id, label)
     return dynamo.types.wrap_guarded_code(guarded)
 
 
-def _leave_behind(cache: Cache, frame: Frame, trace: Trace) -> None:
+def _leave_behind(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> None:
+    aftermath.extend_kernel_table(validator.located.kernels, validator.located.argument_sets)
     frame.sizes_seen().update(trace.sizes_seen)
     if trace.aftermath:
         trace.aftermath.repeat(frame.code, frame.globals)

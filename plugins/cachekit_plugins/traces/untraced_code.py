@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from cachekit.provisional import pristine
 from cachekit_plugins.fingerprints import tripwires
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory
@@ -39,7 +40,9 @@ def _is_foreign(frame: FrameType) -> bool:
     if module is None:  # torch generates code in namespaces without a name.
         is_generated = code.co_filename.startswith("<") and code.co_filename != "<string>"
         return not is_generated and code.co_name != "<module>"
-    return not is_library(str(module))
+    return (
+        not is_library(str(module)) and str(module).partition(".")[0] not in pristine.DEPENDENCIES
+    )
 
 
 class Watch:

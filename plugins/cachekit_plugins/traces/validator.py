@@ -327,11 +327,13 @@ class TraceValidator:
 def _thread_state() -> str:
     """Dynamo's context managers put these back in the graph, as constants."""
     native = torch._C
+    torch.autocast_increment_nesting()  # There is no other way to read the depth.
     return str(
         (
             native._is_fwd_grad_enabled(),
             native._functorch.get_inplace_requires_grad_allowed(),
             native._autograd._saved_tensors_hooks_get_disabled_error_message(),
+            torch.autocast_decrement_nesting(),
             torch.is_autocast_cache_enabled(),
             sys.get_int_max_str_digits(),
         )

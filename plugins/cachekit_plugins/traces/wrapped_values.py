@@ -57,6 +57,10 @@ def _noting_trackers(original: Any) -> Any:
             attempt.kinds[kind] = attempt.place()
         if self.source is not None:
             attempt.sourced.append(self)
+            if type(self.source).__name__ == "RandomValueSource":  # Dynamo has drawn an example.
+                attempt.kinds.setdefault(
+                    torch._dynamo.variables.misc.RandomVariable, attempt.place()
+                )
         elif name_of(kind) not in _HOLD_NOTHING:
             attempt.sourceless.append(self)
 
@@ -84,6 +88,8 @@ def _note_built(attempt: Attempt, source: Any, value: Any, tracker: Any) -> None
     is_whole = tracker is not None and cover_of(kind) is Cover.WHOLE
     if is_whole or source not in attempt.reads:
         attempt.reads[source] = Read(is_whole, value, attempt.place())
+    if type(value) is types.FunctionType:  # The code may call it by another name.
+        attempt.names.add(value.__name__)
     if issubclass(type(value), torch.nn.Module) and "_initialize_hook" in vars(value):
         raise UncacheableTrace(BypassReason.LAZY_MODULE, f"Dynamo initialises {source.name}")
     is_a_stream = name_of(kind).endswith("Stream") and "CurrentStream" not in type(source).__name__
@@ -144,7 +150,10 @@ def _question_for(owner: Any, name: str, found: Any) -> Any:
         return None
     # A tensor's sizes may be dynamic, and have guards.
     has_items = trackers.items_of(found) is not None and name != "shape"
-    return getattr if trackers.is_constant(found) or has_items else None
+    is_real = (
+        trackers.real_value(found) is not UNKNOWN and cover_of(type(found)) is not Cover.DERIVED
+    )
+    return getattr if is_real or has_items else None
 
 
 def _note_lookup(attempt: Attempt, owner: Any, name: Any, traced: int, ask: Any) -> None:

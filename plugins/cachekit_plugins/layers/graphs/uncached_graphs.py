@@ -15,13 +15,21 @@ LAYER = Layer("uncached_graphs", needs=("graph_keys",))
 _AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 # All that these do is given by their subgraphs and their arguments.
 _SELF_CONTAINED = ("cond", "while_loop", "map_impl", "scan", "with_effects")
+# These act while AOTAutograd traces, by their arguments alone, and leave nothing in its graph.
+_SWITCHES = (
+    *("torch.nn.attention._sdpa_kernel", "torch.nn.attention._backend_from_string"),
+    "torch.autograd.grad_mode._enter_inference_mode",
+    "torch.autograd.grad_mode._exit_inference_mode",
+)
 _is_hashing = ContextVar("cachekit_is_hashing", default=False)
 
 
 @LAYER.wrap(f"{_AUTOGRAD_CACHE}:check_node_safe")
 def _check_node_safe(original: Any, node: Any) -> None:
-    """Accepts a call of a function that is marked with `allow_in_graph`."""
-    if node.op != "call_function" or not untraced_calls.is_the_programs(node.target):
+    """Accepts a function that is marked with `allow_in_graph`, and the switches of a context."""
+    name = ".".join(str(getattr(node.target, it, "")) for it in ("__module__", "__name__"))
+    is_known = name in _SWITCHES or untraced_calls.is_the_programs(node.target)
+    if node.op != "call_function" or not is_known:
         original(node)
 
 
