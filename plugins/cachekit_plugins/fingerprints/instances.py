@@ -149,7 +149,7 @@ def parts(obj: Any) -> Iterator[Any]:
         yield name
     elif is_device_properties(obj):
         yield gpu.describe(obj)
-    elif kind is logging.Logger:
+    elif kind in (logging.Logger, logging.RootLogger):
         yield obj.getEffectiveLevel()
     else:
         yield from _state(obj)

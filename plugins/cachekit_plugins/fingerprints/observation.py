@@ -108,7 +108,8 @@ class Observation:
         self._refuse_if_patched()
         ran = {}
         try:
-            ran = {name: self._condition(name, self._readings[name]) for name in self.what_ran}
+            with tripwires.lifted():  # Our own reads must not count as the compile's.
+                ran = {name: self._condition(name, self._readings[name]) for name in self.what_ran}
         except Unaccounted as error:
             self.refuse(str(error))
         if self._failure:
