@@ -55,7 +55,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"machine", "replica"} & {*item.fixturenames}:
+        if {"machine", "replica", "players"} & {*item.fixturenames}:
             item.add_marker("compiles")
         if "null_machine" in item.fixturenames:
             item.add_marker("gpu")

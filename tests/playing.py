@@ -2,6 +2,11 @@
 
 import json
 import re
+import socket
+import uuid
+
+_TRACING = {"CACHEKIT_TRACES": 1, "OMP_NUM_THREADS": 1}
+_READING = {"CACHEKIT_MODE": "read-only", "CACHEKIT_EXPLAIN": 1, "PYTHONHASHSEED": 2}
 
 
 def version(source, side):
@@ -9,7 +14,7 @@ def version(source, side):
 
 
 def play(machine, cases, *, may_raise=False, **env):
-    new = machine(**{"CACHEKIT_TRACES": 1, "OMP_NUM_THREADS": 1, **env})
+    new = machine(**_TRACING | env)
     (new.root / "work" / "cases.json").write_text(json.dumps(cases))
     run = new.play("cases", "cases.json")
     assert run.report["cachekit"]["layers_off"] == {}
@@ -24,8 +29,7 @@ def before_and_after(machine, sources, **env):
         [(name, version(source, side)) for name, source in sources.items()] for side in (0, 1)
     )
     writer = play(machine, before, PYTHONHASHSEED=1, **env)
-    reading = {"CACHEKIT_MODE": "read-only", "CACHEKIT_EXPLAIN": 1, "PYTHONHASHSEED": 2}
-    reader = play(machine, before + after, **reading, **env)
+    reader = play(machine, before + after, **_READING, **env)
     print(reader.stderr)
     results = writer.report["results"] + reader.report["results"]
     named = list(zip([*sources] * 3, results, strict=True))
@@ -34,6 +38,53 @@ def before_and_after(machine, sources, **env):
     count = len(sources)
     pairs = zip(results[count:], results[2 * count :], strict=False)
     return dict(zip(sources, pairs, strict=True))
+
+
+class _Player:
+    """A machine that stays up, and runs each program that it is sent in a fork."""
+
+    def __init__(self, machine):
+        self._log, self._listener = (
+            machine.root / "stderr.log",
+            socket.create_server(("127.0.0.1", 0)),
+        )
+        self._listener.settimeout(300)
+        self._process, self._channel = (
+            machine.start(["cases.py", str(self._listener.getsockname()[1])]),
+            None,
+        )
+
+    def play(self, name, source):
+        self._channel = self._channel or self._listener.accept()[0].makefile("rw")
+        said = self._log.stat().st_size
+        print(json.dumps([name, source]), file=self._channel, flush=True)
+        result = json.loads(self._channel.readline())
+        result["said"] = self._log.read_bytes()[said:].decode()
+        assert "error" not in result, result["error"]
+        assert result["got"] == result["eager"] and not result["faults"], result["said"]
+        return result
+
+    def close(self):
+        self._process.kill()
+        self._listener.close()
+
+
+class Players:
+    """A writer and a reader for many tests. Each result must agree with eager."""
+
+    def __init__(self, machine):
+        self._writer = _Player(machine(**_TRACING, PYTHONHASHSEED=1))
+        self._reader = _Player(machine(**_TRACING, **_READING))
+
+    def before_and_after(self, name, source):
+        """The reader's results for a program, as it was and edited."""
+        tag = f"{name} {uuid.uuid4().hex[:8]}"
+        self._writer.play(tag, version(source, 0))
+        return [self._reader.play(tag, version(source, side)) for side in (0, 1)]
+
+    def close(self):
+        self._writer.close()
+        self._reader.close()
 
 
 def served_by(result):

@@ -2,12 +2,15 @@
 
 A program defines `f`, and may define `run(f)`, `OPTIONS` for `torch.compile`, and `NOTES`. If
 it changes the compiler, `expected` is what `f` should then compute.
+
+The argument is the file `cases.json`, or a port over which the programs come one at a time.
 """
 
 import gc
 import importlib
 import json
 import os
+import socket
 import sys
 import tempfile
 import traceback
@@ -76,6 +79,7 @@ def play(tag, source):
         "got": got,
         "traced": counters["stats"]["calls_captured"],
         "made_names": made_names(module),
+        "first_line": HEADER.count("\n") + 1,
         "notes": list(getattr(module, "NOTES", ())),
     }
     with torch.compiler.set_stance("force_eager"):
@@ -108,4 +112,9 @@ with torch.compiler.config.patch(cache_key_tag=str(os.getpid())):
     torch.compile(lambda x: torch.nn.functional.relu(x @ x))(torch.ones(2, 2))
 cachekit.flush()
 gc.freeze()
-report(results=[in_a_fork(*case) for case in json.loads(Path(sys.argv[1]).read_text())])
+if sys.argv[1] == "cases.json":
+    report(results=[in_a_fork(*case) for case in json.loads(Path(sys.argv[1]).read_text())])
+else:
+    with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as connection:
+        for line in (channel := connection.makefile("rw")):
+            print(json.dumps(in_a_fork(*json.loads(line))), file=channel, flush=True)

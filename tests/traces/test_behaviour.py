@@ -24,11 +24,10 @@ def f(x): return lib.g(x) if lib.USED else x.cos()
 USED = True
 def g(x): return <<x * K|x.sin()>>
 K = 2"""
-# Arithmetic on an address cannot be seen.
+# The recursion limit cannot be compared, since a compile changes it.
 UNSEEN = """
-class C: pass
-others, c = [C() for _ in range(<<1|999>>)], C()
-f = lambda x: x.sin() + id(c) // 8 % 100003"""
+sys.setrecursionlimit(<<3000|6000>>)
+f = lambda x: x.sin() + (sys.getrecursionlimit() > 5000)"""
 
 
 def cases(side, **sources):
@@ -43,8 +42,7 @@ def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path
     (stock, stock_missed), (hit, missed) = without.report["results"], reader.report["results"]
     assert all(result["got"] == result["eager"] for result in (hit, missed))
 
-    assert stock["notes"] == [1, 2, 3, 3, 3]
-    assert hit["notes"] == [0, 1, 2, 2, 2] and hit["trace"]["hits"] == 1
+    assert hit["notes"] == stock["notes"] == [1, 2, 3, 3, 3] and hit["trace"]["hits"] == 1
 
     def kinds_of_names(result):
         return sorted(re.sub(r"_\d.*", "", name) for name in result["made_names"])
@@ -73,3 +71,36 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     env = {"CACHEKIT_TRACES": "check", "CACHEKIT_STRICT": 1}
     (strict,) = play(machine, cases(1, unseen=UNSEEN), may_raise=True, **env).report["results"]
     assert "would have been served" in strict["error"]
+
+
+def test_a_hit_leaves_the_process_as_a_compile_would(machine):
+    writer, reader = (
+        machine(forked=False, CACHEKIT_TRACES=1).play("after_a_hit") for _ in range(2)
+    )
+    assert (writer.report["traced"], reader.report["traced"]) == (2, 0)
+    assert (
+        writer.report["seen"]
+        == reader.report["seen"]
+        == {
+            "freed": True,
+            "callbacks": ["start", "end"] * 2,
+            "warned": True,
+            "counts": [2, 1],
+            "flops": 16,
+            "operator": True,
+            "not imported by a compile": False,
+        }
+    )
+
+
+def test_a_graph_that_is_never_stored_is_no_first_compile(machine):
+    program = (
+        "import torch, torch._inductor.config\n"
+        "torch._inductor.config.fallback_by_default = True\n"
+        "torch.compile(lambda x: x.sin())(torch.ones(2, requires_grad=True))"
+    )
+    evaluating = machine(CACHEKIT_EXPLAIN=1)
+    (evaluating.root / "work" / "evaluate.py").write_text(program)
+    run = evaluating.play("evaluate")
+    assert "its backward did not run" in run.stderr and "first compile" not in run.stderr
+    assert "1 miss, 1 bypassed (1 no backward)" in run.stderr.replace("_", " ")

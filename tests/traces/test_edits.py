@@ -1,59 +1,74 @@
-"""A writer runs each program. A reader in another folder runs it as it was, and then edited."""
+"""A writer runs each program. A reader in another folder runs it as it was, and then edited.
+
+Each program is a test of its own, so `-k` selects one by its name.
+"""
 
 import os
 
 import pytest
 
-from tests.playing import before_and_after, was_served
-from tests.traces import generated_edits, stack_programs, trace_programs, unguarded
+from tests.playing import was_served
+from tests.traces import (
+    generated_edits,
+    stack_programs,
+    trace_programs,
+    unguarded,
+    wrapped_programs,
+)
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
 
 
-def assert_each_edit_counts(results):
-    """Without these two, agreeing with eager would prove nothing."""
-    assert [name for name, (before, _) in results.items() if not was_served(before)] == []
-    assert [name for name, (old, new) in results.items() if old["eager"] == new["eager"]] == []
+def each(*groups):
+    programs = [item for group in groups for item in group.items()]
+    return pytest.mark.parametrize(("name", "program"), programs, ids=[n for n, _ in programs])
 
 
-@pytest.mark.parametrize("half", [0, 1])
-def test_an_edit_that_changes_the_result_is_never_served_stale(machine, half):
-    assert_each_edit_counts(
-        before_and_after(machine, dict(list(trace_programs.CHANGE_THE_RESULT.items())[half::2]))
-    )
+@each(
+    trace_programs.CHANGE_THE_RESULT,
+    stack_programs.PROGRAMS,
+    unguarded.CHECKED,
+    wrapped_programs.PROGRAMS,
+    wrapped_programs.IDIOMS,
+    {f"seed {n}": generated_edits.program(n) for n in SEEDS},
+)
+def test_it_is_served_until_an_edit_changes_its_result(players, name, program):
+    old, new = players.before_and_after(name, program)
+    # Without these two, agreeing with eager would prove nothing.
+    assert was_served(old), old["said"]
+    assert old["eager"] != new["eager"] and not was_served(new)
 
 
-def test_what_real_stacks_do_is_served_and_never_stale(machine):
-    assert_each_edit_counts(before_and_after(machine, stack_programs.PROGRAMS))
+@each(unguarded.PROGRAMS)
+def test_it_is_served_or_refused_and_never_stale(players, name, program):
+    old, new = players.before_and_after(name, program)
+    assert old["eager"] != new["eager"]
+    assert was_served(old) or old["trace"]["skip_reasons"].keys() - {"read_only"}, old["said"]
 
 
-def test_what_dynamo_leaves_unguarded_is_seen_or_refused(machine):
-    results = before_and_after(machine, unguarded.PROGRAMS)
-    assert [name for name, (old, new) in results.items() if old["eager"] == new["eager"]] == []
-    assert sum(was_served(old) for old, _ in results.values()) > 0.75 * len(results)
+@each(trace_programs.CHANGE_THE_COMPILE)
+def test_a_setting_misses(players, name, program):
+    assert list(map(was_served, players.before_and_after(name, program))) == [True, False]
 
 
-def test_generated_programs_are_never_served_stale(machine):
-    assert_each_edit_counts(
-        before_and_after(machine, {f"seed {n}": generated_edits.program(n) for n in SEEDS})
-    )
+@each(trace_programs.STILL_HIT)
+def test_a_harmless_edit_hits(players, name, program):
+    old, new = players.before_and_after(name, program)
+    assert was_served(old) and was_served(new), new["said"]
 
 
-def test_settings_miss_harmless_edits_hit_and_refusals_have_names(machine):
-    refused = {name: source for name, (_, source) in trace_programs.REFUSED.items()}
-    results = before_and_after(
-        machine, trace_programs.CHANGE_THE_COMPILE | trace_programs.STILL_HIT | refused
-    )
-    served = {name: tuple(map(was_served, pair)) for name, pair in results.items()}
-    assert served == {
-        **dict.fromkeys(trace_programs.CHANGE_THE_COMPILE, (True, False)),
-        **dict.fromkeys(trace_programs.STILL_HIT, (True, True)),
-        **dict.fromkeys(refused, (False, False)),
-    }
-    for name, (reasons, _) in trace_programs.REFUSED.items():
-        (reason,) = results[name][0]["trace"]["skip_reasons"].keys() - {"read_only"}
-        assert reason in reasons.split("|"), name
+@each(trace_programs.REFUSED)
+def test_a_refusal_has_its_name(players, name, program):
+    reason, source = program
+    old, new = players.before_and_after(name, source)
+    assert not was_served(old) and not was_served(new)
+    assert old["trace"]["skip_reasons"].keys() - {"read_only"} == {reason}
 
 
-def test_what_dynamo_reads_without_a_guard_is_checked(machine):
-    assert_each_edit_counts(before_and_after(machine, unguarded.CHECKED))
+@each(wrapped_programs.REFUSED)
+def test_a_refusal_names_the_line_and_what_to_change(players, name, program):
+    reason, line, source = program
+    old, _ = players.before_and_after(name, source)
+    assert old["trace"]["skip_reasons"].keys() - {"read_only"} == {reason}
+    _, _, rest = old["said"].partition(f"program.py, line {old['first_line'] + line - 1}: ")
+    assert ". " in rest.partition("\n")[0], old["said"]

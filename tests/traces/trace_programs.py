@@ -1,4 +1,4 @@
-"""Small programs for `tests/programs/trace_cases.py`. <<a|b>> is a for the writer, b once edited."""
+"""Small programs for `tests/programs/cases.py`. <<a|b>> is a for the writer, b once edited."""
 
 MODEL = """
 class Net(nn.Module):
@@ -241,10 +241,6 @@ def run(f):
 
 # Each with the name of the reason.
 REFUSED = {
-    "assume_constant_result": (
-        "constant_result",
-        "K = <<2|3>>\n@torch.compiler.assume_constant_result\ndef k(): return K\nf = lambda x: x * k()",
-    ),
     "id in the graph": (
         "constant_result",
         "class C: pass\nc = C()\nf = lambda x: x * <<2|3>> + (torch.full([1], id(c)) > 0)",
@@ -264,26 +260,14 @@ REFUSED = {
         "S = {'a', 'bb'}\nf = lambda x: x * <<2|3>> + len(next(iter(dict.fromkeys(S))))",
     ),
     "taken from a set": ("set_order", "f = lambda x: x * <<2|3>> + len({'a', 'b', 'c'}.pop())"),
-    "enum's method that reads a file": (
-        "unaccounted_code",
-        "class E(enum.Enum):\n    A = 1\n    def k(self): return open\nf = lambda x: x * <<2|3>> + E.A.value",
-    ),
     "float that torch specialises late": (
         "uncached_graph",
         "OPTIONS = {'dynamic': True}\nf = lambda x, k: (x * k, k / 4)\ndef run(f): return f(X, <<2.0|3.0>>)",
     ),
     "hash": ("constant_result", "f = lambda x: x * <<2|3>> + hash('a') % 2"),
-    "allow_in_graph": (
-        "foreign_call",
-        "K = <<2|3>>\n@torch.compiler.allow_in_graph\ndef g(x): return x * K\nf = lambda x: g(x)",
-    ),
     "another backend": (
         "other_backend",
         "OPTIONS = {'backend': 'eager'}\nf = lambda x: x * <<2|3>>",
-    ),
-    "guard filter": (
-        "special_mode",
-        "OPTIONS = {'options': {'guard_filter_fn': lambda all: [True] * len(all)}}\nf = lambda x: x * <<2|3>>",
     ),
     "graphs switched off": (
         "switched_off",
@@ -292,10 +276,6 @@ REFUSED = {
     "plain tensor subclass": (
         "special_input",
         "torch._inductor.config.fallback_by_default = False\nclass T(torch.Tensor): pass\ndef f(x): return x[: <<1|2>>]\ndef run(f): return f(X.as_subclass(T))",
-    ),
-    "random numbers": (
-        "unportable_global",
-        "import random\nf = lambda x: x * <<2|3>> + random.randint(1, 1)",
     ),
     "no backward": ("uncached_graph", MODEL + "f.requires_grad_().scale = <<2.0|3.0>>"),
     "optimizer's own _init_group": (

@@ -20,7 +20,6 @@ n = nn.Linear(4, 4)
 <<|n.register_full_backward_hook(lambda m, i, o: (i[0] * 5,))>>
 f = lambda x: n(x).sum()
 def run(f): return torch.autograd.grad(f(x := X.clone().requires_grad_()), x)""",
-    "branch of torch.cond": "def g(x): return x * <<2|3>>\nf = lambda x: torch.cond(x.max() > 0, g, torch.sin, (x,))",
     "function under vmap": "def g(x): return x * <<2|3>>\nf = lambda x: torch.vmap(g)(x)",
     "lru_cache": """
 K = <<2|3>>
@@ -114,7 +113,6 @@ class P(nn.Module):
 n = nn.Linear(4, 4).requires_grad_(False)
 nn.utils.parametrize.register_parametrization(n, 'weight', P())
 f = lambda x: n(x)""",
-    "lazy module": "n = nn.LazyLinear(<<2|3>>)\nf = lambda x: n(x)\ntorch.set_grad_enabled(False)",
     "pytree node": """
 class C: pass
 <<|torch.utils._pytree.register_pytree_node(C, lambda c: ([1, 1], None), lambda *_: C())>>

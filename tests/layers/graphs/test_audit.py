@@ -26,9 +26,9 @@ SOURCES = {
 OPTIONS = {'dynamic': True}
 f = lambda x: x.cos()
 def run(f): return f(torch.ones(<<5|900>>))""",
-    # Arithmetic on an address is among what a trace cannot see.
-    "trace": "others = [[] for _ in range(<<1|999>>)]\nclass C: pass\nc = C()\n"
-    "f = lambda x: x.sin() + id(c) // 8 % 100003",
+    # The recursion limit is among what a trace cannot see.
+    "trace": "sys.setrecursionlimit(<<3000|6000>>)\n"
+    "f = lambda x: x.sin() + (sys.getrecursionlimit() > 5000)",
 }
 
 

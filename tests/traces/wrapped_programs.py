@@ -1,0 +1,217 @@
+"""Edits to what Dynamo wraps, looks up, folds or runs without a guard."""
+
+_REGION = """
+class Layer(nn.Module):
+    def __init__(self, bias): super().__init__(); self.bias = bias
+    @torch.compiler.nested_compile_region
+    def forward(self, x): return x.sin() if self.bias is None else x + self.bias
+f = nn.Sequential(Layer({}), Layer({}))"""
+
+# Each is served as it was, and misses once it is edited.
+PROGRAMS = {
+    "unbound tensor method in a field": """
+class Pool(nn.Module):
+    def __init__(self): super().__init__(); self.how = torch.Tensor.<<amax|amin>>
+    def forward(self, x): return self.how(x, 0)
+f = Pool()""",
+    "unbound tensor method in a list": "STEPS = [torch.Tensor.neg, torch.Tensor.<<exp|sinh>>]\nf = lambda x: STEPS[1](STEPS[0](x))",
+    "checkpoint replaced by a function": """
+from torch.utils.checkpoint import checkpoint
+wrap = <<checkpoint|lambda g, x, **_: g(x) * 2>>
+f = lambda x: wrap(torch.cos, x, use_reentrant=False)
+run = gradient""",
+    "failed lookup of a computed name": """
+import lib
+KIND = 'gate'
+def f(x):
+    try: return getattr(lib, KIND + '_fn')(x)
+    except AttributeError: return x.tanh()
+# file lib
+<<|gate_fn = torch.sigmoid>>""",
+    "failed lookup of an operator": """
+<<|L = torch.library.Library('extra', 'DEF'); L.define('g(Tensor x) -> Tensor'); L.impl('g', torch.cos, 'CompositeImplicitAutograd')>>
+f = lambda x: getattr(torch.ops.extra, 'g', torch.sin)(x)""",
+    "order of an object's fields": "o = types.SimpleNamespace(<<a=1, b=2|b=2, a=1>>)\nf = lambda x: x * list(vars(o).values())[0]",
+    "type of a dataclass's field": """
+@dataclasses.dataclass
+class C:
+    k: <<int|float>> = 1
+f = lambda x: x * (2 if dataclasses.fields(C())[0].type is int else 3)""",
+    "default of a named tuple": "P = collections.namedtuple('P', 'a b', defaults=[<<2|3>>])\nf = lambda x: x * P(1).b",
+    "members of a protocol": """
+import typing
+@typing.runtime_checkable
+class Has(typing.Protocol):
+    <<width|depth>>: int
+o = types.SimpleNamespace(width=1)
+f = lambda x: x * (2 if isinstance(o, Has) else 3)""",
+    "field of a format string": "class C: k = '<<ab|abc>>'\nf = lambda x: x * len('{0.k}'.format(C))",
+    "method of an enum's mixin": """
+WORD = '<<ab|abc>>'
+class Shown:
+    def __str__(self): return WORD
+class E(Shown, enum.Enum): A = 1
+f = lambda x: x * len(f'{E.A}')""",
+    "mode of a decorator": "g = torch.inference_mode(<<True|False>>)(lambda x: x.sin())\nf = lambda x: g(x) + x\nrun = gradient",
+    "depth of autocast": """
+def f(x):
+    depth = torch.autocast_increment_nesting(); torch.autocast_decrement_nesting()
+    return x * depth
+def run(f):
+    with <<contextlib.nullcontext()|torch.autocast('cpu', enabled=False)>>: return f(X)""",
+    "tree_map under another name": """
+from torch.utils._pytree import tree_map as each
+class Box:
+    def __init__(self, x): self.x = x
+<<|torch.utils._pytree.register_pytree_node(Box, lambda b: ([b.x], None), lambda xs, _: Box(*xs))>>
+f = lambda x: each(lambda it: it * 2 if torch.is_tensor(it) else it, [Box(x + 1)])[0].x""",
+    "a region's second use": _REGION.format(2, "<<2|3>>"),
+    "a branch in a region's second use": _REGION.format(None, "<<None|1>>"),
+    "cause of a graph break in a callee": """
+def inner(x):
+    if BREAKS: torch._dynamo.graph_break()
+    return x + 1
+BREAKS = <<True|False>>
+outer = lambda x: inner(x) * 2
+f = lambda x: outer(x.sin())
+def run(f): return f(X), BREAKS""",
+    "substitute_in_graph": """
+def g(x): return x * 2
+<<|torch.compiler.substitute_in_graph(g)(lambda x: x * 3)>>
+f = lambda x: g(x)
+expected = lambda x: x * <<2|3>>""",
+    "disallow_in_graph": """
+<<|torch._dynamo.disallow_in_graph(torch.sub)>>
+f = lambda x: torch.sub(x.sin(), 1).cos()
+def run(f): return f(X), len(torch._dynamo.utils.counters['graph_break'])""",
+    "one of Dynamo's own tables": """
+<<|torch._dynamo.variables.torch.constant_fold_functions[torch.get_num_threads] = None>>
+f = lambda x: x.sin()
+def run(f): return f(X), '<<a|b>>'""",
+    "error_on_graph_break": """
+@torch._dynamo.error_on_graph_break(<<False|True>>)
+def g(x):
+    torch._dynamo.graph_break()
+    return x * 2
+f = lambda x: g(x + 1)
+def expected(x):
+    <<return (x + 1) * 2|raise torch._dynamo.exc.Unsupported('a break')>>
+def run(f):
+    try: return f(X)
+    except torch._dynamo.exc.Unsupported: return 'raised'""",
+    "a warning that is an error": """
+import warnings
+f = lambda x: F.softmax(x)
+def run(f):
+    with warnings.catch_warnings():
+        warnings.filterwarnings('<<ignore|error>>', 'Implicit dimension')
+        try: return f(X)
+        except Exception: return 'raised'""",
+}
+
+# These are what real code does.
+IDIOMS = {
+    "unpacked UserDict": "def g(a, b): return a - b\nbatch = collections.UserDict(a=X, b=<<2|3>>)\nf = lambda x: g(**batch) * x",
+    "keys of a UserDict": "batch = collections.UserDict(<<a|bb>>=1)\nf = lambda x: x * sum(len(key) for key in batch.keys())",
+    "globals of generated code": "scope = {'K': <<2|3>>}\nexec('def g(x): return x * K', scope)\ng = scope['g']\nf = lambda x: g(x)",
+    "assume_constant_result": "K = <<2|3>>\n@torch.compiler.assume_constant_result\ndef k(): return K\nf = lambda x: x * k()",
+    "a constant result across a break": """
+@torch.compiler.assume_constant_result
+def k(name): return os.environ[name]
+os.environ['K'] = '<<ab|abc>>'
+def f(x):
+    word = k('K'); x = x + 1
+    torch._dynamo.graph_break()
+    return x * len(word)""",
+    "allow_in_graph": "K = <<2|3>>\n@torch.compiler.allow_in_graph\ndef g(x): return x * K\nf = lambda x: g(x)",
+    "a Function that is allowed in the graph": """
+K = <<2|3>>
+@torch.compiler.allow_in_graph
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, g: g * K)
+f = lambda x: Scale.apply(x).sin()
+run = gradient""",
+    "selective checkpointing": """
+import torch.utils.checkpoint as c
+RUNS = []
+@torch.library.custom_op('cases::slow', mutates_args=())
+def slow(x: torch.Tensor) -> torch.Tensor: return x + len(RUNS.append(1) or [])
+slow.register_fake(torch.empty_like); slow.register_autograd(lambda _, g: g)
+def policy(_, op, *args, **kwargs):
+    is_saved = <<True|False>> and op is torch.ops.cases.slow.default
+    return c.CheckpointPolicy.MUST_SAVE if is_saved else c.CheckpointPolicy.MUST_RECOMPUTE
+contexts = functools.partial(c.create_selective_checkpoint_contexts, policy)
+f = lambda x: c.checkpoint(lambda y: slow(y).cos(), x, use_reentrant=False, context_fn=contexts)
+def run(f):
+    RUNS.clear()
+    return gradient(f), len(RUNS)""",
+    "guard filter": """
+OPTIONS = {'options': {'guard_filter_fn': lambda all: ['extra' not in it.name for it in all]}}
+f = lambda x, extra: x * extra['k']
+def run(f): return f(X, {'k': <<2|3>>})""",
+    "torch.cond": "def g(x): return x * <<2|3>>\nf = lambda x: torch.cond(x.max() > 0, g, torch.sin, (x,))",
+    "an operator with an effect": "f = lambda x: torch.linalg.cholesky(x @ x.T + <<1|2>> * torch.eye(3))",
+    "sdpa_kernel": """
+from torch.nn.attention import SDPBackend, sdpa_kernel
+def f(x):
+    with sdpa_kernel(SDPBackend.MATH): return F.scaled_dot_product_attention(x, x, x, scale=<<1.|2.>>)""",
+    "a graph that computes nothing": "f = lambda x, y: <<x|y>>.contiguous()\ndef run(f): return f(X, X + 1)",
+    "a backward that computes nothing": "f = lambda x: x + <<1|2>>\ndef run(f): return gradient(f), f(X.clone().requires_grad_())",
+    "a frame with no graph": "K = <<True|False>>\nf = lambda x: x if K else x * 2",
+    "a frame that Dynamo gives up on": """
+def f(x):
+    for k in KS:
+        x = x * k
+        torch._dynamo.graph_break()
+    return x
+KS = <<(2, 3)|()>>""",
+}
+
+# Each has the reason, and the line of the program that the message must name.
+REFUSED = {
+    "shuffle": (
+        "uncovered_value",
+        3,
+        "import random\ndef f(x):\n    order = [0, 1, 2]; random.shuffle(order)\n    return x[order]\n"
+        "def run(f): random.seed(<<1|5>>); return f(X), random.random()",
+    ),
+    "random number": (
+        "uncovered_value",
+        2,
+        "import random\nf = lambda x: x * <<2|3>> + random.randint(1, 1)",
+    ),
+    "hint of a size": (
+        "constant_result",
+        3,
+        "OPTIONS = {'dynamic': True}\nshapes = torch.fx.experimental.symbolic_shapes\n"
+        "f = lambda x: x * hint(len(x))\nhint = getattr(shapes, 'optimization_hint', None) or shapes.hint_int\n"
+        "def run(f): return f(torch.ones(<<5|9>>))",
+    ),
+    "arithmetic on an address": (
+        "constant_result",
+        2,
+        "c = nn.Identity()\nf = lambda x: x * <<2|3>> + id(c) % 2",
+    ),
+    "equal strings and is": (
+        "constant_result",
+        2,
+        "A = B = ''.join('ab')\nf = lambda x: x * (<<2|3>> if A is B else 4)",
+    ),
+    "generator from outside": (
+        "opaque_object",
+        2,
+        "def numbers(): yield <<2|3>>\nf = lambda x, it: x * next(it)\ndef run(f): return f(X, numbers())",
+    ),
+    "untraced code that reads the clock": (
+        "unaccounted_code",
+        3,
+        "import time\nclass M(type):\n    def __instancecheck__(cls, _): return time.time() > 0\n"
+        "class C(metaclass=M): pass\no = types.SimpleNamespace()\nf = lambda x: x * (<<2|3>> if isinstance(o, C) else 4)",
+    ),
+    "lazy module": (
+        "lazy_module",
+        2,
+        "n = nn.LazyLinear(<<2|3>>); torch.set_grad_enabled(False)\nf = lambda x: n(x)",
+    ),
+}
