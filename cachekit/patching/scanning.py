@@ -40,7 +40,7 @@ _WITHOUT_TABLES = (
     *("torch.library", "torch._library.custom_ops"),  # `op_registrations` has what they list.
     "torch._subclasses.fake_tensor.FakeTensorMode",  # It memoises what operators return.
 )
-# Of Dynamo's tables, these decide how it traces. Those by `id` count for each callable that it meets.
+# Of Dynamo's tables, these decide how it traces. Those by `id` are asked about each callable.
 DYNAMOS_RULES = ("torch._dynamo.trace_rules", "torch._dynamo.variables.")
 _NO_RULES = re.compile(r"(?i).*(_ids|_lazy_module_init|cache|all_subclasses)")
 # Their fields are settings, which count by their values, or what they memoise as they are used.

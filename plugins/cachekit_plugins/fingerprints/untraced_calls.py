@@ -16,7 +16,7 @@ def of(nodes: list[Any]) -> list[Any]:
     """torch checks the calls at the top level, but none in a subgraph."""
     import torch
 
-    found = []
+    found: list[Any] = []
     for node in nodes:
         module = node.graph.owning_module
         parts = [node.target]

@@ -150,9 +150,9 @@ def conditions(
 ) -> tuple[GraphSubject, dict[str, str], dict[str, str]]:
     """A stand-in, and the plugins' facts and torch's own, as they would go into its key.
 
-    The stand-in is a graph with the same devices, custom operators and untraced calls. So whatever a
-    version of torch or a plugin adds to a graph's key is in here too. `real_inputs` are given
-    where a fact depends on them, as on the class of one, or on which of them overlap.
+    The stand-in is a graph with the same devices, custom operators and untraced calls. So
+    whatever a version of torch or a plugin adds to a graph's key is in here too. `real_inputs` are
+    given where a fact depends on them, as on the class of one, or on which of them overlap.
     """
     from torch._inductor import codecache
 

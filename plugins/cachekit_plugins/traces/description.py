@@ -221,7 +221,8 @@ class Description:
         is_loaded = getattr(sys.modules.get(str(module)), "__dict__", None) is function.__globals__
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
         return (
-            f"{module} {is_loaded} {function.__name__} {function.__qualname__} {[name for name, _ in marks]} "
+            f"{module} {is_loaded} {function.__name__} {function.__qualname__} "
+            f"{[name for name, _ in marks]} "
             f"{self.code_text(function.__code__, function.__globals__)} "
             f"{self._each((*defaults, *held), Depth.NAMED)} {self._asked_about(function)}"
         )

@@ -5,6 +5,7 @@ as one that reads only what is guarded. Any other refuses the frame.
 """
 
 import collections
+import functools
 import re
 import sys
 import types
@@ -30,8 +31,8 @@ _SELF_CONTAINED = re.compile(
     | (typing|typing_extensions|copy|dataclasses|inspect|types|enum|optree|numpy)\..*
     | sys\.(intern|getrecursionlimit) | (os|posix)\.fspath
     | torch\.fx\.experimental\.symbolic_shapes\.(guard_|statically_|sym_|has_)\w+
-    | torch\.(utils\._(cxx_)?pytree|_prims_common|nn\.modules\.utils|_functorch|_dynamo\.polyfills)\..*
-    | torch\.(overrides|_utils|jit|_jit_internal|compiler|distributed|_C\._functorch)\..*
+    | torch\.(utils\._(cxx_)?pytree|_prims_common|nn\.modules\.utils|_dynamo\.polyfills)\..*
+    | torch\.(_functorch|overrides|_utils|jit|_jit_internal|compiler|distributed|_C\._functorch)\..*
     | torch\.([\w.]*\.)?(
         is_tensor | is_floating_point | is_complex | numel | promote_types | result_type | can_cast
         | sym_\w+ | _?shape_as_tensor | is_same_size | _assert | _check\w* | broadcast_shapes
@@ -43,9 +44,9 @@ _SELF_CONTAINED = re.compile(
     re.VERBOSE,
 )
 _GUARDED_METHODS = frozenset(
-    """size stride dim ndimension numel nelement is_contiguous is_floating_point is_complex is_signed
-    element_size type get_device has_names is_neg is_conj item tolist __len__ __bool__ __int__
-    __float__ __index__ __contains__ __eq__ __ne__ __hash__ __getattribute__""".split()  # noqa: SIM905
+    """size stride dim ndimension numel nelement is_contiguous is_floating_point is_complex
+    is_signed element_size type get_device has_names is_neg is_conj item tolist __len__ __bool__
+    __int__ __float__ __index__ __contains__ __eq__ __ne__ __hash__ __getattribute__""".split()  # noqa: SIM905
 )
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _ASKED_AGAIN = {dir: questions.listed_by_dir, str.format: str.format}
@@ -71,14 +72,12 @@ def attach(seams: Seams) -> None:
         ([kind for kind in kinds if name_of(kind) == "Tensor"], "call_method", _note_tensor_method),
         ([kind for kind in kinds if name_of(kind).endswith("Constant")], "call_method", _note_text),
     ):
-        trackers.replace_in_each(
-            seams, chosen, name, lambda method, note=note: _noting(method, note)
-        )  # type: ignore[misc]
+        trackers.replace_in_each(seams, chosen, name, functools.partial(_noting, note))
     translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
     trackers.replace_in_each(seams, [translator], "step", _noting_operators)
 
 
-def _noting(original: Any, note: Any) -> Any:
+def _noting(note: Any, original: Any) -> Any:
     """`note` is given the result, unless that has come from traced code."""
 
     def call(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

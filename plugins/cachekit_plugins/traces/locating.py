@@ -58,7 +58,7 @@ def deepen(
 ) -> list[tuple[int, str]]:
     """Describe each further. One may lead to the next, so this goes on while any is found."""
     waiting = {(id(obj), depth): obj for obj, depth in loose}
-    optional = set()
+    optional: set[tuple[int, Depth]] = set()
     for call in calls:
         # Such a hook is given the name, and what it returns is wrapped from a source.
         reads_any = call.code.co_name not in _ATTRIBUTE_HOOKS and run_names & _REFLECTION

@@ -5,7 +5,6 @@ the ending `Variable`. To support a new torch, read each class that the tests na
 """
 
 import enum
-import functools
 from typing import NamedTuple
 
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
@@ -217,7 +216,6 @@ def review_of(kind: type) -> Covered | Refused | None:
     return _BY_NAME.get(name_of(kind)) if kind.__module__.startswith("torch._dynamo.") else None
 
 
-@functools.cache
 def cover_of(kind: type) -> Cover:
     """Raise `UncacheableTrace` unless the kind is covered."""
     review = review_of(kind)
