@@ -7,6 +7,16 @@ import uuid
 
 _TRACING = {"CACHEKIT_TRACES": 1, "OMP_NUM_THREADS": 1}
 _READING = {"CACHEKIT_MODE": "read-only", "CACHEKIT_EXPLAIN": 1, "PYTHONHASHSEED": 2}
+# Its trace is served stale if `unseen` is vouched for, since the globals of that then do not count.
+STALE_TRACE = """
+import unseen
+unseen.ANSWER = <<True|False>>
+o = types.SimpleNamespace()
+f = lambda x: x.sin() + isinstance(o, unseen.Anything)
+# file unseen
+class Meta(type):
+    def __instancecheck__(cls, _): return ANSWER
+class Anything(metaclass=Meta): pass"""
 
 
 def version(source, side):

@@ -5,7 +5,7 @@ import re
 from cachekit.admin import listing
 from cachekit.admin.target import Target
 from tests.helpers import latest_causes
-from tests.playing import play, version, was_served
+from tests.playing import STALE_TRACE, play, version, was_served
 
 RECOMPILES = """
 NOTES = []
@@ -24,10 +24,6 @@ def f(x): return lib.g(x) if lib.USED else x.cos()
 USED = True
 def g(x): return <<x * K|x.sin()>>
 K = 2"""
-# The recursion limit cannot be compared, since a compile changes it.
-UNSEEN = """
-sys.setrecursionlimit(<<3000|6000>>)
-f = lambda x: x.sin() + (sys.getrecursionlimit() > 5000)"""
 
 
 def cases(side, **sources):
@@ -57,9 +53,11 @@ def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path
 
 
 def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
-    sources = {"same": "f = lambda x: x.sin()", "unseen": UNSEEN}
-    play(machine, cases(0, **sources))
-    run = play(machine, cases(1, **sources), CACHEKIT_TRACES="check", CACHEKIT_MODE="read-only")
+    sources = {"same": "f = lambda x: x.sin()", "unseen": STALE_TRACE}
+    env = {"CACHEKIT_VOUCH_FOR": "unseen"}
+    play(machine, cases(0, **sources), **env)
+    env["CACHEKIT_TRACES"] = "check"
+    run = play(machine, cases(1, **sources), CACHEKIT_MODE="read-only", **env)
     same, unseen = run.report["results"]
     for result in (same, unseen):
         assert result["got"] == result["eager"] and not was_served(result)
@@ -68,8 +66,8 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     (warning,) = run.warnings
     assert "would have been served, but differs from a new trace in its graph" in warning
 
-    env = {"CACHEKIT_TRACES": "check", "CACHEKIT_STRICT": 1}
-    (strict,) = play(machine, cases(1, unseen=UNSEEN), may_raise=True, **env).report["results"]
+    env["CACHEKIT_STRICT"] = 1
+    (strict,) = play(machine, cases(1, unseen=STALE_TRACE), may_raise=True, **env).report["results"]
     assert "would have been served" in strict["error"]
 
 

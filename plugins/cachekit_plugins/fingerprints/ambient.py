@@ -3,8 +3,10 @@
 import functools
 import re
 import sys
+import warnings
 from typing import Any
 
+from cachekit import digest
 from cachekit_plugins.fingerprints.toolchain import set_variables
 
 # Getters in `torch._C` with these words decide which operator an attention, a convolution or a
@@ -64,3 +66,20 @@ def precision_facts() -> dict[str, str]:
     # `get_float32_matmul_precision` would raise once the old and new settings are mixed.
     getter = torch._C._get_fp32_precision_getter
     return {f"fp32_precision {backend}.{op}": getter(backend, op) for backend, op in _PRECISIONS}
+
+
+def error_filters() -> str:
+    """The filters that decide which warnings are errors. Most processes have none."""
+    filters = [it for it in warnings.filters if it[0] in ("error", "ignore")]
+    while filters and filters[-1][0] != "error":
+        filters.pop()
+    return digest(str(filters))[:12] if filters else ""
+
+
+def what_raises(function: str) -> list[str]:
+    """The unusual settings under which a library's function raises where it would have warned."""
+    package = function.partition(".")[0].lstrip("_")
+    found = [error_filters()] if package in ("warnings", "numpy") else []
+    if package == "numpy":
+        found += [kind for kind, how in sys.modules["numpy"].geterr().items() if how == "raise"]
+    return list(filter(None, found))

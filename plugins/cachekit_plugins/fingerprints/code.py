@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from cachekit.provisional import messages, pristine, without_patches
 from cachekit_plugins.fingerprints import (
+    ambient,
     distributed,
     gpu,
     host,
@@ -351,6 +352,8 @@ def _library_parts(name: str) -> Iterator[Any]:
         yield sys.modules["torch.utils._triton"].has_triton()
     elif not libraries.is_self_contained(name):
         raise Unaccounted(name)
+    else:
+        yield from ambient.what_raises(name)
 
 
 def _library_function_parts(function: types.FunctionType) -> Iterator[Any]:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from cachekit import digest
+from cachekit_plugins.fingerprints import untraced_calls
 from cachekit_plugins.fingerprints.instances import tensor_digest
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 MISALIGNED = "misaligned inputs"
+OFFSETS = "storage offsets"
 _ALIGNMENT = 16  # Inductor tells Triton of each pointer that is a multiple of this.
 # These address a tensor's storage, and not the tensor. torch's key has no storage offsets.
 _BY_STORAGE = ("as_strided", "set_", "resize_", "_reinterpret_tensor")
@@ -21,10 +23,10 @@ def facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[str, str]:
     if places := [str(place) for place, value in enumerate(inputs) if is_misaligned(value)]:
         found[MISALIGNED] = " ".join(places)
     names = (str(getattr(node.target, "__name__", node.target)) for node in _calls(nodes))
-    if any(name.startswith(_BY_STORAGE) for name in names):
+    if any(name.startswith(_BY_STORAGE) for name in names) or untraced_calls.of(list(nodes)):
         offsets = [str(value.storage_offset()) for value in inputs if _is_strided(value)]
         if set(offsets) - {"0"}:
-            found["storage offsets"] = " ".join(offsets)
+            found[OFFSETS] = " ".join(offsets)
     # Lowerings inline, repack and test frozen weights, while torch keys only the smallest ones.
     held = [
         torch.fx.graph_module._get_attr(node.graph.owning_module, node.target)
@@ -33,6 +35,8 @@ def facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[str, str]:
     ]
     if any(map(_is_pinned, held)):
         raise Unaccounted("it holds a constant in pinned memory, which a stored one is not")
+    if any(map(_is_borrowed, held)):
+        raise Unaccounted("it holds a constant that shares its memory with an array")
     if frozen := [constant for constant in held if getattr(constant, "_is_frozen_param", False)]:
         found["frozen weights"] = digest(*map(tensor_digest, frozen))[:16]
     return found
@@ -51,6 +55,15 @@ def _is_pinned(constant: Any) -> bool:
 
     with torch.utils._python_dispatch._disable_current_modes():
         return type(constant) is torch.Tensor and constant.is_cpu and constant.is_pinned()
+
+
+def _is_borrowed(constant: Any) -> bool:
+    """A stored copy would not follow a change of the array. Frozen weights do not change."""
+    import torch
+
+    if type(constant) is not torch.Tensor or getattr(constant, "_is_frozen_param", False):
+        return False
+    return _is_strided(constant) and not constant.untyped_storage().resizable()
 
 
 def _calls(nodes: Sequence[Any]) -> list[Any]:

@@ -25,7 +25,7 @@ _SELF_CONTAINED = re.compile(
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
     | inspect\.(Signature|Parameter|BoundArguments|_empty|_ParameterKind|is[a-z]+)
     | logging\.(debug|info|warning|error|exception)
-    | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|get[a-z_]+$)).*
+    | numpy\.(?!.*(random|load|fromfile|fromtxt|fromregex|memmap|(get|set_|seterr)[a-z_]*$)).*
     | triton\.((language|experimental|tools)\..*|runtime\.(jit|autotuner)\..*|cdiv|next_power_of_2)
     | torch\._VariableFunctionsClass\.(?!from_file).*
     | torch\.(Tensor|Size|Sym[A-Z]\w+|sym_\w+|dtype|device|layout|memory_format|[fi]info|Tag)(\..*)?
@@ -45,6 +45,8 @@ _SELF_CONTAINED = re.compile(
     """,
     re.VERBOSE,
 )
+# A hit would not make these changes to the process.
+_SETTERS = (".set_detect_anomaly", ".set_multithreading_enabled")
 _NUMBERS_THE_GRAPHS = "torch._functorch._aot_autograd.logging_utils."
 
 
@@ -58,7 +60,7 @@ def is_library_function(function: types.FunctionType) -> bool:
 
 
 def is_self_contained(qualified_name: str) -> bool:
-    if qualified_name.startswith(_NUMBERS_THE_GRAPHS):
+    if qualified_name.startswith(_NUMBERS_THE_GRAPHS) or qualified_name.endswith(_SETTERS):
         return False
     return is_library(qualified_name) and _SELF_CONTAINED.fullmatch(qualified_name) is not None
 

@@ -8,6 +8,7 @@ from cachekit_plugins.fingerprints import custom_ops, libraries
 from cachekit_plugins.fingerprints.live_objects import ATOMS, closure_of
 
 ROOT = "untraced calls"
+POLICY = "_checkpoint_context_fn"  # Selective checkpointing puts this in a subgraph's `meta`.
 # A graph that stands in for another has the other's list under this name, in its `meta`.
 GIVEN = "cachekit_untraced_calls"
 
@@ -27,7 +28,7 @@ def of(nodes: list[Any]) -> list[Any]:
         found += filter(_is_unknown_to_torch, map(_without_trampoline, parts))
         if node.op == "output":
             meta = getattr(module, "meta", {})
-            found += [meta[name] for name in ("_checkpoint_context_fn",) if name in meta]
+            found += [meta[POLICY]] if POLICY in meta else []
             found += meta.get(GIVEN, ())
     return found
 

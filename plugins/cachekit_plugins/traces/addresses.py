@@ -1,4 +1,4 @@
-"""Results of `id()`, which Dynamo takes for constants. They hold in one process only."""
+"""Results of `id()` and `hash()`. Dynamo takes them for constants, but they hold in one process."""
 
 from collections.abc import Collection
 
@@ -13,4 +13,6 @@ def require_absent(addresses: Collection[int], value: object, where: str) -> Non
             str(address) in value or f"{address:x}" in value for address in addresses
         )
     if found:
-        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"a result of id() is in {where}")
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT, f"a result of id() or hash() is in {where}"
+        )

@@ -81,14 +81,6 @@ def noted(aftermath: Aftermath) -> Iterator[None]:
                 aftermath.counts.append((section, _without_context(str(name)), added))
 
 
-def error_filters() -> str:
-    """A warning that is an error ends a trace, so these are a part of its key."""
-    filters = [it for it in warnings.filters if it[0] in ("error", "ignore")]
-    while filters and filters[-1][0] != "error":
-        filters.pop()
-    return digest(str(filters))[:12] if filters else "none"
-
-
 def kernel_table() -> tuple[list[Any], int]:
     """Dynamo's Triton kernels, and how many sets of arguments it has for them."""
     table = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table

@@ -51,6 +51,7 @@ from cachekit_plugins.traces.objects import (
     cell_contents,
     fields_of,
     is_a_namespace,
+    lasting_keys,
     stable_name,
     unguarded_properties,
 )
@@ -91,6 +92,7 @@ class Description:
         self._storages: dict[int, int] = {}
         self._described: set[tuple[int, Depth]] = set()
         self._unguarded = 0
+        self._keys: list[tuple[str, Any]] = []  # These are not described, but may be elsewhere.
         self._waiting: collections.deque[tuple[Any, Depth]] = collections.deque()
 
     def number_of(self, obj: object) -> int | None:
@@ -125,8 +127,11 @@ class Description:
             if not callable(members[name]):
                 yield from self.lines(f"the builtin {name}", members[name], Depth.WHOLE)
 
-    def virtual_subclasses(self) -> Iterator[Line]:
-        """Describe what is registered with each abstract class, which the classes do not show."""
+    def relations(self) -> Iterator[Line]:
+        """Which of the objects are keys of a dict, and which are registered with an ABC."""
+        for label, key in self._keys:
+            parts = tuple.__iter__(key) if type(key) is tuple else [key]
+            yield f"a key of {label}", str([self.number_of(part) for part in parts])
         classes = [obj for obj in self.objects if issubclass(type(obj), type)]
         classes += sorted(ATOMS | {tuple}, key=stable_name)
         for base in [cls for cls in classes if issubclass(type(cls), abc.ABCMeta)]:
@@ -217,6 +222,8 @@ class Description:
         # Of a library's closure, only the code and the switches count.
         if is_library_function(function):
             held = [value for value in held if type(value) in (types.FunctionType, bool)]
+        else:  # Two functions may share a variable.
+            held += function.__closure__ or ()
         module = function.__globals__.get("__name__")
         is_loaded = getattr(sys.modules.get(str(module)), "__dict__", None) is function.__globals__
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
@@ -311,7 +318,8 @@ class Description:
             if depth is not Depth.GUARDED:
                 return self._each(list(base.items(obj)), depth)
             # A failed lookup is not always guarded, nor is the order of a dict that is copied.
-            keys = [key for key in base.keys(obj) if type(key) is not str or key not in BOOKKEEPING]
+            keys = lasting_keys(obj, base)
+            self._keys += [(label, key) for key in keys if type(key) not in ATOMS]
             return str(list(map(stable_name, keys)))
         if depth is Depth.GUARDED:
             return ""

@@ -5,9 +5,14 @@ as one that reads only what is guarded. Any other refuses the frame.
 """
 
 import collections
+import contextlib
 import functools
+import importlib.util
+import itertools
+import operator
 import re
 import sys
+import traceback
 import types
 from typing import Any
 
@@ -17,9 +22,10 @@ from cachekit import Patch, Patches, Seams
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces import questions, trackers
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.objects import ATOMS, DESCRIBED_PROPERTIES
+from cachekit_plugins.traces.objects import ATOMS, DESCRIBED_PROPERTIES, is_a_namespace
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Attempt, Question, current, noting
+from cachekit_plugins.traces.set_order import has_the_same_hash_everywhere
 from cachekit_plugins.traces.variable_kinds import name_of
 
 PATCHES = Patches()
@@ -49,13 +55,17 @@ _GUARDED_METHODS = frozenset(
     __int__ __float__ __index__ __contains__ __eq__ __ne__ __hash__ __getattribute__""".split()  # noqa: SIM905
 )
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_ASKED_AGAIN = {dir: questions.listed_by_dir, str.format: str.format}
 # These look only at the identity or the class of an argument, or are lookups of their own.
-_BLIND = frozenset("id hash type callable getattr hasattr setattr len next".split())  # noqa: SIM905
+_BLIND = frozenset("type callable getattr hasattr setattr len next".split())  # noqa: SIM905
 _SHOW_ALL = frozenset("str repr ascii format mod FORMAT CONVERT".split())  # noqa: SIM905
 _COMPARE = frozenset("eq ne contains COMPARE CONTAINS".split())  # noqa: SIM905
+_ORDER = frozenset("lt le gt ge min max sorted sum ORDER".split())  # noqa: SIM905
+_TAKE_ADDRESSES = _COMPARE | {"getitem", "setitem", "delitem", "IS_OP", "is_", "is_not"}
+_SORTS = re.compile("sort|min_max")
+_OF_THIS_PROCESS = re.compile(r" at 0x[0-9a-f]{6}|<module '.*' from ")
 _OPERATORS = re.compile(
-    r"IS_OP|COMPARE|CONTAINS|BINARY|FORMAT|CONVERT|INPLACE|(?P<truth>\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT)"
+    r"IMPORT_NAME|IS_OP|COMPARE|CONTAINS|BINARY|FORMAT|CONVERT|INPLACE"
+    r"|(?P<truth>\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT)"
 )
 
 
@@ -83,13 +93,14 @@ def _noting(note: Any, original: Any) -> Any:
     def call(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if (recording := current.get()) is None:
             return original(self, tx, *args, **kwargs)
-        traced, result = len(recording.attempt.codes), None
+        (traced, ran), result = recording.code_so_far(), None
         try:
             result = original(self, tx, *args, **kwargs)
             return result
         finally:
             with noting() as attempt:
                 folded = result if len(attempt.codes) == traced else None
+                attempt.has_just_run_code = recording.watch.count > ran
                 note(attempt, self, folded, *args, *kwargs.values())
 
     return call
@@ -98,47 +109,115 @@ def _noting(note: Any, original: Any) -> Any:
 def _noting_operators(original: Any) -> Any:
     def step(self: Any) -> Any:
         recording, at = current.get(), self.instruction_pointer
-        operator = recording and at is not None and _OPERATORS.match(self.instructions[at].opname)
-        if not (recording and operator):
+        found = recording and at is not None and _OPERATORS.match(self.instructions[at].opname)
+        if not (recording and found):
             return original(self)
-        if operator["truth"]:
+        instruction, traced, before = (
+            self.instructions[at],
+            len(recording.attempt.codes),
+            self.stack[:],
+        )
+        if found["truth"]:
             with noting() as attempt:
-                _note_truth(attempt, self.stack[-1])
+                _note_truth(attempt, before[-1])
             return original(self)
-        traced, before = len(recording.attempt.codes), self.stack[:]
-        goes_on = original(self)
-        with noting() as attempt:
-            if goes_on and self.stack and len(attempt.codes) == traced:
-                operands = before[len(self.stack) - 1 :]
-                is_text = operands and type(trackers.real_value(operands[0])) is str
-                name = "mod" if is_text and operator[0] == "BINARY" else operator[0]
-                _note_operands(attempt, name, self.stack[-1], operands)
-        return goes_on
+        goes_on = False
+        try:
+            goes_on = original(self)
+            return goes_on
+        finally:
+            with noting() as attempt:
+                if found[0] == "IMPORT_NAME":
+                    _note_import(attempt, instruction.argval, before[-2], self.f_globals)
+                elif len(attempt.codes) == traced:
+                    result = self.stack[-1] if goes_on and self.stack else None
+                    _note_operator(attempt, found[0], instruction, result, before)
 
     return step
 
 
+def _note_import(attempt: Attempt, name: str, level: Any, scope: dict[str, Any]) -> None:
+    """An import that fails breaks the graph, and may well work in another process."""
+    name = importlib.util.resolve_name("." * level.value + name, scope.get("__package__"))
+    question = Question("importlib.util", "find_spec", (name,), ())
+    if name not in sys.modules and question not in attempt.questions:
+        attempt.questions.append(question)
+
+
+def _note_operator(attempt: Attempt, name: str, instruction: Any, result: Any, stack: Any) -> None:
+    is_unary = instruction.opname in ("FORMAT_SIMPLE", "CONVERT_VALUE") or (
+        instruction.opname == "FORMAT_VALUE" and not instruction.arg & 4
+    )
+    operands = stack[-1:] if is_unary else stack[-2:]
+    first, last = (trackers.real_value(operands[end]) for end in (0, -1))
+    if instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]":
+        read = attempt.reads.get(operands[0].source)
+        # The keys of a namespace are not described, and a lookup that fails has no guard.
+        if (
+            read
+            and type(read.value) is dict
+            and type(last) is str
+            and is_a_namespace(read.value, dict)
+        ):
+            attempt.ask(Repeat(operator.contains, (operands[0].source, last)))
+        name = "getitem"
+    elif name == "COMPARE" and instruction.argval not in ("==", "!="):
+        name = "ORDER"
+    elif name == "BINARY" and type(first) is str:
+        name = "mod"
+    _note_operands(attempt, name, result, operands)
+
+
 def _note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> None:
+    values = list(map(trackers.real_value, operands))
+    if name not in _TAKE_ADDRESSES and attempt.addresses:
+        inner = [item for it in operands for item in trackers.items_of(it) or () if name in _ORDER]
+        numbers = (it for it in (*values, *map(trackers.real_value, inner)) if type(it) is int)
+        if not attempt.addresses.isdisjoint(numbers):
+            raise _address_escapes()
     if not _is_a_value(result):
         return
-    values = list(map(trackers.real_value, operands))
     if name in ("IS_OP", "is_", "is_not"):
-        # Whether two equal strings are one object is an accident of the process.
-        is_twice = len(values) == 2 and type(values[0]) is type(values[1]) in (str, bytes, float)
-        if is_twice and values[0] == values[1]:
-            raise UncacheableTrace(
-                BypassReason.CONSTANT_RESULT, "it compares equal values with `is`", "Use =="
-            )
+        _require_settled_identity(*values)
         return
-    if name not in _COMPARE and any(type(it) is int and it in attempt.addresses for it in values):
-        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, "it computes with a result of id()")
-    depth = 4 if name in _SHOW_ALL or name in _COMPARE else 0
+    text = trackers.real_value(result)
+    if name in _SHOW_ALL and type(text) is str and _OF_THIS_PROCESS.search(text):
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT, "it turns an address or a module's path into text"
+        )
+    depth = 4 if name in _SHOW_ALL or name in _COMPARE or name in _ORDER else 0
     for operand in operands if trackers.is_constant(result) else ():
         for obj in trackers.objects_in(operand, depth):
             is_by_identity = type(obj).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
             has_sources = isinstance(obj, _CONTAINERS) and name not in _SHOW_ALL
             if not (has_sources or (name in _COMPARE and is_by_identity)):
                 attempt.folded[id(obj)] = obj
+
+
+def _address_escapes() -> UncacheableTrace:
+    return UncacheableTrace(
+        BypassReason.CONSTANT_RESULT, "it computes with a result of id() or hash()"
+    )
+
+
+def _require_settled_identity(one: Any, other: Any) -> None:
+    """Whether two equal strings or numbers are one object is an accident of the process."""
+    is_shared = type(one) is int and -5 <= one <= 256
+    if type(one) is type(other) in (str, bytes, float, int) and one == other and not is_shared:
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT, "it compares equal values with `is`", "Use =="
+        )
+
+
+def _note_address(attempt: Attempt, name: str, subject: Any, result: Any) -> None:
+    """It may be a key, and be compared for equality. A sort compares its keys out of sight."""
+    with contextlib.suppress(LookupError):
+        if name == "hash" and has_the_same_hash_everywhere(trackers.plain_value(subject)):
+            return
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    if any(map(_SORTS.search, itertools.takewhile("_compile".__ne__, callers))):
+        raise _address_escapes()
+    attempt.addresses.add(trackers.real_value(result))
 
 
 def _note_truth(attempt: Attempt, operand: Any) -> None:
@@ -163,27 +242,35 @@ def _note_builtin(attempt: Attempt, callee: Any, result: Any, args: Any, kwargs:
     name = getattr(function, "__name__", "")
     if result is None:
         return
-    if name == "id":
-        attempt.calls_id = True
-        attempt.addresses.add(trackers.real_value(result))
+    if name in ("id", "hash"):
+        _note_address(attempt, name, args[0], result)
     elif name in ("isinstance", "issubclass"):
         _note_membership(attempt, function, *args)
-    elif function in _ASKED_AGAIN and _ask_again(attempt, _ASKED_AGAIN[function], args, kwargs):
-        return
+    elif function is dir:
+        _ask_again(attempt, questions.listed_by_dir, args, kwargs)
+    elif function is str.format:
+        _note_format(attempt, result, args, kwargs)
     elif name not in _BLIND:
         _note_operands(attempt, name, result, [*args, *kwargs.values()])
 
 
 def _note_text(attempt: Attempt, text: Any, result: Any, name: str, args: Any, kwargs: Any) -> None:
-    """A field such as `{0.scale}` reads an attribute, of which Dynamo knows nothing."""
-    is_a_format = name in ("format", "format_map", "__mod__") and type(text.value) is str
-    if not (is_a_format and result is not None and trackers.is_constant(result)):
-        return
-    if name != "format" or not _ask_again(attempt, str.format, [text, *args], kwargs):
+    if name == "format":
+        _note_format(attempt, result, [text, *args], kwargs)
+    elif name in ("format_map", "__mod__"):
         _note_operands(attempt, "format", result, [*args, *kwargs.values()])
 
 
+def _note_format(attempt: Attempt, result: Any, args: Any, kwargs: Any) -> None:
+    """A field such as `{0.scale}` reads an attribute, of which Dynamo knows nothing."""
+    if _is_a_value(result):
+        is_asked = _ask_again(attempt, str.format, args, kwargs)
+        _note_operands(attempt, "format", result, () if is_asked else [*args, *kwargs.values()])
+
+
 def _ask_again(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> bool:
+    if attempt.has_just_run_code:  # It may count its calls. What it reads is described.
+        return False
     try:
         keywords = tuple((word, trackers.plain_value(it)) for word, it in kwargs.items())
         arguments = tuple(map(trackers.plain_value, args))
@@ -203,6 +290,8 @@ def _note_membership(attempt: Attempt, function: Any, subject: Any, classes: Any
     for cls in wanted:
         if type(cls) is tuple or not issubclass(type(cls), type):
             wanted += cls if type(cls) is tuple else getattr(cls, "__args__", ())
+        elif type(cls) is not type and attempt.has_just_run_code:
+            attempt.names.update(("__annotations__", *getattr(cls, "__annotations__", ())))
         elif type(cls) is not type:
             value, source = trackers.real_value(subject), trackers.realized(subject).source
             if (
@@ -223,7 +312,9 @@ def _note_function(attempt: Attempt, callee: Any, result: Any, args: Any, kwargs
     module = getattr(function, "__module__", None) or getattr(type(function), "__module__", "")
     if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return  # Dynamo goes on to call the method.
-    is_a_getter = _GETTER.search(name) and module.startswith(("torch", "importlib", "sys"))
+    is_a_getter = _GETTER.search(name) and module.partition(".")[0] in ("torch", "importlib", "sys")
+    # `inspect` asks for the recursion limit, only to bound a loop.
+    is_a_getter = is_a_getter or (name == "getrecursionlimit" and attempt.is_in_the_programs_code())
     if is_a_getter and _ask_by_name(attempt, module, name, args, kwargs):
         return
     if not is_library(module) or _SELF_CONTAINED.fullmatch(f"{module}.{name}"):
@@ -258,34 +349,6 @@ def _note_tensor_method(attempt: Attempt, _: Any, result: Any, name: str, *__: A
         raise UncacheableTrace(
             BypassReason.CONSTANT_RESULT, f"Dynamo takes a tensor's {name}() for a constant"
         )
-
-
-@PATCHES.wrap("torch._dynamo.variables.functions:invoke_and_store_as_constant")
-def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Notes the call of a function that is marked with `assume_constant_result`."""
-    if (recording := current.get()) is None:
-        return original(tx, fn, name, args, kwargs)
-    answers = []
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        with recording.watch.paused():
-            answers.append(fn(*arguments, **keywords))
-        with noting() as attempt:
-            if any(map(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, keywords)))):
-                raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
-                )
-            repeat = Repeat(fn, arguments, tuple(keywords.items()))
-            attempt.constants.append((repeat, answers[0]))
-        return answers[0]
-
-    before = set(tx.output.global_scope)
-    result = original(tx, call, name, args, kwargs)
-    with noting() as attempt:
-        for made in tx.output.global_scope.keys() - before:
-            if attempt.constants and tx.output.global_scope[made] is answers[0]:
-                attempt.constant_names[made] = len(attempt.constants) - 1
-    return result
 
 
 @PATCHES.wrap("torch._dynamo.variables.misc:ComptimeVariable.call_function")

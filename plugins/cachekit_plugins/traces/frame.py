@@ -14,13 +14,13 @@ import torch
 from cachekit import Cache, Key, digest, digest_facts
 from cachekit.provisional import KEY_PART
 from cachekit_plugins.common import dynamo_frames
-from cachekit_plugins.fingerprints import distributed, toolchain
+from cachekit_plugins.fingerprints import ambient, distributed, toolchain
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory, of_compile
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
-from cachekit_plugins.traces import aftermath, configs, ddp_split
+from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 
 # Raise it when a trace that was stored before would now be refused.
@@ -36,6 +36,9 @@ class Frame:
         self.code: CodeType = arguments["code"]
         self.globals: dict[str, Any] = arguments["globals"]
         self.locals: dict[str, Any] = dict(arguments["locals"])
+        # These are the calls of functions that are assumed constant, with their results. Each is
+        # made once, whether for a stored trace or for a new one.
+        self.answers: list[tuple[Any, Any]] = []
         self.backend = dynamo_frames.backend_of(arguments["compiler_fn"])
 
     @property
@@ -139,7 +142,7 @@ class Frame:
             "sizes seen before": digest(*seen)[:12] if seen else "none",
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),
-            "warnings that are errors": aftermath.error_filters(),
+            "warnings that are errors": ambient.error_filters() or "none",
             "options": configs.as_text(self.backend.config),
             **configs.of_tracing(),
             **ddp_split.bucket_inputs(self.arguments["compiler_fn"]),

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -19,6 +18,7 @@ from cachekit_plugins.traces import (
     aftermath,
     bypass,
     comparing,
+    constant_calls,
     folded_calls,
     guards,
     recording,
@@ -102,9 +102,6 @@ def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[]
         state.watches_trackers = True
         wrapped_values.attach(state.seams)
         folded_calls.attach(state.seams)
-    # Our wrappers add frames to each level of the traced code.
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(raised := limit + limit // 3)
     record.observation.start()
     try:
         with setting(recording.current, record), aftermath.noted(record.aftermath):
@@ -112,8 +109,6 @@ def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[]
     finally:
         record.watch.stop()
         record.observation.stop()
-        if sys.getrecursionlimit() == raised:
-            sys.setrecursionlimit(limit)
 
 
 def _as_a_skip(frame: Frame, error: Exception) -> Any:
@@ -216,5 +211,11 @@ def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
     guards.require_known_internals()
     cache.state(_State).seams = cache.state(Deferral).seams = seams
-    for patches in (recording.PATCHES, wrapped_values.PATCHES, folded_calls.PATCHES, PATCHES):
+    for patches in (
+        recording.PATCHES,
+        wrapped_values.PATCHES,
+        folded_calls.PATCHES,
+        constant_calls.PATCHES,
+        PATCHES,
+    ):
         patches.attach(cache, seams)

@@ -7,10 +7,12 @@ from typing import Any
 
 from cachekit import Cache
 from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
+from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import addresses, ddp_split, guards, locating, pickling, wrapped_values
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
+from cachekit_plugins.traces.objects import class_named
 from cachekit_plugins.traces.recording import Recording
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator
 
@@ -28,6 +30,9 @@ def dependencies_of(
     known_globals = {*recording.globals_before, *imports, *made}
     wrapped = wrapped_values.collect(recording, known_globals)
     recipe.reads = _left_open(recipe, wrapped.reads, recording, is_skipped=is_skipped)
+    # A frame that is skipped has no guards on its sizes.
+    tensors = (check.source for check in recipe.checks if check.method == "TENSOR_MATCH")
+    recipe.shapes = (*wrapped.shapes, *(tensors if is_skipped else ()))
     recipe.scopes = tuple(
         (name, attempt.scopes[id(attempt.made_globals[name])])
         for name, generated in made.items()
@@ -39,6 +44,12 @@ def dependencies_of(
         addresses.require_absent(attempt.addresses, obj, "a guard")
         return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
 
+    def refer_in_guards(obj: Any) -> pickling.Reference | None:
+        is_a_class = issubclass(type(obj), type) and not is_library(str(obj.__module__))
+        if is_a_class and class_named(name := f"{obj.__module__} {obj.__qualname__}") is obj:
+            return "class", name.encode()
+        return refer(obj)
+
     def of_kinds(*kinds: str) -> Iterator[tuple[int, Any]]:
         return ((numbers[name], it.value) for name, it in made.items() if it.kind in kinds)
 
@@ -46,7 +57,7 @@ def dependencies_of(
     run_names = locating.names_of_what_ran(recording, calls)
     names = _names(recording, recipe)
     dependencies = Dependencies(
-        recipe=pickling.dumps(recipe, refer, BypassReason.UNPORTABLE_GUARD),
+        recipe=pickling.dumps(recipe, refer_in_guards, BypassReason.UNPORTABLE_GUARD),
         made_kinds=[generated.kind for generated in made.values()],
         made_modules=dict(of_kinds("module")),
         imports=imports,
@@ -59,7 +70,6 @@ def dependencies_of(
         called=sorted({code_digest(call.code) for call in calls}),
         ran=sorted(map(code_digest, recording.watch.codes.values())) if calls else (),
         run_names=sorted(run_names),
-        is_skipped=is_skipped,
     )
     # The numbers of the objects come out only by describing them, as a reader will.
     first = TraceValidator(cache, recording.frame, dependencies)

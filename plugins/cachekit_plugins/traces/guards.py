@@ -76,6 +76,7 @@ class Recipe:
     optimizers: tuple[Preparation, ...] = ()
     # These are the sources that the checks leave open, each with whether all of its value counts.
     reads: tuple[tuple[Any, bool], ...] = ()
+    shapes: tuple[Any, ...] = ()  # These lead to tensors whose sizes count, and have no guards.
     # Each of these globals is to hold the globals of the function at its source.
     scopes: tuple[tuple[str, Any], ...] = ()
 

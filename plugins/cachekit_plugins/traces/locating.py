@@ -18,6 +18,7 @@ from cachekit_plugins.fingerprints.live_objects import HOLDERS, closure_of
 from cachekit_plugins.fingerprints.on_request import names_in
 from cachekit_plugins.traces import pickling, questions, wrapped_values
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
+from cachekit_plugins.traces.constant_calls import ConstantCall
 from cachekit_plugins.traces.description import Depth, Description
 from cachekit_plugins.traces.objects import ATOMS, stable_name
 from cachekit_plugins.traces.questions import Repeat
@@ -36,7 +37,7 @@ class Located:
     """The calls that a reader repeats, and the code that its graph runs untraced."""
 
     repeats: list[Repeat]
-    constants: list[Repeat]
+    constants: list[ConstantCall]
     untraced_calls: list[Any]
     # This is what the trace has added to Dynamo's table of Triton kernels.
     kernels: list[Any] = dataclasses.field(default_factory=list)
@@ -155,7 +156,7 @@ def dumps(
             else:
                 repeats.append(repeat)
     untraced = [call for graph in attempt.graphs for call in graph.untraced_calls]
-    located = Located(repeats, [repeat for repeat, _ in attempt.constants], untraced)
+    located = Located(repeats, [repeat for repeat, _ in recording.constants], untraced)
     (old, sets_before), (now, sets) = recording.kernels_before, recording.kernels_after
     located.kernels = [it if refer(it) else None for it in now[len(old) :]]
     located.argument_sets = sets - sets_before

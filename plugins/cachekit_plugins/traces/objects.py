@@ -1,6 +1,5 @@
 """Looks into live objects without running their code."""
 
-import builtins
 import collections
 import enum
 import importlib.machinery
@@ -24,6 +23,8 @@ ATOMS = live_objects.ATOMS | {
     torch.memory_format,
     torch.Size,
 }
+CONSTANT_PREFIX = "constant_result_of_"  # Such a global holds what `assume_constant_result` gave.
+_ADDED_FIELDS = frozenset(name for name in BOOKKEEPING if not name.endswith("__"))
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -52,11 +53,21 @@ def is_a_namespace(mapping: Any, base: Any) -> bool:
         return True
     if base is types.MappingProxyType:
         return "__module__" in mapping and "__doc__" in mapping
-    builtins_of_it = base.get(mapping, "__builtins__")
-    return any(
-        candidate is builtins or candidate is vars(builtins)
-        for candidate in (builtins_of_it, mapping)
-    ) or (isinstance(base.get(mapping, "__spec__"), importlib.machinery.ModuleSpec))
+    spec, name = base.get(mapping, "__spec__"), base.get(mapping, "__name__")
+    names = (spec.name if type(spec) is importlib.machinery.ModuleSpec else None, name)
+    modules = (sys.modules.get(it) for it in names if type(it) is str)
+    return any(getattr(module, "__dict__", None) is mapping for module in modules)
+
+
+def lasting_keys(mapping: Any, base: Any) -> list[Any]:
+    """Its keys, without those that Dynamo adds to the globals or the fields that it may be."""
+    is_a_scope = base.__contains__(mapping, "__builtins__")
+    return [
+        key
+        for key in base.keys(mapping)
+        if type(key) is not str
+        or not (key.startswith(("__", CONSTANT_PREFIX)) if is_a_scope else key in _ADDED_FIELDS)
+    ]
 
 
 def outward_shape(value: Any) -> str:
@@ -118,5 +129,16 @@ def stable_name(item: Any) -> str:
         return repr(_plain_name(item) if kind is str else item)
     if issubclass(kind, tuple):
         return str(list(map(stable_name, tuple.__iter__(item))))
+    if kind is frozenset:
+        return str(sorted(map(stable_name, item)))
     named: Any = item if issubclass(kind, (type, types.FunctionType, *NATIVE_CALLABLES)) else kind
     return f"{getattr(named, '__module__', '')} {named.__qualname__}"
+
+
+def class_named(name: str) -> Any:
+    """The loaded class that has this `stable_name`, or None."""
+    module, _, path = name.partition(" ")
+    found = sys.modules.get(module)
+    for step in path.split("."):
+        found = getattr(found, "__dict__", {}).get(step)
+    return found if issubclass(type(found), type) else None

@@ -81,14 +81,13 @@ class Attempt:
         self.variables: list[Any] = []
         self.questions: list[Question] = []
         self.repeats: dict[tuple[Any, ...], tuple[Repeat, str]] = {}  # Each has its place.
-        self.constants: list[tuple[Repeat, Any]] = []  # Each has its result.
+        self.has_just_run_code = False  # If so, the latest fold must not be repeated.
         self.folded: dict[int, Any] = {}
-        self.calls_id = False
         self.addresses: set[int] = set()
         # These are what Dynamo has made.
         self.resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = {}
         self.made_globals: dict[str, object] = {}
-        self.constant_names: dict[str, int] = {}  # These globals hold one of the `constants`.
+        self.constant_names: dict[str, int] = {}  # These globals hold the result of a call.
         self.imports: dict[str, str] = {}
         self.graphs: list[captured_graph.CapturedGraph] = []
         self.optimizers: dict[int, Preparation] = {}  # These are by their ids.
@@ -102,6 +101,9 @@ class Attempt:
         key = tuple(part if type(part) is str else id(part) for part in parts)
         if key not in self.repeats:
             self.repeats[key] = (repeat, self.place())
+
+    def is_in_the_programs_code(self) -> bool:
+        return not is_library(str(self.output.current_tx.f_globals.get("__name__")))
 
     def place(self) -> str:
         """The line of the program's own code that is being traced."""
@@ -120,12 +122,18 @@ class Recording:
         self.attempt = Attempt()
         # What these have read decides where the graph breaks.
         self.earlier: list[Attempt] = []
+        # These are the calls of functions that are assumed constant, in all attempts, with results.
+        self.constants: list[tuple[Any, Any]] = []
         self.watch = Watch()
         self.aftermath = aftermath.Aftermath()
         self.kernels_before = self.kernels_after = aftermath.kernel_table()
         self.globals_before = set(frame.globals)
         self.started = time.monotonic()
         self.backend_seconds = 0.0
+
+    def code_so_far(self) -> tuple[int, int]:
+        """It grows with each function that is traced, and each of the program's that is run."""
+        return len(self.attempt.codes), self.watch.count
 
     def release(self) -> None:
         """Let go of the program's objects now, since a cycle may keep this one alive."""
@@ -203,6 +211,7 @@ def _start_attempt(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
             earlier.output, earlier.sourceless = None, []
             recording.earlier.append(earlier)
         recording.attempt = Attempt(self)
+        recording.attempt.questions = earlier.questions
         recording.watch.calls.clear()
         recording.watch.start()
 

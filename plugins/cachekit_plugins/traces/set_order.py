@@ -16,9 +16,9 @@ _BLIND_FUNCTIONS = ("call_set", "call_frozenset", "_iter_operand_keys", "_operan
 _BOOKKEEPERS = ("torch._dynamo.side_effects",)
 
 
-def _has_the_same_hash_everywhere(value: object) -> bool:
+def has_the_same_hash_everywhere(value: object) -> bool:
     if type(value) is tuple:
-        return all(map(_has_the_same_hash_everywhere, value))
+        return all(map(has_the_same_hash_everywhere, value))
     return type(value) in (bool, int, float)
 
 
@@ -29,7 +29,7 @@ def _has_a_fixed_order(variable: Any) -> bool:
     return len(items) < 2 or all(
         item.is_realized()
         and item.is_python_constant()
-        and _has_the_same_hash_everywhere(item.as_python_constant())
+        and has_the_same_hash_everywhere(item.as_python_constant())
         for item in items
     )
 

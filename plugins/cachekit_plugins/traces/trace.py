@@ -1,6 +1,5 @@
 """A stored trace: made from a recording once it is proved safe, and installed on a hit."""
 
-import builtins
 import dataclasses
 import functools
 import json
@@ -11,11 +10,11 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Files, Key, digest
-from cachekit_plugins.fingerprints import distributed, node_metadata
+from cachekit_plugins.fingerprints import distributed, node_metadata, untraced_calls
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import inventory_of
-from cachekit_plugins.fingerprints.inputs import MISALIGNED
+from cachekit_plugins.fingerprints.inputs import MISALIGNED, OFFSETS
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
 from cachekit_plugins.traces import (
@@ -100,7 +99,7 @@ def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     )
     dependencies.foreign_code = json.dumps(foreign_code)
     validator = TraceValidator(cache, frame, dependencies)
-    validator.constants = [answer for _, answer in attempt.constants]
+    frame.answers = recording.constants
     with gathering.describing(validator, places):
         lines = list(validator.lines())
         if not validator.guard_manager.check(frame.locals):
@@ -181,7 +180,7 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
         if kind == "resume":
             value = generated_globals.resume_function(name, value, frame.globals)
         elif kind == "constant":
-            value = validator.constants[value]
+            value = frame.answers[value][1]
         # The guards have needed the others already.
         if kind in ("graph", "resume", "object", "constant"):
             validator.installation.add(name, compiled if kind == "graph" else value)
@@ -239,7 +238,8 @@ def _complete_recipe(
     attempt.recipe.optimizers = tuple(attempt.optimizers.values())
     if seen:
         attempt.recipe.held = seen.held
-        if any(name.startswith((_SHARED_INPUTS, _SUBCLASS)) for key in keys for name in key.facts):
+        by_inputs = (_SHARED_INPUTS, _SUBCLASS, untraced_calls.ROOT)
+        if any(name.startswith(by_inputs) for key in keys for name in key.facts):
             attempt.recipe.inputs = (*seen.held, *seen.inputs)
 
 
@@ -260,17 +260,11 @@ def _require_same_guards(stock: Any, validator: TraceValidator, made: list[str])
 def _require_covered(frame: Frame, attempt: Attempt, validator: TraceValidator) -> None:
     """Each traced function is one that the validator describes, or is torch's or Python's."""
     description = validator.description
-    unwatched = {"hash"} if attempt.calls_id else {"hash", "id"}
     for code in (frame.code, *attempt.users_codes):
         if code_digest(code) not in description.codes:
             raise UncacheableTrace(
                 BypassReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}"
             ).at(place_of(code))
-        for name in unwatched.intersection(code.co_names):
-            if description.number_of(getattr(builtins, name)) is not None:
-                raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"{code.co_name} may keep a result of {name}()"
-                ).at(place_of(code))
 
 
 def _require_same_graph_key(
@@ -279,7 +273,7 @@ def _require_same_graph_key(
     """A reader compares the facts of the stand-in, so those must settle the graph's own."""
     for name, value in sorted({fact for key in keys for fact in key.facts.items()}):
         # What lies between a graph's parts, or inside it, follows from its code and its inputs.
-        is_derived = name in validator.graph_facts and name.startswith(_SUBCLASS)
+        is_derived = name in validator.graph_facts and name.startswith((_SUBCLASS, OFFSETS))
         is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp_split.PART_FACT)
         is_settled = is_derived or name in (*_NOT_OF_THE_STAND_IN, *_SETTLED_BY_THE_RANK)
         if not is_settled and value != validator.graph_facts.get(name):

@@ -20,7 +20,7 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 
 # What runs under these has no part in the trace, or is asked again, or is checked by guards.
-_ASIDE = ("importlib", "logging", "warnings", "_py_warnings", "torch._subclasses.meta_utils")
+_ASIDE = ("importlib.", "logging.", "warnings.", "_py_warnings.", "torch._subclasses.meta_utils.")
 # A hash only orders a set, and a trace that depends on that order is refused.
 _NO_RESULT = ("__del__", "__hash__")
 _RUNS_A_NODE = ("run_node", "get_fake_value")
@@ -51,6 +51,7 @@ class Watch:
     def __init__(self) -> None:
         self.calls: dict[tuple[int, bool], Call] = {}
         self.codes: dict[int, CodeType] = {}  # These include what those calls have called.
+        self.count = 0
         self.refusal: UncacheableTrace | None = None
         self._thread = threading.get_ident()
         self._libraries: dict[int, CodeType] = {}
@@ -122,7 +123,7 @@ class Watch:
         caller: FrameType | None = frame
         while caller is not None:
             name, module = caller.f_code.co_name, str(caller.f_globals.get("__name__"))
-            if module.startswith(_ASIDE) or name in _NO_RESULT:
+            if name in _NO_RESULT or (f"{module}.".startswith(_ASIDE) and is_library(module)):
                 return
             if caller is not frame and _is_foreign(caller):
                 is_outermost = False
@@ -133,10 +134,13 @@ class Watch:
                 break
             caller = caller.f_back
         self.codes[id(code)] = code
+        self.count += code.co_name != "__getattribute__"  # Even `isinstance` calls that.
         if is_outermost and not tripwires.is_trampoline(code):
             call = self.calls.setdefault((id(code), is_in_a_node), Call(code, {}, is_in_a_node))
-            for value in () if is_in_a_node else frame.f_locals.values():
-                call.arguments[id(value)] = value
+            values = [] if is_in_a_node else list(frame.f_locals.values())
+            for rest in [it for it in values if type(it) in (tuple, dict)]:  # These may be `*args`.
+                values += rest.values() if type(rest) is dict else rest
+            call.arguments.update(zip(map(id, values), values, strict=True))
 
 
 def digest_of(function: FunctionType, ran: Collection[str], inventory: Inventory) -> str:

@@ -30,7 +30,7 @@ from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
 from cachekit_plugins.traces.locating import Located
-from cachekit_plugins.traces.objects import address_mark, outward_shape, stable_name
+from cachekit_plugins.traces.objects import address_mark, class_named, outward_shape, stable_name
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
@@ -63,7 +63,6 @@ class Dependencies:
     called: Sequence[str] = ()
     ran: Sequence[str] = ()
     run_names: Sequence[str] = ()
-    is_skipped: bool = False  # Dynamo has left the frame as it is, and built no guards on sizes.
 
 
 def digest_of(text: str) -> bytes:
@@ -76,7 +75,8 @@ class TraceValidator:
     def __init__(self, cache: Cache, frame: Frame, dependencies: Dependencies) -> None:
         self._cache, self._frame, self._dependencies = cache, frame, dependencies
         self.names = fresh_names(dependencies.made_kinds)
-        self.recipe: guards.Recipe = pickling.loads(dependencies.recipe, lambda _, n: self.names[n])
+        self._classes: list[Any] = []  # The guards hold these, which are found by their names.
+        self.recipe: guards.Recipe = pickling.loads(dependencies.recipe, self._resolve)
         self.description = Description(dependencies.names, dependencies.run_names)
         self.installation = Installation(frame.globals)
         self._unimported = dependencies.imports | {
@@ -87,8 +87,6 @@ class TraceValidator:
         self.graph_facts: dict[str, str] = {}
         self.guard_manager: Any = None
         self.located = Located([], [], [])
-        # These are the results of the functions that are assumed constant. A writer has them.
-        self.constants: list[Any] = []
         self.source: Any = None  # This is the one that is being described.
         self._scopes = dict(self.recipe.scopes)
 
@@ -120,6 +118,8 @@ class TraceValidator:
             "a global or builtin that it uses",
             self.description.code_text(frame.code, frame.globals),
         )
+        for cell in frame.arguments["closure"] or ():
+            yield from self.description.lines("a variable of its closure", cell, Depth.GUARDED)
         yield "the code that ran in the compiler", self._dependencies.foreign_code
         yield from self.description.builtins(frame.globals)
         for name in self._dependencies.variables:
@@ -128,6 +128,9 @@ class TraceValidator:
             for question in self._dependencies.questions:
                 yield f"the answer of {question.module}.{question.name}", _answer(question)
             yield from self._about_sources()
+            yield from self.description.lines(
+                "a class in a guard", tuple(self._classes), Depth.NAMED
+            )
             for mode in torch.overrides._get_current_function_mode_stack():
                 yield from self.description.lines("a torch function mode", mode, Depth.GUARDED)
 
@@ -157,6 +160,12 @@ class TraceValidator:
         for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
             if mark := address_mark(tensor := self.values.of(source), source):
                 tensor._dynamo_static_input_type = mark
+
+    def _resolve(self, kind: str, which: Any) -> Any:
+        if kind == "name":
+            return self.names[which]
+        self._classes.append(class_named(which.decode()))
+        return self._classes[-1]
 
     def _tensor_sources(self) -> list[Any]:
         return [check.source for check in self.recipe.checks if check.method == "TENSOR_MATCH"]
@@ -212,14 +221,14 @@ class TraceValidator:
                 yield label, outward_shape(value)
             elif check.method == "TENSOR_MATCH" and check.source in sizes:
                 yield f"the shape of {label}", _fixed(value.shape, sizes[check.source]["size"])
-            if self._dependencies.is_skipped and check.method == "TENSOR_MATCH":
-                yield f"the shape of {label}", outward_shape(value)
         for source, is_whole in self.recipe.reads:
             yield from self._describe(source, described)
             if is_whole:
                 yield from self.description.lines(source.name, values.of(source), Depth.WHOLE)
             elif type(value := values.of(source)) in guards.SIZED:
                 yield source.name, outward_shape(value)
+        for source in self.recipe.shapes:
+            yield f"the shape of {source.name}", outward_shape(values.of(source))
         for source in (*self.recipe.held, *filter(None, self.recipe.inputs)):
             yield from self._describe(source, described)
         for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
@@ -263,10 +272,13 @@ class TraceValidator:
 
     def _about_constants(self) -> Iterator[Line]:
         """These come last, so that the program's functions run only for a trace that may hit."""
-        for place, repeat in enumerate(self.located.constants):
-            if place == len(self.constants):
-                self.constants.append(repeat.answer(self.values))
-            yield from self.description.lines(repeat.label, self.constants[place], Depth.WHOLE)
+        answers = self._frame.answers
+        for place, call in enumerate(self.located.constants):
+            if place == len(answers):
+                answers.append((call, call.answer()))
+            if not call.is_the_same(answers[place][0]):  # Another variant has asked otherwise.
+                raise LookupError
+            yield from self.description.lines(call.label, answers[place][1], Depth.WHOLE)
 
     def filtered_guards(self) -> Any:
         """The guards of later calls. A filter drops some of those, and none for the first."""
@@ -319,7 +331,7 @@ class TraceValidator:
         lines = (guards.portable(line, number_of) for line in guards.text_of(self.guard_manager))
         for line in sorted(line.replace(token, "") for line in lines):
             yield guards.label_of(line), line
-        yield from self.description.virtual_subclasses()
+        yield from self.description.relations()
         verdict = self.guard_manager.check_verbose(self._frame.locals)
         yield guards.label_of(" ".join(verdict.verbose_code_parts)), str(verdict.result)
 

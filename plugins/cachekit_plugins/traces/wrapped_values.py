@@ -113,13 +113,20 @@ def _noting_lookups(original: Any) -> Any:
     def look_up(self: Any, tx: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
         if (recording := current.get()) is None:
             return original(self, tx, name, *args, **kwargs)
-        traced, found = len(recording.attempt.codes), None
+        before, found, is_declined = recording.code_so_far(), None, False
         try:
             found = original(self, tx, name, *args, **kwargs)
             return found
+        except torch._dynamo.exc.Unsupported:
+            is_declined = True
+            raise
         finally:
             with noting() as attempt:
-                _note_lookup(attempt, self, name, traced, _question_for(self, name, found))
+                ask = _question_for(self, name, found)
+                # Dynamo goes on to read the attribute of a constant itself.
+                is_a_constant = issubclass(type(trackers.real_value(self)), type | types.ModuleType)
+                is_plain = recording.code_so_far() == before and (is_a_constant or not is_declined)
+                _note_lookup(attempt, self, name, ask if is_plain else None)
 
     return look_up
 
@@ -128,12 +135,13 @@ def _noting_presence(original: Any) -> Any:
     def call_obj_hasattr(self: Any, tx: Any, name: Any) -> Any:
         if (recording := current.get()) is None:
             return original(self, tx, name)
-        traced = len(recording.attempt.codes)
-        try:
-            return original(self, tx, name)
-        finally:
-            with noting() as attempt:
-                _note_lookup(attempt, self, name, traced, hasattr)
+        before = recording.code_so_far()
+        found = original(self, tx, name)
+        with noting() as attempt:
+            _note_lookup(
+                attempt, self, name, hasattr if recording.code_so_far() == before else None
+            )
+        return found
 
     return call_obj_hasattr
 
@@ -142,6 +150,8 @@ def _question_for(owner: Any, name: str, found: Any) -> Any:
     """The function that repeats a lookup, unless its result has a source to be described by."""
     if name in _LINES and name_of(type(owner)) in ("Traceback", "FrameSummary", "Frame"):
         raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"it reads a traceback's {name}")
+    if name == "__hash__" and trackers.is_constant(owner):
+        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, "it takes the hash of a constant")
     if found is None:
         return hasattr
     if name == "__dict__":
@@ -156,11 +166,11 @@ def _question_for(owner: Any, name: str, found: Any) -> Any:
     return getattr if is_real or has_items else None
 
 
-def _note_lookup(attempt: Attempt, owner: Any, name: Any, traced: int, ask: Any) -> None:
+def _note_lookup(attempt: Attempt, owner: Any, name: Any, ask: Any) -> None:
     if type(name) is not str:
         return
     attempt.names.add(name)
-    if ask is None or len(attempt.codes) > traced or trackers.is_new(owner):
+    if ask is None or trackers.is_new(owner):
         return
     if attempt.output.side_effects.has_pending_mutation_of_attr(owner, name):
         return
@@ -186,6 +196,7 @@ class Wrapped:
     """The values of a trace that its guards do not lead to, or do not compare."""
 
     reads: dict[Any, bool] = dataclasses.field(default_factory=dict)  # Whether each is whole.
+    shapes: dict[Any, None] = dataclasses.field(default_factory=dict)  # These lead to tensors.
     # No source leads to these. Each must be among the described objects, if it is the program's.
     loose: list[tuple[Any, Depth]] = dataclasses.field(default_factory=list)
     places: dict[Any, str] = dataclasses.field(default_factory=dict)  # By source.
@@ -281,12 +292,17 @@ def _add_reuse(
         twin = source.clone(lambda step: moved.get(step, step))
         if _leads_to(values, twin, UNKNOWN):
             is_whole = source in by_value or wrapped.reads.get(source, False)
-            is_a_constant = not issubclass(type(values.of(twin)), torch.Tensor | torch.nn.Module)
-            wrapped.reads[twin] = (is_whole and is_a_constant) or wrapped.reads.get(twin, False)
+            if issubclass(kind := type(values.of(twin)), torch.Tensor):
+                wrapped.shapes[twin] = None
+            is_whole &= not issubclass(kind, torch.Tensor | torch.nn.Module)
+            wrapped.reads[twin] = is_whole or wrapped.reads.get(twin, False)
 
 
 PATCHES += [
-    Patch(f"{_REGIONS}:stamp_out_subgraph", "Notes that Dynamo reuses a region."),
+    Patch(
+        "torch._dynamo.variables:invoke_subgraph.stamp_out_subgraph",
+        "Notes that Dynamo reuses a region.",
+    ),
     Patch("torch._dynamo.variables:VariableTracker.__init__", "Notes each tracker of a trace."),
     Patch("torch._dynamo.variables.builder:VariableBuilder.__call__", "Notes each source."),
     Patch("torch._dynamo.variables.builder:SourcelessBuilder.create", "Notes what has no source."),

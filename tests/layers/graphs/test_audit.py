@@ -9,7 +9,7 @@ from cachekit.config import settings
 from cachekit_plugins.layers.graphs import audit, audit_text
 from tests.helpers import evict
 from tests.layers.graphs.graph_programs import with_pass
-from tests.playing import play, served_by, version
+from tests.playing import STALE_TRACE, play, served_by, version
 
 WITH_CODE = "torch._inductor.config.fallback_by_default = False\n"
 # The user vouches for a module, and is wrong: what it returns comes from a file.
@@ -26,9 +26,7 @@ SOURCES = {
 OPTIONS = {'dynamic': True}
 f = lambda x: x.cos()
 def run(f): return f(torch.ones(<<5|900>>))""",
-    # The recursion limit is among what a trace cannot see.
-    "trace": "sys.setrecursionlimit(<<3000|6000>>)\n"
-    "f = lambda x: x.sin() + (sys.getrecursionlimit() > 5000)",
+    "trace": STALE_TRACE,
 }
 
 

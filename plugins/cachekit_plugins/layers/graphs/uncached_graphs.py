@@ -51,6 +51,15 @@ def _format_import_statement(original: Any, name: str, obj: Any, importer: Any) 
         return f"# {name}"
 
 
+@LAYER.wrap("torch._inductor.codecache:FxGraphCachePickler._reduce_graph_module")
+def _reduce_graph_module(original: Any, self: Any, gm: Any) -> Any:
+    """Hashes only that a subgraph has a checkpoint's policy, which may not be picklable."""
+    rebuild, (fields, imports) = original(self, gm)
+    if untraced_calls.POLICY in (fields.get("meta") or ()):
+        fields = {**fields, "meta": {**fields["meta"], untraced_calls.POLICY: True}}
+    return rebuild, (fields, imports)
+
+
 @LAYER.wrap(f"{_AUTOGRAD_CACHE}:_get_context_fn_cache_hash")
 def _context_fn_hash(original: Any, context_fn: Any) -> Any:
     """Accepts selective checkpointing without a `cache_hash`."""

@@ -1,0 +1,113 @@
+"""Calls of functions that are marked with `assume_constant_result`. A reader makes them too."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from cachekit import Patches
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.objects import ATOMS, CONSTANT_PREFIX
+from cachekit_plugins.traces.recording import current, noting
+
+PATCHES = Patches()
+_DEVICES = ("cpu", "cuda", "xpu")
+Modes = tuple[bool, tuple[tuple[bool, torch.dtype], ...]]
+
+
+def _modes() -> Modes:
+    """Dynamo really enters the traced code's `no_grad` and `autocast`."""
+    autocast = ((torch.is_autocast_enabled(it), torch.get_autocast_dtype(it)) for it in _DEVICES)
+    return torch.is_grad_enabled(), tuple(autocast)
+
+
+def _enter(modes: Modes) -> None:
+    torch._C._set_grad_enabled(modes[0])
+    for device, (is_enabled, dtype) in zip(_DEVICES, modes[1], strict=True):
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+@contextlib.contextmanager
+def _under(modes: Modes) -> Iterator[None]:
+    usual = _modes()
+    with torch._dynamo.utils.maybe_disable_inference_mode():
+        _enter(modes)
+        try:
+            yield
+        finally:
+            _enter(usual)
+
+
+class Raised(NamedTuple):
+    """Stands for the result of a call that has failed."""
+
+    name: str
+
+
+class ConstantCall(NamedTuple):
+    """One call, with the modes in which Dynamo made it."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    modes: Modes
+
+    @property
+    def label(self) -> str:
+        return f"the result of {getattr(self.function, '__qualname__', 'a constant function')}"
+
+    def answer(self) -> Any:
+        arguments, keywords = _copied((self.arguments, self.keywords))
+        try:
+            with _under(self.modes):
+                return self.function(*arguments, **keywords)
+        except Exception as error:  # noqa: BLE001 - the trace that follows meets it too
+            return Raised(type(error).__name__)
+
+    def is_the_same(self, other: "ConstantCall") -> bool:
+        (ours, form), (theirs, their_form) = (
+            torch.utils._pytree.tree_flatten(tuple(call[1:])) for call in (self, other)
+        )
+        return (self.function, form) == (other.function, their_form) and all(
+            a is b or (type(a) in ATOMS and repr(a) == repr(b))
+            for a, b in zip(ours, theirs, strict=True)
+        )
+
+
+def _copied(value: Any) -> Any:
+    """Dynamo makes a list or a dict anew for each call, which the function may change."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
+@PATCHES.wrap("torch._dynamo.variables.functions:invoke_and_store_as_constant")
+def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Notes the call of a function that is marked with `assume_constant_result`."""
+    if (recording := current.get()) is None:
+        return original(tx, fn, name, args, kwargs)
+    made = recording.constants
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        this = ConstantCall(fn, *_copied((arguments, keywords)), _modes())  # type: ignore[call-arg]
+        # A stored trace that has missed may have made this very call.
+        known = recording.frame.answers[len(made) :]
+        with recording.watch.paused():
+            is_known = known and this.is_the_same(known[0][0]) and type(known[0][1]) is not Raised
+            made.append((this, known[0][1] if is_known else fn(*arguments, **keywords)))
+        with noting():
+            if any(map(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, keywords)))):
+                raise UncacheableTrace(
+                    BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
+                )
+        return made[-1][1]
+
+    before = set(tx.output.global_scope)
+    # Dynamo would give the result a name that the traced code may use for something else.
+    result = original(tx, call, CONSTANT_PREFIX + name, args, kwargs)
+    for added in tx.output.global_scope.keys() - before:
+        if added.startswith(CONSTANT_PREFIX):
+            recording.attempt.constant_names[added] = len(made) - 1
+    return result
