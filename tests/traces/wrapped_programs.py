@@ -75,6 +75,62 @@ BREAKS = <<True|False>>
 outer = lambda x: inner(x) * 2
 f = lambda x: outer(x.sin())
 def run(f): return f(X), BREAKS""",
+    "length of a buffer in a region's second use": """
+class Layer(nn.Module):
+    def __init__(self, n): super().__init__(); self.table = nn.Buffer(torch.ones(n))
+    @torch.compiler.nested_compile_region
+    def forward(self, x): return x.sin() * len(self.table)
+f = nn.Sequential(Layer(2), Layer(<<2|3>>))""",
+    "failed subscript of a generated scope": """
+SETTINGS = {}
+exec('<<|gain = 3>>', SETTINGS)
+def f(x):
+    try: return x * SETTINGS['gain']
+    except KeyError: return x * 2""",
+    "failed subscript of sys.modules": """
+<<|import lib>>
+def f(x):
+    try: sys.modules['lib']
+    except KeyError: return x * 2
+    return x * 3
+# file lib
+""",
+    "one of two like-named classes as a key": """
+A, B = (type('Block', (), {}) for _ in range(2))
+GAINS = {<<A|B>>: 3}
+def f(x):
+    try: return x * GAINS[B]
+    except KeyError: return x * 2""",
+    "two closures that share a variable": """
+def pair(k=1):
+    def put(to):
+        nonlocal k
+        k = to
+    return put, lambda: k
+put, get = pair()
+<<get = pair()[1]|>>
+f = lambda x: x * (put(4) or get())""",
+    "untraced method in a module named like a library": """
+import logging_names
+f = lambda x: x * logging_names.Level(9).value
+# file logging_names
+USUAL = '<<LOW|HIGH>>'
+class Level(enum.Enum):
+    LOW, HIGH = 2, 3
+    _missing_ = classmethod(lambda cls, _: cls[USUAL])""",
+    "a property that Dynamo declines is read once": """
+class Schedule:
+    calls = 0
+    @property
+    @torch.compiler.disable
+    def rate(self): self.calls += 1; return self.calls
+f = lambda x, schedule: x.sin() * schedule.rate * <<2|3>>
+def run(f): return f(X, Schedule())""",
+    "offset that an untraced call reads": """
+@torch.compiler.allow_in_graph
+def g(x): return x * x.storage_offset()
+f = lambda x: g(x)
+def run(f): return f(torch.ones(9)[<<:4|2:6>>])""",
     "substitute_in_graph": """
 def g(x): return x * 2
 <<|torch.compiler.substitute_in_graph(g)(lambda x: x * 3)>>
@@ -123,6 +179,31 @@ def f(x):
     word = k('K'); x = x + 1
     torch._dynamo.graph_break()
     return x * len(word)""",
+    "a constant function is called once": """
+numbers = iter(range(<<1|5>>, 9))
+@torch.compiler.assume_constant_result
+def k(): return next(numbers)
+f = lambda x: x * k()
+expected = lambda x: x * <<1|5>>""",
+    "a constant method under no_grad": """
+class Net(nn.Module):
+    @torch.compiler.assume_constant_result
+    def k(self): return 1 if torch.is_grad_enabled() else K
+    def forward(self, x):
+        with torch.no_grad(): return x * self.k()
+f, K = Net(), <<2|3>>""",
+    "a pytree node of the program's": """
+import torch.utils._pytree as trees
+class Box:
+    def __init__(self, x): self.x = x
+trees.register_pytree_node(Box, lambda b: ([b.x * <<2|3>>], None), lambda xs, _: Box(*xs))
+f = lambda x: trees.tree_map(torch.sin, Box(x)).x""",
+    "checkpointing with a list of operators": """
+import torch.utils.checkpoint as c
+contexts = functools.partial(c.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+f = lambda x: c.checkpoint(lambda y: (y @ y.T).<<cos|sin>>(), x, use_reentrant=False, context_fn=contexts)
+run = gradient""",
+    "torch.while_loop": "f = lambda x: torch.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, y * <<2|3>>), (torch.tensor(0), x))[1]",
     "allow_in_graph": "K = <<2|3>>\n@torch.compiler.allow_in_graph\ndef g(x): return x * K\nf = lambda x: g(x)",
     "a Function that is allowed in the graph": """
 K = <<2|3>>
@@ -192,6 +273,16 @@ REFUSED = {
         "constant_result",
         2,
         "c = nn.Identity()\nf = lambda x: x * <<2|3>> + id(c) % 2",
+    ),
+    "order of addresses": (
+        "constant_result",
+        2,
+        "a, b = sorted([nn.ReLU(), nn.ReLU()], key=id)\nf = lambda x: x * <<2|3>> + (id(a) < id(b))",
+    ),
+    "hash under another name": (
+        "constant_result",
+        1,
+        "f = lambda x, h=hash: x * <<2|3>> + h('a') % 2",
     ),
     "equal strings and is": (
         "constant_result",

@@ -42,3 +42,17 @@ def test_generated_rules_are_never_served_stale(machine):
     assert_each_edit_counts(results)
     layers = [served_by(unedited) for unedited, _ in results.values()]
     assert None not in layers and {"trace", "fx"} <= set(layers)
+
+
+def test_a_constant_that_shares_its_memory_with_an_array_is_not_stored(machine):
+    source = """
+import numpy
+TABLE = numpy.zeros((3, 4), 'float32')
+g = torch.compiler.allow_in_graph(lambda x: x + torch.as_tensor(TABLE))
+f = lambda x: g(x)
+def run(f):
+    f(X)
+    TABLE[:] = 5
+    return f(X)"""
+    ((unedited, _),) = before_and_after(machine, {"array": source}, CACHEKIT_TRACES=0).values()
+    assert unedited["fx"]["bypass_reasons"] == {"unaccounted_code": 1}

@@ -4,12 +4,15 @@ Our facts cover every subgraph. A function that Dynamo has put into a graph untr
 checkpoint's policy, are roots of the inventory, so what they run is a condition of the entry.
 """
 
+import contextlib
+import sys
 from contextvars import ContextVar
 from typing import Any
 
 from cachekit import Layer
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints import untraced_calls
+from cachekit_plugins.fingerprints.untraced_calls import POLICY
 
 LAYER = Layer("uncached_graphs", needs=("graph_keys",))
 _AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
@@ -51,13 +54,17 @@ def _format_import_statement(original: Any, name: str, obj: Any, importer: Any) 
         return f"# {name}"
 
 
-@LAYER.wrap("torch._inductor.codecache:FxGraphCachePickler._reduce_graph_module")
-def _reduce_graph_module(original: Any, self: Any, gm: Any) -> Any:
+@LAYER.wrap("torch._inductor.codecache:FxGraphCachePickler.dumps")
+def _dumps(original: Any, self: Any, obj: Any) -> Any:
     """Hashes only that a subgraph has a checkpoint's policy, which may not be picklable."""
-    rebuild, (fields, imports) = original(self, gm)
-    if untraced_calls.POLICY in (fields.get("meta") or ()):
-        fields = {**fields, "meta": {**fields["meta"], untraced_calls.POLICY: True}}
-    return rebuild, (fields, imports)
+    graph = getattr(obj, "gm", obj) if _is_hashing.get() else None
+    modules = graph.modules() if isinstance(graph, sys.modules["torch"].fx.GraphModule) else ()
+    with contextlib.ExitStack() as stack:
+        for meta in (getattr(module, "meta", None) or {} for module in modules):
+            if POLICY in meta:
+                stack.callback(meta.__setitem__, POLICY, meta[POLICY])
+                meta[POLICY] = True
+        return original(self, obj)
 
 
 @LAYER.wrap(f"{_AUTOGRAD_CACHE}:_get_context_fn_cache_hash")
