@@ -3,9 +3,11 @@
 Each program is a test of its own, so `-k` selects one by its name.
 """
 
+import importlib.metadata
 import os
 
 import pytest
+from packaging.version import Version
 
 from tests.playing import was_served
 from tests.traces import (
@@ -17,10 +19,17 @@ from tests.traces import (
 )
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
+# Before torch 2.14, Dynamo breaks the graph at these, so there is nothing to check or to refuse.
+NOT_TRACED_AT_FIRST = (
+    *("unbound tensor method in a field", "hash", "hash under another name"),
+    *("shuffle", "generator from outside"),
+)
+IS_OLD = Version(importlib.metadata.version("torch")) < Version("2.14")
 
 
 def each(*groups):
     programs = [item for group in groups for item in group.items()]
+    programs = [it for it in programs if not (IS_OLD and it[0] in NOT_TRACED_AT_FIRST)]
     return pytest.mark.parametrize(("name", "program"), programs, ids=[n for n, _ in programs])
 
 

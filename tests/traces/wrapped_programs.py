@@ -131,6 +131,21 @@ def run(f): return f(X, Schedule())""",
 def g(x): return x * x.storage_offset()
 f = lambda x: g(x)
 def run(f): return f(torch.ones(9)[<<:4|2:6>>])""",
+    "sizes that are known to be equal": """
+OPTIONS = {'dynamic': True}
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+f = lambda x: x.sum() * (2 if statically_known_true(x.shape[0] == x.shape[1]) else 3)
+def run(f): return f(torch.ones(5, <<6|5>>))""",
+    "order of numbers that collide in a set": "def f(x):\n    for k in {<<8, 16, 24|24, 16, 8>>}: x = x * 2 + k\n    return x",
+    "layout of an optimizer's gradient": """
+def f(optimizer): optimizer.step()
+def run(f):
+    weight = nn.Parameter(X.clone()); weight.grad = <<X.cos()|X.T.sin().contiguous().T>>
+    f(torch.optim.SGD([weight], 0.1))
+    return weight""",
+    "deeply nested calls": """
+def down(x, n): return down(x, n - 1) if n else x * <<2|3>>
+f = lambda x: down(x, 50)""",
     "substitute_in_graph": """
 def g(x): return x * 2
 <<|torch.compiler.substitute_in_graph(g)(lambda x: x * 3)>>
@@ -204,6 +219,8 @@ contexts = functools.partial(c.create_selective_checkpoint_contexts, [torch.ops.
 f = lambda x: c.checkpoint(lambda y: (y @ y.T).<<cos|sin>>(), x, use_reentrant=False, context_fn=contexts)
 run = gradient""",
     "torch.while_loop": "f = lambda x: torch.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, y * <<2|3>>), (torch.tensor(0), x))[1]",
+    "a set of an enum's members": "E = enum.Enum('E', 'A B C')\nSOME = {E.A, E.<<B|C>>}\nf = lambda x: x * (2 if E.B in SOME else 3)",
+    "a sorted set": "S = {'a', '<<b|bb>>', 'c'}\nf = lambda x: x * len(sorted(S)[1])",
     "allow_in_graph": "K = <<2|3>>\n@torch.compiler.allow_in_graph\ndef g(x): return x * K\nf = lambda x: g(x)",
     "a Function that is allowed in the graph": """
 K = <<2|3>>
@@ -262,17 +279,16 @@ REFUSED = {
         2,
         "import random\nf = lambda x: x * <<2|3>> + random.randint(1, 1)",
     ),
-    "hint of a size": (
-        "constant_result",
-        3,
-        "OPTIONS = {'dynamic': True}\nshapes = torch.fx.experimental.symbolic_shapes\n"
-        "f = lambda x: x * hint(len(x))\nhint = getattr(shapes, 'optimization_hint', None) or shapes.hint_int\n"
-        "def run(f): return f(torch.ones(<<5|9>>))",
-    ),
     "arithmetic on an address": (
         "constant_result",
         2,
         "c = nn.Identity()\nf = lambda x: x * <<2|3>> + id(c) % 2",
+    ),
+    "set as text": ("set_order", 1, 'f = lambda x: x * <<2|3>> + len(f\'{ {"a", "b"} }\')'),
+    "broken import": (
+        "constant_result",
+        2,
+        "def f(x):\n    try: import lib\n    except ImportError: return x * 2\n    return x * 3\n# file lib\n<<import nowhere|>>",
     ),
     "order of addresses": (
         "constant_result",

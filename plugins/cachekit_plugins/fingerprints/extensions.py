@@ -9,15 +9,23 @@ from cachekit_plugins.fingerprints import custom_ops, instances, libraries, untr
 from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
-SUBCLASS = "tensor subclass "
+SUBCLASS, METADATA = "tensor subclass ", ", its metadata"
+# A graph that stands in for another has the other's classes under this name, in its `meta`.
+GIVEN_SUBCLASSES = "cachekit_subclasses"
 
 
 def roots(nodes: list[Any], tensors: list[Any]) -> dict[str, Any]:
     """The code that AOTAutograd may run for this graph, other than its operators' rules."""
     classes: dict[str, list[Any]] = {}
-    for cls in dict.fromkeys(map(type, _of_subclasses(tensors))):
+    meta = getattr(nodes[0].graph.owning_module, "meta", {}) if nodes else {}
+    for cls in meta.get(GIVEN_SUBCLASSES) or subclasses(tensors):
         classes.setdefault(SUBCLASS + cls.__qualname__, []).append([cls, _dispatch_rules(cls)])
     return classes | untraced_calls.roots(nodes)
+
+
+def subclasses(values: list[Any]) -> list[type]:
+    tensors = [value for value in values if isinstance(value, sys.modules["torch"].Tensor)]
+    return list(dict.fromkeys(map(type, _of_subclasses(tensors))))
 
 
 def facts(nodes: list[Any], tensors: list[Any], *, before_autograd: bool) -> dict[str, str]:
@@ -30,7 +38,7 @@ def facts(nodes: list[Any], tensors: list[Any], *, before_autograd: bool) -> dic
     for tensor in _of_subclasses(tensors) if before_autograd else ():
         # torch pickles the metadata, which gives only the name of a function or class in it.
         if hasattr(cls := type(tensor), "__tensor_flatten__"):
-            name = f"{SUBCLASS}{cls.__qualname__}, its metadata"
+            name = f"{SUBCLASS}{cls.__qualname__}{METADATA}"
             named.setdefault(name, []).append(tensor.__tensor_flatten__()[1])
     found = {name: fingerprint(value, name) for name, value in named.items()}
     for name, ops in () if before_autograd else custom_ops.used_by(nodes).items():

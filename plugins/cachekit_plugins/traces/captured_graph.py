@@ -43,6 +43,7 @@ class CapturedGraph:
     inputs: tuple[Any, ...]  # These are the sources of its inputs, with None for all but tensors.
     bypasses_subclasses: bool
     untraced_calls: list[Any]
+    subclasses: list[type]
     split: ddp_split.Split | None = None
     torch_keys: list[str] = dataclasses.field(default_factory=list)  # There is one for each part.
     # An entry is added once torch has loaded or saved it.
@@ -94,6 +95,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
         inputs=tuple(arg.source if torch.is_tensor(value) else None for arg, value in given),
         bypasses_subclasses=bool(getattr(output, "torch_function_subclass_inlined", False)),
         untraced_calls=untraced_calls.of(nodes),
+        subclasses=extensions.subclasses(extensions.with_inner_values(values)),
     )
 
 
@@ -146,7 +148,7 @@ def _choose_attention_as_a_trace_would(device: str) -> None:
 
 
 def conditions(
-    cache: Cache, outline: Outline, real_inputs: list[Any], calls: list[Any]
+    cache: Cache, outline: Outline, real_inputs: list[Any], calls: list[Any], subclasses: list[type]
 ) -> tuple[GraphSubject, dict[str, str], dict[str, str]]:
     """A stand-in, and the plugins' facts and torch's own, as they would go into its key.
 
@@ -167,10 +169,14 @@ def conditions(
     inputs = [torch.empty(0, device=device) for device in outline.devices]
     # Anything of `torch.distributed` among the inputs brings in the rank and the sharding rules.
     placed = [torch.distributed.get_rank] if outline.is_distributed else []
-    module.meta[untraced_calls.GIVEN] = calls
+    module.meta |= {untraced_calls.GIVEN: calls, extensions.GIVEN_SUBCLASSES: subclasses}
     subject = GraphSubject(module, [*real_inputs, *inputs, *placed])
     facts = cache.facts("aot", subject)
-    module = torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in)) if calls else module
+    module = (
+        torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in))
+        if calls or subclasses
+        else module
+    )
     with cache.state(Deferral).answering_imports():
         details = codecache.FxGraphHashDetails(module, inputs, {}, [])
     details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.

@@ -28,7 +28,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from cachekit_plugins.fingerprints import custom_ops, distributed
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.code_objects import code_digest
-from cachekit_plugins.fingerprints.inputs import is_misaligned
 from cachekit_plugins.fingerprints.libraries import (
     is_library,
     is_library_function,
@@ -55,6 +54,7 @@ from cachekit_plugins.traces.objects import (
     stable_name,
     unguarded_properties,
 )
+from cachekit_plugins.traces.set_order import has_a_fixed_order
 
 Line = tuple[str, str]  # A line is a label and the text that is compared.
 
@@ -70,11 +70,16 @@ class Depth(enum.Enum):
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
+# Dynamo reads members of these under names that no traced code has.
+_READ_UNNAMED = (enum.Enum, tuple, torch.autograd.Function)
 _FILLED_ON_USE = ("_value2member_map_",)  # A flag adds each combination that is made.
 _OF_A_FIELD = ("name", "default", "default_factory", "init", "compare", "kw_only", "_field_type")
 _WITHOUT_STATE_IN_C = (types.SimpleNamespace, functools._lru_cache_wrapper)
 _MODULES_OF_VALUES = ("datetime", "decimal")  # The `repr` of their objects leaves nothing out.
 _MEMBERS_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+_ALIGNMENT = (
+    16  # Kernels assume this of a pointer, and a view of another dtype needs up to as much.
+)
 _MOST_UNGUARDED_OBJECTS = 100_000
 
 
@@ -112,11 +117,14 @@ class Description:
 
     def code_text(self, code: types.CodeType, scope: Mapping[str, Any]) -> str:
         """Dynamo does not guard that a global is missing, nor that none hides a builtin."""
+        orders: list[list[Any]] = []
         for nested in nested_code(code):
             self.codes.setdefault(code_digest(nested), nested)
+            sets = (constant for constant in nested.co_consts if type(constant) is frozenset)
+            orders += map(list, filter(has_a_fixed_order, sets))
         is_users = scope and not is_library(str(scope.get("__name__")))
         missing = [name for name in global_names(code) if name not in scope] if is_users else []
-        return f"{code_digest(code)} {missing}"
+        return f"{code_digest(code)} {missing} {orders}"
 
     def builtins(self, scope: Mapping[str, Any]) -> Iterator[Line]:
         """Dynamo guards a name in `builtins` only if it is there, and can be called."""
@@ -194,8 +202,7 @@ class Description:
         if "__subclasses__" in self._names and not is_library(str(cls.__module__)):
             more += self._each(type.__subclasses__(cls), Depth.NAMED)
         yield f"the class {name}", f"{name} {ancestry} {listed} {more}"
-        # Python's own code for these reads their members, under names that no traced code has.
-        is_a_record = issubclass(cls, enum.Enum | tuple) and not is_library(str(cls.__module__))
+        is_a_record = issubclass(cls, _READ_UNNAMED) and not is_library(str(cls.__module__))
         for member in sorted(members):
             is_special = member.startswith("__") and member not in _MADE_AND_COPIED
             is_special |= is_a_record and member not in _FILLED_ON_USE
@@ -327,7 +334,9 @@ class Description:
             if issubclass(kind, base):
                 return self._each(list(base.__iter__(obj)), depth)
         if issubclass(kind, set | frozenset):
-            return self._each(sorted(obj, key=stable_name), depth)
+            return self._each(
+                obj if has_a_fixed_order(obj) else sorted(obj, key=stable_name), depth
+            )
         for base in (int, float, str, bytes):
             if issubclass(kind, base):
                 return str(base.__repr__(obj))
@@ -385,7 +394,11 @@ class Description:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         address = tensor.untyped_storage()._cdata if is_dense else 0
         marks += unguarded_properties(tensor, self._names) if is_dense else []
-        marks += ["misaligned"] if is_misaligned(tensor) else []
+        marks += [f"{tensor.storage_offset() * tensor.itemsize % _ALIGNMENT}"] if is_dense else []
+        gradient = tensor.grad if tensor.is_leaf and tensor.requires_grad else None
+        marks += (
+            [str(gradient.dtype)] if gradient is not None and gradient.dtype != tensor.dtype else []
+        )
         storage = self._storages.setdefault(address, len(self._storages))
         return (
             f"{tensor.dtype} {tensor.device} {tensor.layout} {tensor.dim()} {tensor.requires_grad} "

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -21,6 +22,7 @@ from cachekit_plugins.traces import (
     constant_calls,
     folded_calls,
     guards,
+    instructions,
     recording,
     storing,
     wrapped_values,
@@ -32,6 +34,8 @@ from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
 
 PATCHES = Patches()
+# These patch many methods, and so wait until a frame has to be traced.
+_WATCH_THE_TRACKERS = (wrapped_values, folded_calls, instructions)
 _ARGUMENTS = (
     *("code", "globals", "locals", "closure", "compiler_fn", "one_graph", "export", "hooks"),
     *("cache_entry", "cache_size", "compile_id"),
@@ -100,8 +104,10 @@ def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[]
     state = cache.state(_State)
     if not state.watches_trackers:
         state.watches_trackers = True
-        wrapped_values.attach(state.seams)
-        folded_calls.attach(state.seams)
+        for module in _WATCH_THE_TRACKERS:
+            module.attach(state.seams)
+    # Our wrappers add frames to each level of the traced code.
+    sys.setrecursionlimit(raised := record.recursion_limit * 4 // 3)
     record.observation.start()
     try:
         with setting(recording.current, record), aftermath.noted(record.aftermath):
@@ -109,6 +115,8 @@ def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[]
     finally:
         record.watch.stop()
         record.observation.stop()
+        if sys.getrecursionlimit() == raised:
+            sys.setrecursionlimit(record.recursion_limit)
 
 
 def _as_a_skip(frame: Frame, error: Exception) -> Any:
@@ -211,11 +219,6 @@ def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
     guards.require_known_internals()
     cache.state(_State).seams = cache.state(Deferral).seams = seams
-    for patches in (
-        recording.PATCHES,
-        wrapped_values.PATCHES,
-        folded_calls.PATCHES,
-        constant_calls.PATCHES,
-        PATCHES,
-    ):
-        patches.attach(cache, seams)
+    for module in (recording, constant_calls, *_WATCH_THE_TRACKERS):
+        module.PATCHES.attach(cache, seams)
+    PATCHES.attach(cache, seams)

@@ -7,12 +7,12 @@ from typing import Any
 
 from cachekit import Cache
 from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
-from cachekit_plugins.fingerprints.libraries import is_library
+from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import addresses, ddp_split, guards, locating, pickling, wrapped_values
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
-from cachekit_plugins.traces.objects import class_named
+from cachekit_plugins.traces.objects import name_of_global
 from cachekit_plugins.traces.recording import Recording
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator
 
@@ -21,18 +21,27 @@ _READ_BY_DDP = ("untyped_storage", "_ddp_ignored")
 
 
 def dependencies_of(
-    cache: Cache, recording: Recording, made: Mapping[str, GeneratedGlobal], *, is_skipped: bool
+    cache: Cache,
+    recording: Recording,
+    made: Mapping[str, GeneratedGlobal],
+    *,
+    has_exact_sizes: bool,
 ) -> tuple[Dependencies, dict[Any, str]]:
-    """Return them, and the user's line at which each source was read."""
+    """Return them, and the user's line at which each source was read.
+
+    A frame `has_exact_sizes` if it has gone by its dynamic sizes in a way that no guard holds.
+    """
     attempt, recipe = recording.attempt, recording.attempt.recipe
     assert recipe
     imports = {k: v for each in (*recording.earlier, attempt) for k, v in each.imports.items()}
     known_globals = {*recording.globals_before, *imports, *made}
     wrapped = wrapped_values.collect(recording, known_globals)
-    recipe.reads = _left_open(recipe, wrapped.reads, recording, is_skipped=is_skipped)
-    # A frame that is skipped has no guards on its sizes.
-    tensors = (check.source for check in recipe.checks if check.method == "TENSOR_MATCH")
-    recipe.shapes = (*wrapped.shapes, *(tensors if is_skipped else ()))
+    recipe.reads = _left_open(recipe, wrapped.reads, recording, has_exact_sizes=has_exact_sizes)
+    tensors = [check.source for check in recipe.checks if check.method == "TENSOR_MATCH"]
+    # Dynamo leaves some inputs without a guard, such as an optimizer's gradients.
+    unguarded = {it for graph in attempt.graphs for it in graph.inputs}.difference(tensors)
+    unguarded_inputs = (source for source in wrapped.reads if source in unguarded)
+    recipe.shapes = (*wrapped.shapes, *unguarded_inputs, *(tensors if has_exact_sizes else ()))
     recipe.scopes = tuple(
         (name, attempt.scopes[id(attempt.made_globals[name])])
         for name, generated in made.items()
@@ -45,10 +54,8 @@ def dependencies_of(
         return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
 
     def refer_in_guards(obj: Any) -> pickling.Reference | None:
-        is_a_class = issubclass(type(obj), type) and not is_library(str(obj.__module__))
-        if is_a_class and class_named(name := f"{obj.__module__} {obj.__qualname__}") is obj:
-            return "class", name.encode()
-        return refer(obj)
+        name = name_of_global(obj)
+        return ("global", name.encode()) if name and has_user_code(obj) else refer(obj)
 
     def of_kinds(*kinds: str) -> Iterator[tuple[int, Any]]:
         return ((numbers[name], it.value) for name, it in made.items() if it.kind in kinds)
@@ -65,7 +72,7 @@ def dependencies_of(
         variables=attempt.variables,
         questions=attempt.questions,
         outline=attempt.graphs[0].outline if attempt.graphs else None,
-        made_others=tuple(of_kinds("scope", "members", "optimizer")),
+        made_others=tuple(of_kinds("scope", "members", "class", "optimizer")),
         submodules=sorted(it for it in wrapped.modules | names if "." in it and it in sys.modules),
         called=sorted({code_digest(call.code) for call in calls}),
         ran=sorted(map(code_digest, recording.watch.codes.values())) if calls else (),
@@ -106,7 +113,7 @@ def describing(validator: TraceValidator, places: Mapping[Any, str]) -> Iterator
 
 
 def _left_open(
-    recipe: guards.Recipe, reads: Mapping[Any, bool], recording: Recording, *, is_skipped: bool
+    recipe: guards.Recipe, reads: Mapping[Any, bool], recording: Recording, *, has_exact_sizes: bool
 ) -> tuple[tuple[Any, bool], ...]:
     """Leave out the reads that the description of the checks has already."""
     visited: set[Any] = set()
@@ -117,7 +124,7 @@ def _left_open(
     values, left = guards.Values(recording.frame), []
     for source, is_whole in reads.items():
         kind = type(values.of(source))
-        is_whole = is_whole or (is_skipped and kind in (int, float))
+        is_whole = is_whole or (has_exact_sizes and kind in (int, float))
         is_new = source not in visited or (kind in guards.SIZED and source not in sized)
         if source not in whole and (is_whole or is_new):
             left.append((source, is_whole))

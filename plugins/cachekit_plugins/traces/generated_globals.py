@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
-from cachekit_plugins.traces.objects import stable_name
+from cachekit_plugins.traces.objects import name_of_global, stable_name
 from cachekit_plugins.traces.recording import Attempt
 
 _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume": "__resume_at"}
@@ -21,8 +21,8 @@ _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume"
 class GeneratedGlobal(NamedTuple):
     """A global that Dynamo has added for its bytecode."""
 
-    # It is "graph", "builtins", "module", "resume", "object", "optimizer" or "constant". The
-    # globals of a function are a named tuple's "scope", a module's "members", or other "globals".
+    # It is "graph", "builtins", "module", "class", "resume", "object", "optimizer" or "constant".
+    # A function's globals are a named tuple's "scope", a module's "members", or other "globals".
     kind: str
     value: Any = None
 
@@ -47,6 +47,8 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
         return GeneratedGlobal("members", module)
     if type(value) is dict and id(value) in attempt.scopes:
         return GeneratedGlobal("globals")
+    if isinstance(value, type) and (class_name := name_of_global(value)):
+        return GeneratedGlobal("class", class_name)
     if isinstance(value, type | types.FunctionType | types.ModuleType) and not name.startswith(
         "__resume"
     ):

@@ -39,6 +39,7 @@ class Located:
     repeats: list[Repeat]
     constants: list[ConstantCall]
     untraced_calls: list[Any]
+    subclasses: list[type] = dataclasses.field(default_factory=list)  # Its graph has such tensors.
     # This is what the trace has added to Dynamo's table of Triton kernels.
     kernels: list[Any] = dataclasses.field(default_factory=list)
     argument_sets: int = 0
@@ -159,5 +160,6 @@ def dumps(
     located = Located(repeats, [repeat for repeat, _ in recording.constants], untraced)
     (old, sets_before), (now, sets) = recording.kernels_before, recording.kernels_after
     located.kernels = [it if refer(it) else None for it in now[len(old) :]]
+    located.subclasses = [cls for graph in attempt.graphs for cls in graph.subclasses]
     located.argument_sets = sets - sets_before
     return pickling.dumps(located, refer, BypassReason.FOREIGN_CALL)

@@ -24,6 +24,7 @@ ATOMS = live_objects.ATOMS | {
     torch.Size,
 }
 CONSTANT_PREFIX = "constant_result_of_"  # Such a global holds what `assume_constant_result` gave.
+_ADDED_GLOBALS = re.compile(rf"__\w*(?<!__)|{CONSTANT_PREFIX}\w+|__warningregistry__")
 _ADDED_FIELDS = frozenset(name for name in BOOKKEEPING if not name.endswith("__"))
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -66,7 +67,7 @@ def lasting_keys(mapping: Any, base: Any) -> list[Any]:
         key
         for key in base.keys(mapping)
         if type(key) is not str
-        or not (key.startswith(("__", CONSTANT_PREFIX)) if is_a_scope else key in _ADDED_FIELDS)
+        or not (_ADDED_GLOBALS.fullmatch(key) if is_a_scope else key in _ADDED_FIELDS)
     ]
 
 
@@ -135,10 +136,19 @@ def stable_name(item: Any) -> str:
     return f"{getattr(named, '__module__', '')} {named.__qualname__}"
 
 
-def class_named(name: str) -> Any:
-    """The loaded class that has this `stable_name`, or None."""
+def global_named(name: str) -> Any:
+    """The loaded class, or the member of an enum, that has this name. Else None."""
     module, _, path = name.partition(" ")
     found = sys.modules.get(module)
     for step in path.split("."):
-        found = getattr(found, "__dict__", {}).get(step)
-    return found if issubclass(type(found), type) else None
+        members = getattr(found, "__dict__", {})
+        found = members.get("_member_map_", members).get(step)
+    return found if issubclass(type(found), type | enum.Enum) else None
+
+
+def name_of_global(obj: Any) -> str | None:
+    is_a_member = issubclass(type(obj), enum.Enum)
+    if not (is_a_member or issubclass(type(obj), type)):
+        return None
+    name = f"{stable_name(type(obj))}.{obj._name_}" if is_a_member else stable_name(obj)
+    return name if global_named(name) is obj else None

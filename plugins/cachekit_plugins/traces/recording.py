@@ -82,6 +82,8 @@ class Attempt:
         self.questions: list[Question] = []
         self.repeats: dict[tuple[Any, ...], tuple[Repeat, str]] = {}  # Each has its place.
         self.has_just_run_code = False  # If so, the latest fold must not be repeated.
+        self.uses_hints = False  # It has asked about dynamic sizes without leaving a guard.
+        self.unfinished: tuple[Any, Any] | None = None  # A translator is at an operator.
         self.folded: dict[int, Any] = {}
         self.addresses: set[int] = set()
         # These are what Dynamo has made.
@@ -101,6 +103,10 @@ class Attempt:
         key = tuple(part if type(part) is str else id(part) for part in parts)
         if key not in self.repeats:
             self.repeats[key] = (repeat, self.place())
+
+    def ask_by_name(self, question: Question) -> None:
+        if question not in self.questions:
+            self.questions.append(question)
 
     def is_in_the_programs_code(self) -> bool:
         return not is_library(str(self.output.current_tx.f_globals.get("__name__")))
@@ -127,6 +133,8 @@ class Recording:
         self.watch = Watch()
         self.aftermath = aftermath.Aftermath()
         self.kernels_before = self.kernels_after = aftermath.kernel_table()
+        self.recursion_limit = sys.getrecursionlimit()
+        self.imported: dict[str, str] = {}  # Each module that an attempt imports has its place.
         self.globals_before = set(frame.globals)
         self.started = time.monotonic()
         self.backend_seconds = 0.0

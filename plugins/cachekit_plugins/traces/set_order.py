@@ -1,7 +1,7 @@
 """Notices when a trace depends on the order of a set, which follows from a process's hashes."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
@@ -12,7 +12,14 @@ from cachekit import Patches
 _REVEAL_THE_ORDER = ("unpack_var_sequence", "tp_iter_impl", "pop", "repr_impl", "tp_repr_impl")
 # What these take from a set ends in a set or in a truth value. That set is watched in its turn.
 _BLIND_INSTRUCTIONS = ("SET_UPDATE", "CONTAINS_OP", "COMPARE_OP")
-_BLIND_FUNCTIONS = ("call_set", "call_frozenset", "_iter_operand_keys", "_operand_keys", "call_len")
+_BLIND_FUNCTIONS = (
+    "call_set",
+    "call_frozenset",
+    "_iter_operand_keys",
+    "_operand_keys",
+    "call_len",
+    "call_sorted",
+)
 _BOOKKEEPERS = ("torch._dynamo.side_effects",)
 
 
@@ -22,10 +29,15 @@ def has_the_same_hash_everywhere(value: object) -> bool:
     return type(value) in (bool, int, float)
 
 
-def _has_a_fixed_order(variable: Any) -> bool:
+def has_a_fixed_order(items: Collection[object]) -> bool:
+    """Its order then follows from how it was written, and not from the process."""
+    return len(items) < 2 or all(map(has_the_same_hash_everywhere, items))
+
+
+def is_in_a_fixed_order(variable: Any) -> bool:
     if "Ordered" in type(variable).__name__ or "DictKey" in type(variable).__name__:
         return True
-    items = [key.vt for key in variable.items]
+    items = [key.vt for key in vars(variable)["items"]]
     return len(items) < 2 or all(
         item.is_realized()
         and item.is_python_constant()
@@ -41,6 +53,12 @@ def _is_blind_to_order(frame: FrameType | None) -> bool:
         return True
     while frame and frame.f_code.co_name not in ("step", *_BLIND_FUNCTIONS):
         frame = frame.f_back
+    if (
+        frame
+        and frame.f_code.co_name == "call_sorted"
+        and "key" in frame.f_locals.get("kwargs", ())
+    ):
+        return False  # Items with equal keys stay in their order.
     is_in_blind_function = frame is not None and frame.f_code.co_name != "step"
     return is_in_blind_function or translator.current_instruction.opname in _BLIND_INSTRUCTIONS
 
@@ -56,7 +74,7 @@ def patches(check: Callable[[Callable[[], bool]], None]) -> Patches:
         return f"{home.__name__}:{owner.__name__}.{name}"
 
     def watch(variable: Any) -> None:
-        check(lambda: not _has_a_fixed_order(variable) and not _is_blind_to_order(sys._getframe()))
+        check(lambda: not is_in_a_fixed_order(variable) and not _is_blind_to_order(sys._getframe()))
 
     def reveal(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         """Notices that the order of a set is revealed."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Files, Key, digest
-from cachekit_plugins.fingerprints import distributed, node_metadata, untraced_calls
+from cachekit_plugins.fingerprints import distributed, extensions, node_metadata, untraced_calls
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import inventory_of
@@ -26,6 +26,7 @@ from cachekit_plugins.traces import (
     gathering,
     generated_globals,
     guards,
+    instructions,
     pickling,
     stored_graph,
     variable_kinds,
@@ -84,6 +85,7 @@ def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     frame, attempt, guarded_code = recording.frame, recording.attempt, result.guarded_code
     if refusal := attempt.refusal or recording.watch.refusal:
         raise refusal
+    instructions.note_failed_imports(recording)
     foreign_code = recording.observation.conditions()
     if UNACCOUNTED in foreign_code:
         raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, foreign_code[UNACCOUNTED])
@@ -95,7 +97,7 @@ def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     keys = _keys_of(cache, seen) if seen else []
     _complete_recipe(attempt, seen, keys)
     dependencies, places = gathering.dependencies_of(
-        cache, recording, made, is_skipped=not guarded_code
+        cache, recording, made, has_exact_sizes=not guarded_code or attempt.uses_hints
     )
     dependencies.foreign_code = json.dumps(foreign_code)
     validator = TraceValidator(cache, frame, dependencies)
@@ -274,6 +276,7 @@ def _require_same_graph_key(
     for name, value in sorted({fact for key in keys for fact in key.facts.items()}):
         # What lies between a graph's parts, or inside it, follows from its code and its inputs.
         is_derived = name in validator.graph_facts and name.startswith((_SUBCLASS, OFFSETS))
+        is_derived |= name.startswith(_SUBCLASS) and name.endswith(extensions.METADATA)
         is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp_split.PART_FACT)
         is_settled = is_derived or name in (*_NOT_OF_THE_STAND_IN, *_SETTLED_BY_THE_RANK)
         if not is_settled and value != validator.graph_facts.get(name):

@@ -31,7 +31,8 @@ def is_constant(tracker: Any) -> bool:
 def real_value(tracker: Any) -> Any:
     """The object that it stands for, if it holds that."""
     fields = vars(realized(tracker))
-    return next((fields[name] for name in ("value", "fn", "_fn") if name in fields), UNKNOWN)
+    of_its_class = getattr(type(realized(tracker)), "_fn", UNKNOWN)  # It stands for one builtin.
+    return next((fields[name] for name in ("value", "fn", "_fn") if name in fields), of_its_class)
 
 
 def is_new(tracker: Any) -> bool:

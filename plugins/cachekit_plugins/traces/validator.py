@@ -30,7 +30,7 @@ from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
 from cachekit_plugins.traces.locating import Located
-from cachekit_plugins.traces.objects import address_mark, class_named, outward_shape, stable_name
+from cachekit_plugins.traces.objects import address_mark, global_named, outward_shape, stable_name
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
@@ -113,6 +113,8 @@ class TraceValidator:
             self.installation.add(name, scope_of_a_tuple(tuple_name))
         for name, module in self._made("members"):
             self.installation.add(name, vars(sys.modules[module]))
+        for name, class_name in self._made("class"):
+            self.installation.add(name, self._resolve("global", class_name.encode()))
         yield "the state of its thread", _thread_state()
         yield (
             "a global or builtin that it uses",
@@ -164,7 +166,7 @@ class TraceValidator:
     def _resolve(self, kind: str, which: Any) -> Any:
         if kind == "name":
             return self.names[which]
-        self._classes.append(class_named(which.decode()))
+        self._classes.append(global_named(which.decode()))
         return self._classes[-1]
 
     def _tensor_sources(self) -> list[Any]:
@@ -300,6 +302,7 @@ class TraceValidator:
                 self._dependencies.outline,
                 [source and self.values.of(source) for source in self.recipe.inputs],
                 self.located.untraced_calls,
+                self.located.subclasses,
             )
         for part in (self.graph_facts, settings):
             yield from ((name, f"{name} {text}") for name, text in sorted(part.items()))

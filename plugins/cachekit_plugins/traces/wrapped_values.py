@@ -218,7 +218,9 @@ def collect(recording: Recording, known_globals: Collection[str]) -> Wrapped:
         _add_reuse(attempt, moved, values, wrapped)
     for tracker in attempt.sourceless:
         value = trackers.real_value(tracker)
-        if tracker.source is None and value is not UNKNOWN and type(value) not in ATOMS:
+        # A graph module is one that Dynamo has just made of a traced body.
+        is_plain = type(value) in ATOMS or issubclass(type(value), torch.fx.GraphModule)
+        if tracker.source is None and value is not UNKNOWN and not is_plain:
             wrapped.loose.append((type(value) if trackers.is_new(tracker) else value, Depth.NAMED))
     wrapped.loose += [(container, Depth.NAMED) for container in attempt.copied]
     wrapped.loose += [(obj, Depth.WHOLE) for obj in attempt.folded.values()]
