@@ -39,6 +39,7 @@ __all__ = [
     "PACKAGES",
     "Change",
     "Item",
+    "at_rest",
     "changes",
     "edits",
     "home_of",
@@ -57,6 +58,7 @@ class _Watch:
         self.lock = threading.RLock()
         self.working = self.importing = self.pauses = 0
         self.failure = ""
+        self.hand_overs = 0  # This counts the times that control has passed to or from torch.
         self.edited: dict[str, list[Change]] = {}  # These functions have other code or defaults.
         with self.looking():
             self.scanner.add_new_modules(is_late=is_late)
@@ -84,6 +86,7 @@ class _Watch:
         """Where control passes between the program and torch, settle what each has done."""
         with self.looking():
             was_working, scanner = self.working > 0, self.scanner
+            self.hand_overs += 1
             try:
                 if was_working != (self.working + step > 0):
                     self.refresh()
@@ -101,6 +104,7 @@ class _Watch:
 
 
 _watch: _Watch | None = None
+_looked: contextvars.ContextVar[set[tuple[str, int]]] = contextvars.ContextVar("cachekit_looked")
 
 
 def start_watching(*, is_late: bool) -> Callable[[], None]:
@@ -152,6 +156,16 @@ def program_at_work() -> contextlib.AbstractContextManager[None]:
     return _handed_over(-_watch.working if _watch else 0)
 
 
+@contextlib.contextmanager
+def at_rest() -> Iterator[None]:
+    """Wrap work that changes nothing in torch. Its keys share one look, until the next import."""
+    reset = _looked.set(set())
+    try:
+        yield
+    finally:
+        _looked.reset(reset)
+
+
 def is_memoised(code: types.CodeType) -> bool:
     """Whether it is that of a function of torch's which keeps its results."""
     return _watch is not None and id(code) in _watch.scanner.memoised
@@ -172,7 +186,9 @@ def changes(packages: tuple[str, ...] = PACKAGES) -> list[Change]:
     watch = _watch or _Watch(is_late=True)
     found: list[Change] = []
     with watch.looking():
-        watch.refresh(packages)
+        looked = _looked.get(set())
+        watch.refresh(tuple(it for it in packages if (it, watch.hand_overs) not in looked))
+        looked.update((package, watch.hand_overs) for package in packages)
         for package in packages:
             snapshot = watch.scanner.snapshots[package]
             if package not in watch.edited or not watch.working:

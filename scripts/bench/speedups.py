@@ -31,9 +31,9 @@ _CODECACHE, _WORKERS = "torch._inductor.codecache", "torch._inductor.async_compi
 PATCHES = (
     Patch("deferred_imports", _COMPILE, "", "gpt2", _TRACES),
     Patch("programs", _COMPILE, "", "gpt2", _TRACES),
-    Patch("hashing", _COMPILE, "Triton on a thread", "gpt2", _TRACES),
+    Patch("hashing", _COMPILE, "Triton on a thread", "gpt2-gpu", _TRACES),
     Patch("hashing", _CODECACHE, "torch's source", "gpt2", _TRACES),
-    Patch("gc_tuning", "gc", "imports", "gpt2", _TRACES),
+    Patch("gc_tuning", "gc", "imports", "breaks", _TRACES),
     Patch("gc_tuning", _FRAMES, "frames", "gpt2", _TRACES),
     Patch("cpp_header", _CODECACHE, "", "gpt2", _EDITED),
     Patch("graph_breaks", "torch._dynamo.resume_execution", "", "breaks", _TRACES),

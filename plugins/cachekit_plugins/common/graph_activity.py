@@ -14,6 +14,7 @@ class GraphActivity:
         self._miss_listeners: list[Callable[[], None]] = []
         # This is called, on any thread, once it is known that the program will compile.
         self.on_compile_expected: Callable[[], None] = lambda: None
+        self.leaves_triton_out = False  # The key that is being made does not hash Triton.
 
     def on_miss(self, seams: Seams, listener: Callable[[], None]) -> None:
         """Call `listener` before each real compile, until the layer that owns `seams` is off."""

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from cachekit import Cache
+from cachekit import Cache, Seams
+from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import custom_ops, distributed, extensions, untraced_calls
 from cachekit_plugins.fingerprints.graph_facts import (
     GraphSubject,
@@ -147,6 +149,21 @@ def _choose_attention_as_a_trace_would(device: str) -> None:
         torch.nn.functional.scaled_dot_product_attention(query, query, query)
 
 
+@contextlib.contextmanager
+def _without_triton(cache: Cache, outline: Outline) -> Iterator[None]:
+    """torch hashes all of Triton for each key, and a graph for the CPU has no use for that."""
+    from torch._inductor import codecache, config
+
+    seams = Seams()
+    if set(outline.devices) == {"cpu"} and config.cpu_backend == "cpp":
+        seams.set(codecache.CacheBase, "get_system", staticmethod(dict))
+        seams.set(cache.state(GraphActivity), "leaves_triton_out", True)
+    try:
+        yield
+    finally:
+        seams.undo()
+
+
 def conditions(
     cache: Cache, outline: Outline, real_inputs: list[Any], calls: list[Any], subclasses: list[type]
 ) -> tuple[GraphSubject, dict[str, str], dict[str, str]]:
@@ -171,17 +188,13 @@ def conditions(
     placed = [torch.distributed.get_rank] if outline.is_distributed else []
     module.meta |= {untraced_calls.GIVEN: calls, extensions.GIVEN_SUBCLASSES: subclasses}
     subject = GraphSubject(module, [*real_inputs, *inputs, *placed])
+    plain = torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in))
+    with cache.state(Deferral).answering_imports(), _without_triton(cache, outline):
+        details = codecache.FxGraphHashDetails(plain, inputs, {}, [])
     facts = cache.facts("aot", subject)
-    module = (
-        torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in))
-        if calls or subclasses
-        else module
-    )
-    with cache.state(Deferral).answering_imports():
-        details = codecache.FxGraphHashDetails(module, inputs, {}, [])
     details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.
     # A device without a pass is listed only once the code generators have been imported.
     passes = zip(codecache.custom_backend_passes, details.custom_backend_passes, strict=True)
     details.custom_backend_passes = sorted((name, it) for name, it in passes if it is not None)
-    inductor = codecache.FxGraphCachePickler(module).get_hash(details)
+    inductor = codecache.FxGraphCachePickler(plain).get_hash(details)
     return subject, facts, {**configs.of_lowering(), "one of Inductor's settings": inductor}

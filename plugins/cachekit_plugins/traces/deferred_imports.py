@@ -47,9 +47,9 @@ class Deferral:
 
     def promise(self, modules: Collection[str]) -> None:
         """Let the program reach these as attributes, as it could after a compile."""
-        new = set(modules) - self._promised - sys.modules.keys()
+        new = {name for name in modules if name not in self._promised and name not in sys.modules}
         self._promised |= new
-        for parent in sorted({name.rpartition(".")[0] for name in new} & sys.modules.keys()):
+        for parent in filter(sys.modules.get, sorted({name.rpartition(".")[0] for name in new})):
             members = vars(sys.modules[parent])
             usual = members.get("__getattr__")
             if type(usual) is not functools.partial:

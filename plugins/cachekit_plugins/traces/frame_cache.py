@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cachekit import Cache, Entry, Key, Miss, Patches, SeamMismatch, Seams
+from cachekit.provisional import pristine
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.layers.graphs import audit
@@ -140,12 +141,14 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
     except UncacheableTrace as refusal:
         bypass.report(cache, frame.name, refusal.at(frame.place))
         return compile_frame()
-    key = None
-    with cache.suppress_errors("trace", "make the key of a trace"):
-        key, inputs = frame.key(cache)
+    key, found = None, _Outcome()
+    with pristine.at_rest():
+        with cache.suppress_errors("trace", "make the key of a trace"):
+            key, inputs = frame.key(cache)
+        if key and not frame.must_be_traced():
+            found = _look_up(cache, frame, key, inputs)
     if key is None:
         return compile_frame()
-    found = _Outcome() if frame.must_be_traced() else _look_up(cache, frame, key, inputs)
     if found.served is not None:
         return found.served
     # A trace is made with the compiler imported, and that may be all that differs from its writer.

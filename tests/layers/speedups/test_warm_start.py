@@ -29,3 +29,20 @@ def test_a_hit_starts_no_process_waits_for_little_and_changes_nothing_in_torch(m
     assert first.report["collector_is_as_it_was"] and second.report["collector_is_as_it_was"]
     for part in ("torch_key", "resume_functions"):
         assert second.report[part] == stock.report[part] and stock.report[part], part
+
+
+def test_tritons_key_is_its_own_when_a_thread_has_hashed_the_library(triton, machine):
+    program = (
+        "import probe, triton.runtime.cache as cache\n"
+        "from cachekit_plugins.layers.speedups import triton_hash\n"
+        "triton_hash.start(); (library,) = triton_hash._waiting; triton_hash.finish()\n"
+        "is_cached = cache.triton_key.cache_info().currsize == 1\n"
+        "is_same = cache.triton_key() == cache.triton_key.__wrapped__()\n"
+        "probe.report(found=[is_cached, library._is_read, is_same, hasattr(cache, 'open')])"
+    )
+    assert machine(CACHEKIT_URL="").run(["-c", program]).report["found"] == [
+        True,
+        True,
+        True,
+        False,
+    ]

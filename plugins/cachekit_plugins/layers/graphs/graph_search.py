@@ -1,7 +1,10 @@
 """A graph as an entry, and the search for a stored variant that is right for this process."""
 
+import importlib
+import io
 import json
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import graph_checks, graph_conditions, graph_inputs
 
 GRAPH_FILE, CONDITIONS_FILE = "graph.pickle", "conditions.json"
+_CHOOSES_DECOMPOSITIONS = ("torch._inductor.decomposition", "select_decomp_table")
 
 
 class Found(NamedTuple):
@@ -17,6 +21,20 @@ class Found(NamedTuple):
 
     artifact: Any
     content: bytes
+
+
+class _Unpickler(pickle.Unpickler):
+    """A graph names the function that chose its decompositions, and a hit never calls that."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == _CHOOSES_DECOMPOSITIONS and module not in sys.modules:
+            return _decompositions
+        return super().find_class(module, name)
+
+
+def _decompositions() -> Any:
+    module, name = _CHOOSES_DECOMPOSITIONS
+    return getattr(importlib.import_module(module), name)()
 
 
 class Search:
@@ -82,7 +100,7 @@ class Search:
 def _load(content: bytes) -> Any:
     from torch._inductor.codecache import get_hash
 
-    artifact = pickle.loads(content)
+    artifact = _Unpickler(io.BytesIO(content)).load()
     for graph in graph_checks.compiled_graphs(artifact):
         # torch writes the source under this name and trusts what it finds there later, so the name
         # must follow from the source and not from the entry's say-so.

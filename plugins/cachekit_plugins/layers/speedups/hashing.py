@@ -1,19 +1,17 @@
 """Gets the hashes of torch and Triton sooner. Both stay what they are, bit for bit."""
 
-import contextlib
 import hashlib
 import importlib.machinery
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Patches, SeamMismatch, Seams
+from cachekit import Cache, Layer, Patch, Patches, SeamMismatch, Seams
 from cachekit_plugins.common.dynamo_frames import is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.fingerprints import headers
+from cachekit_plugins.layers.speedups import triton_hash
 
 PATCHES = Patches()
 # These are in the order in which `import` prefers them.
@@ -22,10 +20,6 @@ _SUFFIXES = (
     *importlib.machinery.SOURCE_SUFFIXES,
     *importlib.machinery.BYTECODE_SUFFIXES,
 )
-
-_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
-_THREAD_NAME = "cachekit-hash"
-_started = threading.Lock()
 
 
 def _module_file(stem: str, files: Sequence[str] | set[str]) -> str | None:
@@ -48,15 +42,6 @@ def hash_modules(folder: str, prefix: str, hasher: Any) -> None:
             hash_modules(package, f"{prefix}{stem}.", hasher)
 
 
-def _hashing_threads() -> list[threading.Thread]:
-    return [it for it in threading.enumerate() if it.name == _THREAD_NAME and it.is_alive()]
-
-
-def _wait_for_triton() -> None:
-    for thread in _hashing_threads():
-        thread.join()
-
-
 @PATCHES.wrap("torch._inductor.codecache:build_code_hash")
 def _build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> None:
     """Hashes torch's source without `pkgutil`."""
@@ -66,12 +51,13 @@ def _build_code_hash(original: Any, roots: Any, prefix: str, hasher: Any) -> Non
 
 
 @PATCHES.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__")
-def _init_details(codecache: ModuleType, original: Any, *args: Any, **kwargs: Any) -> None:
-    """Waits for the thread that hashes Triton."""
-    codecache.torch_key()  # torch's hash is computed while the thread hashes Triton.
-    if _hashing_threads() and not sys.modules["torch"].cuda.is_initialized():
-        headers.included_by(_PREFIX)  # So is that of the headers, which each C++ kernel's key has.
-    _wait_for_triton()  # Otherwise torch would hash Triton a second time.
+def _init_details(
+    cache: Cache, codecache: ModuleType, original: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Finishes Triton's key, unless torch is not going to ask for it."""
+    codecache.torch_key()  # The thread goes on meanwhile.
+    if not cache.state(GraphActivity).leaves_triton_out:
+        triton_hash.finish()
     original(*args, **kwargs)
 
 
@@ -84,31 +70,18 @@ def _check_hash(cache: Cache, codecache: ModuleType, seams: Seams) -> None:
         raise SeamMismatch("torch hashes its source in another way")
 
 
-def _hash_triton() -> None:
-    with contextlib.suppress(Exception):  # torch will meet the error itself.
-        sys.modules["triton.runtime.cache"].triton_key()  # It remembers its result.
-
-
-def _start() -> None:
-    if "triton.runtime.cache" in sys.modules and _started.acquire(blocking=False):
-        threading.Thread(target=_hash_triton, name=_THREAD_NAME, daemon=True).start()
-
-
 @PATCHES.wrap("torch._dynamo.eval_frame:get_compiler_fn")
 def _get_compiler_fn(original: Any, compiler_fn: Any) -> Any:
     """Starts to hash Triton as soon as a compile is announced."""
     if is_inductor(compiler_fn):
-        _start()
+        triton_hash.start()
     return original(compiler_fn)
 
 
-# It walks Triton's packages, and a child must not inherit an import lock that it holds.
-os.register_at_fork(before=_wait_for_triton)
-
-
 def _attach(cache: Cache, _: ModuleType, seams: Seams) -> None:
-    seams.set(cache.state(GraphActivity), "on_compile_expected", _start)
+    seams.set(cache.state(GraphActivity), "on_compile_expected", triton_hash.start)
 
 
+PATCHES += [Patch("triton.runtime.cache:open", "Hands Triton the hash of its library.")]
 _SET_UP = {"torch._inductor.codecache": _check_hash, "torch._dynamo.eval_frame": _attach}
 LAYER = Layer("hashing", _SET_UP, patches=PATCHES)
