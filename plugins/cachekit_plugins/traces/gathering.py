@@ -9,10 +9,11 @@ from cachekit import Cache
 from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
 from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces import addresses, ddp_split, guards, locating, pickling, wrapped_values
+from cachekit_plugins.traces import addresses, ddp_split, guards, locating, pickling
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
 from cachekit_plugins.traces.objects import name_of_global
+from cachekit_plugins.traces.reads import collect_reads
 from cachekit_plugins.traces.recording import Recording
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator
 
@@ -35,7 +36,7 @@ def dependencies_of(
     assert recipe
     imports = {k: v for each in (*recording.earlier, attempt) for k, v in each.imports.items()}
     known_globals = {*recording.globals_before, *imports, *made}
-    wrapped = wrapped_values.collect(recording, known_globals)
+    wrapped = collect_reads(recording, known_globals)
     recipe.reads = _left_open(recipe, wrapped.reads, recording, has_exact_sizes=has_exact_sizes)
     tensors = [check.source for check in recipe.checks if check.method == "TENSOR_MATCH"]
     # Dynamo leaves some inputs without a guard, such as an optimizer's gradients.

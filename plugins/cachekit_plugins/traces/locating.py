@@ -13,10 +13,10 @@ from typing import Any
 from torch._guards import Source
 
 from cachekit_plugins.fingerprints.code_objects import code_digest
-from cachekit_plugins.fingerprints.libraries import has_user_code, is_library_function
+from cachekit_plugins.fingerprints.libraries import has_user_code, is_library, is_library_function
 from cachekit_plugins.fingerprints.live_objects import HOLDERS, closure_of
 from cachekit_plugins.fingerprints.on_request import names_in
-from cachekit_plugins.traces import pickling, questions, wrapped_values
+from cachekit_plugins.traces import pickling, questions
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.constant_calls import ConstantCall
 from cachekit_plugins.traces.description import Depth, Description
@@ -82,8 +82,15 @@ def deepen(
     return done
 
 
+def _is_the_programs(obj: Any) -> bool:
+    kind = type(obj)
+    if kind in (list, dict, set, tuple):
+        return False
+    return not is_library(obj.__name__) if kind is types.ModuleType else has_user_code(obj)
+
+
 def _require_known(description: Description, obj: Any) -> None:
-    if description.number_of(obj) is not None or not wrapped_values.is_the_programs(obj):
+    if description.number_of(obj) is not None or not _is_the_programs(obj):
         return
     kind = type(obj)
     if kind in HOLDERS:
