@@ -207,6 +207,19 @@ class Net(nn.Module):
     def forward(self, x):
         with torch.no_grad(): return x * self.k()
 f, K = Net(), <<2|3>>""",
+    "a constant function that begins to ask torch": """
+CAREFUL = <<False|True>>
+@torch.compiler.assume_constant_result
+def recast(): return CAREFUL and not torch.is_autocast_cache_enabled()
+def f(x):
+    with torch.autocast('cpu', cache_enabled=False): return x * (3 if recast() else 2)""",
+    "a date as the key of a new dict": "import datetime\nA, B = datetime.date(2020, 1, 1), datetime.date(2020, 1, <<1|2>>)\nf = lambda x: x * {A: 2}.get(B, 3)",
+    "a submodule in dir": "import email.<<errors|mime>>\nf = lambda x: x * (2 if 'mime' in dir(email) else 3)",
+    "one nan or two": "UNSET = float('nan')\nLIMITS = [<<UNSET|float('nan')>>]\nf = lambda x: x * (2 if UNSET in LIMITS else 3)",
+    "another value for an enum's member": """
+class Act(enum.Enum): GELU = 'gelu'; RELU = 'relu'
+Act._value2member_map_['default'] = Act.<<GELU|RELU>>
+f = lambda x: x * (2 if Act('default') is Act.GELU else 3)""",
     "a pytree node of the program's": """
 import torch.utils._pytree as trees
 class Box:
@@ -283,6 +296,17 @@ REFUSED = {
         "constant_result",
         2,
         "c = nn.Identity()\nf = lambda x: x * <<2|3>> + id(c) % 2",
+    ),
+    "a hash deep in a list": (
+        "constant_result",
+        2,
+        "def f(x):\n    pairs = [(hash(c), c) for c in 'ab']; pairs.sort()\n    return x * <<2|3>>",
+    ),
+    "a constant function that asks torch": (
+        "constant_result",
+        3,
+        "@torch.compiler.assume_constant_result\ndef k(): return torch.backends.cuda.flash_sdp_enabled()\n"
+        "f = lambda x: x * <<2|3>> + k()",
     ),
     "set as text": ("set_order", 1, 'f = lambda x: x * <<2|3>> + len(f\'{ {"a", "b"} }\')'),
     "broken import": (

@@ -1,7 +1,11 @@
 """Calls of functions that are marked with `assume_constant_result`. A reader makes them too."""
 
 import contextlib
+import re
+import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +18,18 @@ from cachekit_plugins.traces.recording import current, noting
 PATCHES = Patches()
 _DEVICES = ("cpu", "cuda", "xpu")
 Modes = tuple[bool, tuple[tuple[bool, torch.dtype], ...]]
+# Dynamo changes much of torch's state while it traces. These read none of that, or the modes.
+_STEADY = re.compile(
+    r"""
+    torch\.(torch_version|_vendor|version)\b.*
+    | .*\.(
+        \w*is_(available|built|initialized) | is_\w+_(available|supported) | __getattr__
+        | device_count | current_accelerator | get_device_(capability|name|properties)
+        | get_(rank|world_size) | is_(grad|autocast)_enabled | get_(autocast|default)_dtype
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 def _modes() -> Modes:
@@ -40,8 +56,50 @@ def _under(modes: Modes) -> Iterator[None]:
             _enter(usual)
 
 
+def _is_of_torch(module: object) -> bool:
+    return str(module).partition(".")[0] == "torch"
+
+
+def _is_the_functions_own(caller: FrameType | None) -> bool:
+    """Whether a call from there is its doing, and not that of torch or of an import."""
+    for depth, (frame, _) in enumerate(traceback.walk_stack(caller)):
+        if frame.f_globals is globals():
+            return depth > 0
+        if _is_of_torch(frame.f_globals.get("__name__")) or frame.f_code.co_name == "<module>":
+            return False
+    return False
+
+
+def _call(function: Any, arguments: Any, keywords: Any) -> tuple[Any, str]:
+    """Return its result, and why that may differ outside the trace, if it may."""
+    if sys.getprofile() is not None:
+        return function(*arguments, **keywords), "runs under a profiler"
+    asked: list[str] = []
+
+    def on_event(frame: FrameType, event: str, native: Any) -> None:
+        if event == "call" and frame.f_code.co_name != "<module>":
+            module, name, caller = (
+                frame.f_globals.get("__name__"),
+                frame.f_code.co_name,
+                frame.f_back,
+            )
+        elif event == "c_call":
+            module, name, caller = native.__module__, native.__name__, frame
+        else:
+            return
+        is_steady = _STEADY.fullmatch(f"{module}.{name}") and "config" not in str(module)
+        if _is_of_torch(module) and not is_steady and _is_the_functions_own(caller):
+            asked.append(f"calls {module}.{name}")
+
+    sys.setprofile(on_event)
+    try:
+        return function(*arguments, **keywords), next(iter(asked), "")
+    finally:
+        sys.setprofile(None)
+
+
 class Raised(NamedTuple):
-    """Stands for the result of a call that has failed."""
+    """Stands for the result of a call that has failed, or that only a trace can make."""
 
     name: str
 
@@ -62,9 +120,10 @@ class ConstantCall(NamedTuple):
         arguments, keywords = _copied((self.arguments, self.keywords))
         try:
             with _under(self.modes):
-                return self.function(*arguments, **keywords)
+                result, doubt = _call(self.function, arguments, keywords)
         except Exception as error:  # noqa: BLE001 - the trace that follows meets it too
             return Raised(type(error).__name__)
+        return Raised(doubt) if doubt else result
 
     def is_the_same(self, other: "ConstantCall") -> bool:
         (ours, form), (theirs, their_form) = (
@@ -96,13 +155,18 @@ def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, args: Any, kw
         known = recording.frame.answers[len(made) :]
         with recording.watch.paused():
             is_known = known and this.is_the_same(known[0][0]) and type(known[0][1]) is not Raised
-            made.append((this, known[0][1] if is_known else fn(*arguments, **keywords)))
+            result, doubt = (known[0][1], "") if is_known else _call(fn, arguments, keywords)
+        made.append((this, result))
         with noting():
             if any(map(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, keywords)))):
                 raise UncacheableTrace(
                     BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
                 )
-        return made[-1][1]
+            if doubt:
+                raise UncacheableTrace(
+                    BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and {doubt}"
+                )
+        return result
 
     before = set(tx.output.global_scope)
     # Dynamo would give the result a name that the traced code may use for something else.

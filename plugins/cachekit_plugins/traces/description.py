@@ -13,6 +13,7 @@ import dataclasses
 import enum
 import functools
 import logging
+import math
 import os
 import re
 import sys
@@ -72,7 +73,6 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MADE_AND_COPIED = ("__init__", "__setstate__")  # Dynamo sees these only by tracing them.
 # Dynamo reads members of these under names that no traced code has.
 _READ_UNNAMED = (enum.Enum, tuple, torch.autograd.Function)
-_FILLED_ON_USE = ("_value2member_map_",)  # A flag adds each combination that is made.
 _OF_A_FIELD = ("name", "default", "default_factory", "init", "compare", "kw_only", "_field_type")
 _WITHOUT_STATE_IN_C = (types.SimpleNamespace, functools._lru_cache_wrapper)
 _MODULES_OF_VALUES = ("datetime", "decimal")  # The `repr` of their objects leaves nothing out.
@@ -95,6 +95,7 @@ class Description:
         self._uses_pytrees = any(name.startswith("tree_") for name in names)
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
+        self._nans: dict[int, tuple[int, float]] = {}
         self._described: set[tuple[int, Depth]] = set()
         self._unguarded = 0
         self._keys: list[tuple[str, Any]] = []  # These are not described, but may be elsewhere.
@@ -149,6 +150,8 @@ class Description:
 
     def _refer(self, value: Any, depth: Depth) -> str:
         kind = type(value)
+        if kind is float and math.isnan(value):  # A container finds one only by its identity.
+            return f"nan {self._nans.setdefault(id(value), (len(self._nans), value))[0]}"
         if kind in ATOMS:
             return kind.__name__ if depth is Depth.GUARDED else repr(value)
         if kind is tuple:  # Whether two equal ones are the same is an accident.
@@ -205,7 +208,9 @@ class Description:
         is_a_record = issubclass(cls, _READ_UNNAMED) and not is_library(str(cls.__module__))
         for member in sorted(members):
             is_special = member.startswith("__") and member not in _MADE_AND_COPIED
-            is_special |= is_a_record and member not in _FILLED_ON_USE
+            # A flag adds each combination that is made.
+            is_filled_on_use = member == "_value2member_map_" and issubclass(cls, enum.Flag)
+            is_special |= is_a_record and not is_filled_on_use
             if is_special or member in self._names:
                 yield f"{cls.__qualname__}.{member}", self._refer(members[member], Depth.NAMED)
 

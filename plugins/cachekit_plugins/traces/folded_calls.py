@@ -65,6 +65,7 @@ def attach(seams: Seams) -> None:
         ([kind for kind in kinds if name_of(kind) in functions], "call_function", _note_function),
         ([kind for kind in kinds if name_of(kind) == "Tensor"], "call_method", _note_tensor_method),
         ([kind for kind in kinds if name_of(kind).endswith("Constant")], "call_method", _note_text),
+        ([kind for kind in kinds if name_of(kind) == "List"], "call_method", _note_sort),
     ):
         trackers.replace_in_each(seams, chosen, name, functools.partial(_noting, note))
 
@@ -115,6 +116,11 @@ def _note_text(attempt: Attempt, text: Any, result: Any, name: str, args: Any, k
         _note_format(attempt, result, [text, *args], kwargs)
     elif name in ("format_map", "__mod__"):
         note_operands(attempt, "format", result, [*args, *kwargs.values()])
+
+
+def _note_sort(attempt: Attempt, items: Any, result: Any, name: str, *_: Any) -> None:
+    if name == "sort":
+        note_operands(attempt, "sorted", result, [items])
 
 
 def _note_format(attempt: Attempt, result: Any, args: Any, kwargs: Any) -> None:

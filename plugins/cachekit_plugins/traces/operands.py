@@ -9,6 +9,8 @@ import traceback
 import types
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from cachekit_plugins.traces import set_order, trackers
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.recording import Attempt
@@ -35,9 +37,9 @@ def is_a_value(result: Any) -> bool:
 def note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> None:
     values = list(map(trackers.real_value, operands))
     if name not in _TAKE_ADDRESSES and attempt.addresses:
-        inner = [item for it in operands for item in trackers.items_of(it) or () if name in _ORDER]
-        numbers = (it for it in (*values, *map(trackers.real_value, inner)) if type(it) is int)
-        if not attempt.addresses.isdisjoint(numbers):
+        # A container of addresses may be copied or gone through, as long as it yields no value.
+        reads_items = name in _ORDER or is_a_value(result)
+        if any(_holds_an_address(attempt, it, at_any_depth=reads_items) for it in operands):
             raise _address_escapes()
     if not is_a_value(result):
         return
@@ -58,6 +60,20 @@ def note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> No
             has_sources = isinstance(obj, _CONTAINERS) and name not in _SHOW_ALL
             if not (has_sources or (name in _COMPARE and is_by_identity)):
                 attempt.folded[id(obj)] = obj
+
+
+def _holds_an_address(attempt: Attempt, tracker: Any, *, at_any_depth: bool = True) -> bool:
+    waiting, seen = [tracker], set()
+    for each in waiting:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        value = trackers.real_value(each)
+        numbers = tree_leaves(value) if type(value) is tuple and at_any_depth else [value]
+        if any(type(it) is int and it in attempt.addresses for it in numbers):
+            return True
+        waiting += (trackers.items_of(each) or ()) if at_any_depth else ()
+    return False
 
 
 def _holds_a_set_in_any_order(tracker: Any, depth: int = 4) -> bool:
@@ -87,7 +103,8 @@ def _require_settled_identity(one: Any, other: Any) -> None:
 def note_address(attempt: Attempt, name: str, subject: Any, result: Any) -> None:
     """It may be a key, and be compared for equality. A sort compares its keys out of sight."""
     with contextlib.suppress(LookupError):
-        if name == "hash" and set_order.has_the_same_hash_everywhere(trackers.plain_value(subject)):
+        is_of_values = name == "hash" and not _holds_an_address(attempt, subject)
+        if is_of_values and set_order.has_the_same_hash_everywhere(trackers.plain_value(subject)):
             return
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     if any(map(_SORTS.search, itertools.takewhile("_compile".__ne__, callers))):

@@ -49,9 +49,9 @@ def _lasting(owner: Any, names: Any) -> list[str]:
     if not issubclass(type(owner), types.ModuleType):
         own = ("__init__", "__setstate__")  # Dynamo adds these to each class of module.
         return [stable_name(name) for name in names if name not in BOOKKEEPING and name not in own]
-    is_a_submodule = (f"{owner.__name__}.{name}" in sys.modules for name in names)
+    is_of_torch = owner.__name__.partition(".")[0] == "torch"  # A compile adds submodules to it.
     return [
         name
-        for name, is_one in zip(names, is_a_submodule, strict=True)
-        if not is_one and name[:2] != "__"
+        for name in names
+        if name[:2] != "__" and not (is_of_torch and f"{owner.__name__}.{name}" in sys.modules)
     ]

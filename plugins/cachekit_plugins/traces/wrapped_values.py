@@ -78,6 +78,7 @@ def _note_built(attempt: Attempt, source: Any, value: Any, tracker: Any) -> None
         return
     # A value that Dynamo has declined has no tracker, and has broken the graph.
     is_whole = tracker is not None and cover_of(kind) is Cover.WHOLE
+    is_whole |= name_of(kind) == "UserDefinedObject" and _is_a_native_key(value)
     if is_whole or source not in attempt.reads:
         attempt.reads[source] = Read(is_whole, value, attempt.place())
     if type(value) is types.FunctionType:  # The code may call it by another name.
@@ -90,6 +91,12 @@ def _note_built(attempt: Attempt, source: Any, value: Any, tracker: Any) -> None
         raise UncacheableTrace(
             BypassReason.OPAQUE_OBJECT, f"{source.name} is a {type(value).__qualname__}"
         )
+
+
+def _is_a_native_key(value: Any) -> bool:
+    """Dynamo's own dicts and sets hash and compare such an object, where nothing can notice it."""
+    method = type(value).__hash__
+    return type(method) is types.WrapperDescriptorType and method is not object.__hash__
 
 
 def _noting_sourceless(original: Any) -> Any:
