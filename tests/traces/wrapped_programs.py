@@ -208,13 +208,22 @@ class Net(nn.Module):
         with torch.no_grad(): return x * self.k()
 f, K = Net(), <<2|3>>""",
     "a constant function that begins to ask torch": """
-CAREFUL = <<False|True>>
+FUSED = <<False|True>>
 @torch.compiler.assume_constant_result
-def recast(): return CAREFUL and not torch.is_autocast_cache_enabled()
-def f(x):
-    with torch.autocast('cpu', cache_enabled=False): return x * (3 if recast() else 2)""",
+def fuses(): return FUSED and torch._guards.TracingContext.try_get() is not None
+f = lambda x: x * (3 if fuses() else 2)
+expected = lambda x: x * <<2|3>>""",
+    "a constant function that changes what is read next": """
+STATE = {'k': 2}
+@torch.compiler.assume_constant_result
+def prepare(): STATE['k'] = <<2|3>>; return 1
+f = lambda x: x * prepare() * STATE['k']""",
+    "a module's dunder in dir": "import lib\nf = lambda x: x * (2 if '__version__' in dir(lib) else 3)\n# file lib\n<<__version__|__author__>> = '1'",
+    "the sign of nan": "FILL = float('<<nan|-nan>>')\nf = lambda x: x * math.copysign(2, FILL)",
+    "a field of a combination of flags": "class Opt(enum.Flag): A = 1; B = 2\nOpt(3).gain = <<2|3>>\nf = lambda x: x * Opt(3).gain",
     "a date as the key of a new dict": "import datetime\nA, B = datetime.date(2020, 1, 1), datetime.date(2020, 1, <<1|2>>)\nf = lambda x: x * {A: 2}.get(B, 3)",
     "a submodule in dir": "import email.<<errors|mime>>\nf = lambda x: x * (2 if 'mime' in dir(email) else 3)",
+    "the truth of a native object": "import datetime\nWAIT = datetime.timedelta(<<0|1>>)\nf = lambda x: x * (2 if WAIT else 3)",
     "one nan or two": "UNSET = float('nan')\nLIMITS = [<<UNSET|float('nan')>>]\nf = lambda x: x * (2 if UNSET in LIMITS else 3)",
     "another value for an enum's member": """
 class Act(enum.Enum): GELU = 'gelu'; RELU = 'relu'
@@ -307,6 +316,22 @@ REFUSED = {
         3,
         "@torch.compiler.assume_constant_result\ndef k(): return torch.backends.cuda.flash_sdp_enabled()\n"
         "f = lambda x: x * <<2|3>> + k()",
+    ),
+    "a hash in a slice": (
+        "constant_result",
+        1,
+        "f = lambda x: x * <<2|3>> + 0 * len([1][:hash('a')])",
+    ),
+    "a constant function in a context": (
+        "constant_result",
+        4,
+        "import warnings\nk = torch.compiler.assume_constant_result(lambda: <<2|3>>)\n"
+        "def f(x):\n    with warnings.catch_warnings(): return x * k()",
+    ),
+    "a format field that cannot be asked again": (
+        "constant_result",
+        2,
+        "class C: n = '<<a|abc>>'\nf = lambda x: x * len('{c.n}'.format_map({'c': C}))",
     ),
     "set as text": ("set_order", 1, 'f = lambda x: x * <<2|3>> + len(f\'{ {"a", "b"} }\')'),
     "broken import": (

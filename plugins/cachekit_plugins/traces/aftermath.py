@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
-from cachekit import Seams, digest
+from cachekit import Patch, Patches, Seams, digest
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces import deferred_imports
 
+PATCHES = Patches(
+    [Patch("warnings:_showwarnmsg", "Notes the warnings of a trace, while it is made.")]
+)
 # Programs tell by `calls_captured` whether anything was traced, and the backend keeps its own.
 _REPEATED = ("graph_break", "unimplemented", "inline_call", "resumes")
 # What follows this in a message may show values and paths.
@@ -61,16 +64,16 @@ def _is_in_the_backend() -> bool:
 def noted(aftermath: Aftermath) -> Iterator[None]:
     before, seams = _counts(), Seams()
     module: Any = sys.modules.get("_py_warnings", warnings)
-    shows = module._showwarnmsg_impl
+    original, shows = warnings._showwarnmsg, module._showwarnmsg_impl  # type: ignore[attr-defined]
 
-    def show(original: Any, msg: Any) -> None:
+    def show(msg: Any) -> None:
         # With another function in that place, torch is collecting warnings for itself.
         if module._showwarnmsg_impl is shows and not _is_in_the_backend():
             category = next(it for it in msg.category.__mro__ if is_library(it.__module__))
             aftermath.warnings.append((str(msg.message), category))
         original(msg)
 
-    seams.wrap(warnings, "_showwarnmsg", show)
+    seams.set(warnings, "_showwarnmsg", show)
     try:
         yield
     finally:

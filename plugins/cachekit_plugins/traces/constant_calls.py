@@ -14,10 +14,12 @@ from cachekit import Patches
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS, CONSTANT_PREFIX
 from cachekit_plugins.traces.recording import current, noting
+from cachekit_plugins.traces.variable_kinds import name_of
 
 PATCHES = Patches()
-_DEVICES = ("cpu", "cuda", "xpu")
-Modes = tuple[bool, tuple[tuple[bool, torch.dtype], ...]]
+_DEVICES = torch._C._autocast_supported_devices()
+_REPEATED_CONTEXTS = ("GradMode", "AutocastMode")
+Modes = tuple[bool, tuple[tuple[bool, torch.dtype], ...], bool]
 # Dynamo changes much of torch's state while it traces. These read none of that, or the modes.
 _STEADY = re.compile(
     r"""
@@ -35,11 +37,12 @@ _STEADY = re.compile(
 def _modes() -> Modes:
     """Dynamo really enters the traced code's `no_grad` and `autocast`."""
     autocast = ((torch.is_autocast_enabled(it), torch.get_autocast_dtype(it)) for it in _DEVICES)
-    return torch.is_grad_enabled(), tuple(autocast)
+    return torch.is_grad_enabled(), tuple(autocast), torch.is_autocast_cache_enabled()
 
 
 def _enter(modes: Modes) -> None:
     torch._C._set_grad_enabled(modes[0])
+    torch.set_autocast_cache_enabled(modes[2])
     for device, (is_enabled, dtype) in zip(_DEVICES, modes[1], strict=True):
         torch.set_autocast_enabled(device, is_enabled)
         torch.set_autocast_dtype(device, dtype)
@@ -54,6 +57,13 @@ def _under(modes: Modes) -> Iterator[None]:
             yield
         finally:
             _enter(usual)
+
+
+def _other_context(tx: Any) -> str:
+    """Dynamo has really entered each context that it has yet to clean up."""
+    owners = (getattr(hook, "__self__", None) for hook in tx.output.cleanup_hooks)
+    entered = (name_of(type(it)) for it in owners if getattr(it, "cleanup_fn", None))
+    return next((f"runs under {name}" for name in entered if name not in _REPEATED_CONTEXTS), "")
 
 
 def _is_of_torch(module: object) -> bool:
@@ -162,7 +172,7 @@ def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, args: Any, kw
                 raise UncacheableTrace(
                     BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
                 )
-            if doubt:
+            if doubt := doubt or _other_context(tx):
                 raise UncacheableTrace(
                     BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and {doubt}"
                 )

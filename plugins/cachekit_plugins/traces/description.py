@@ -12,6 +12,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import inspect
 import logging
 import math
 import os
@@ -151,7 +152,8 @@ class Description:
     def _refer(self, value: Any, depth: Depth) -> str:
         kind = type(value)
         if kind is float and math.isnan(value):  # A container finds one only by its identity.
-            return f"nan {self._nans.setdefault(id(value), (len(self._nans), value))[0]}"
+            place = self._nans.setdefault(id(value), (len(self._nans), value))[0]
+            return f"nan {math.copysign(1, value)} {place}"
         if kind in ATOMS:
             return kind.__name__ if depth is Depth.GUARDED else repr(value)
         if kind is tuple:  # Whether two equal ones are the same is an accident.
@@ -195,6 +197,8 @@ class Description:
         members = {
             member: value for member, value in vars(cls).items() if member not in BOOKKEEPING
         }
+        if issubclass(cls, enum.Flag) and "_value2member_map_" in members:
+            members["_value2member_map_"] = _given_combinations(members["_value2member_map_"])
         ancestry = self._each((type(cls), *cls.__bases__), Depth.NAMED)
         # Dynamo puts its own constructor on each class of module that it meets.
         is_module = issubclass(cls, torch.nn.Module)
@@ -208,16 +212,17 @@ class Description:
         is_a_record = issubclass(cls, _READ_UNNAMED) and not is_library(str(cls.__module__))
         for member in sorted(members):
             is_special = member.startswith("__") and member not in _MADE_AND_COPIED
-            # A flag adds each combination that is made.
-            is_filled_on_use = member == "_value2member_map_" and issubclass(cls, enum.Flag)
-            is_special |= is_a_record and not is_filled_on_use
+            is_special |= is_a_record
             if is_special or member in self._names:
                 yield f"{cls.__qualname__}.{member}", self._refer(members[member], Depth.NAMED)
 
-    def _asked_about(self, owner: object) -> str:
+    def _asked_about(self, owner: Any) -> str:
         """What is left out of a class or a function, unless the traced code asks for it."""
         asked = [
-            getattr(owner, name, None)
+            # Reading the attribute would give a class an empty dict, which its instances inherit.
+            inspect.get_annotations(owner)
+            if name == "__annotations__"
+            else getattr(owner, name, None)
             for name, ways in ABOUT_THE_SOURCE.items()
             if self._names & ways
         ]
@@ -414,3 +419,12 @@ class Description:
 def _depth_for(value: object, depth: Depth) -> Depth:
     is_code = type(value) is types.FunctionType or issubclass(type(value), type | types.ModuleType)
     return Depth.NAMED if is_code else depth
+
+
+def _given_combinations(flags: Mapping[int, Any]) -> tuple[Any, ...]:
+    """A flag's class adds each combination that is made. These are the ones it cannot make."""
+    return tuple(
+        (number, flag)
+        for number, flag in flags.items()
+        if 0 <= number != flag._value_ or any(not name.endswith("_") for name in vars(flag))
+    )

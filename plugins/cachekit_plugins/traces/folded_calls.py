@@ -5,6 +5,7 @@ as one that reads only what is guarded. Any other refuses the frame.
 """
 
 import functools
+import inspect
 import re
 import sys
 import types
@@ -48,6 +49,7 @@ _GUARDED_METHODS = frozenset(
     is_signed element_size type get_device has_names is_neg is_conj item tolist __len__ __bool__
     __int__ __float__ __index__ __contains__ __eq__ __ne__ __hash__ __getattribute__""".split()  # noqa: SIM905
 )
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
 # These look only at the identity or the class of an argument, or are lookups of their own.
 _BLIND = frozenset("type callable getattr hasattr setattr len next".split())  # noqa: SIM905
@@ -115,6 +117,7 @@ def _note_text(attempt: Attempt, text: Any, result: Any, name: str, args: Any, k
     if name == "format":
         _note_format(attempt, result, [text, *args], kwargs)
     elif name in ("format_map", "__mod__"):
+        _require_plain_fields(text, result)
         note_operands(attempt, "format", result, [*args, *kwargs.values()])
 
 
@@ -127,7 +130,16 @@ def _note_format(attempt: Attempt, result: Any, args: Any, kwargs: Any) -> None:
     """A field such as `{0.scale}` reads an attribute, of which Dynamo knows nothing."""
     if is_a_value(result):
         is_asked = _ask_again(attempt, str.format, args, kwargs)
+        if not is_asked:
+            _require_plain_fields(args[0], result)
         note_operands(attempt, "format", result, () if is_asked else [*args, *kwargs.values()])
+
+
+def _require_plain_fields(template: Any, result: Any) -> None:
+    if is_a_value(result) and _FIELD_WITH_ATTRIBUTE.search(str(trackers.upcoming_value(template))):
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT, "a format field reads an attribute", "Use an f-string"
+        )
 
 
 def _ask_again(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> bool:
@@ -153,7 +165,7 @@ def _note_membership(attempt: Attempt, function: Any, subject: Any, classes: Any
         if type(cls) is tuple or not issubclass(type(cls), type):
             wanted += cls if type(cls) is tuple else getattr(cls, "__args__", ())
         elif type(cls) is not type and attempt.has_just_run_code:
-            attempt.names.update(("__annotations__", *getattr(cls, "__annotations__", ())))
+            attempt.names.update(("__annotations__", *inspect.get_annotations(cls)))
         elif type(cls) is not type:
             value, source = trackers.real_value(subject), trackers.realized(subject).source
             if (

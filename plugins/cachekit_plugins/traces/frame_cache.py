@@ -222,6 +222,6 @@ def attach(cache: Cache, convert_frame: ModuleType, seams: Seams) -> None:
         raise SeamMismatch(f"Dynamo's _compile takes no {missing[0]}")
     guards.require_known_internals()
     cache.state(_State).seams = cache.state(Deferral).seams = seams
-    for module in (recording, constant_calls, *_WATCH_THE_TRACKERS):
+    for module in (recording, aftermath, constant_calls, *_WATCH_THE_TRACKERS):
         module.PATCHES.attach(cache, seams)
     PATCHES.attach(cache, seams)

@@ -75,17 +75,13 @@ def _begin_operator(attempt: Attempt, name: str, instruction: Any, stack: Any) -
         instruction.opname == "FORMAT_VALUE" and not instruction.arg & 4
     )
     operands = stack[-1:] if is_unary else stack[-2:]
-    first, last = (trackers.real_value(operands[end]) for end in (0, -1))
+    first, last = (trackers.upcoming_value(operands[end]) for end in (0, -1))
     if instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]":
-        read = attempt.reads.get(operands[0].source)
+        source = operands[0].source
+        mapping = attempt.reads[source].value if source in attempt.reads else first
         # The keys of a namespace are not described, and a lookup that fails has no guard.
-        if (
-            read
-            and type(read.value) is dict
-            and type(last) is str
-            and is_a_namespace(read.value, dict)
-        ):
-            attempt.ask(Repeat(operator.contains, (operands[0].source, last)))
+        if source and type(mapping) is dict and type(last) is str and is_a_namespace(mapping, dict):
+            attempt.ask(Repeat(operator.contains, (source, last)))
         name = "getitem"
     elif name == "COMPARE" and instruction.argval not in ("==", "!="):
         name = "ORDER"

@@ -24,7 +24,7 @@ ATOMS = live_objects.ATOMS | {
     torch.Size,
 }
 CONSTANT_PREFIX = "constant_result_of_"  # Such a global holds what `assume_constant_result` gave.
-_ADDED_GLOBALS = re.compile(rf"__\w*(?<!__)|{CONSTANT_PREFIX}\w+|__warningregistry__")
+ADDED_GLOBALS = re.compile(rf"__\w*(?<!__)|{CONSTANT_PREFIX}\w+|__warningregistry__")
 _ADDED_FIELDS = frozenset(name for name in BOOKKEEPING if not name.endswith("__"))
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -67,7 +67,7 @@ def lasting_keys(mapping: Any, base: Any) -> list[Any]:
         key
         for key in base.keys(mapping)
         if type(key) is not str
-        or not (_ADDED_GLOBALS.fullmatch(key) if is_a_scope else key in _ADDED_FIELDS)
+        or not (ADDED_GLOBALS.fullmatch(key) if is_a_scope else key in _ADDED_FIELDS)
     ]
 
 

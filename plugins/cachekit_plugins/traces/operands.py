@@ -9,10 +9,12 @@ import traceback
 import types
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_leaves
 
 from cachekit_plugins.traces import set_order, trackers
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.objects import ATOMS
 from cachekit_plugins.traces.recording import Attempt
 from cachekit_plugins.traces.variable_kinds import name_of
 
@@ -36,9 +38,10 @@ def is_a_value(result: Any) -> bool:
 
 def note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> None:
     values = list(map(trackers.real_value, operands))
-    if name not in _TAKE_ADDRESSES and attempt.addresses:
+    is_a_span = any(name_of(type(it)) in ("Slice", "Range") for it in operands)
+    if attempt.addresses and (is_a_span or name not in _TAKE_ADDRESSES):
         # A container of addresses may be copied or gone through, as long as it yields no value.
-        reads_items = name in _ORDER or is_a_value(result)
+        reads_items = is_a_span or name in _ORDER or is_a_value(result)
         if any(_holds_an_address(attempt, it, at_any_depth=reads_items) for it in operands):
             raise _address_escapes()
     if not is_a_value(result):
@@ -114,8 +117,9 @@ def note_address(attempt: Attempt, name: str, subject: Any, result: Any) -> None
 
 def note_truth(attempt: Attempt, operand: Any) -> None:
     """A class that is written in C decides this without a call that could be noticed."""
-    for obj in trackers.objects_in(operand, 0):
-        methods = (getattr(type(obj), name, None) for name in ("__bool__", "__len__"))
-        is_native = any(type(method) is types.WrapperDescriptorType for method in methods)
-        if is_native and not isinstance(obj, _CONTAINERS):
-            attempt.folded[id(obj)] = obj
+    obj = trackers.upcoming_value(operand)
+    methods = (getattr(type(obj), name, None) for name in ("__bool__", "__len__"))
+    is_native = any(type(method) is types.WrapperDescriptorType for method in methods)
+    is_guarded = type(obj) in ATOMS or issubclass(type(obj), (*_CONTAINERS, torch.Tensor))
+    if is_native and not is_guarded and not trackers.is_new(operand):
+        attempt.folded[id(obj)] = obj

@@ -8,7 +8,7 @@ from torch._guards import Source
 
 from cachekit_plugins.fingerprints.live_objects import BOOKKEEPING
 from cachekit_plugins.traces import guards
-from cachekit_plugins.traces.objects import stable_name
+from cachekit_plugins.traces.objects import ADDED_GLOBALS, stable_name
 
 
 class Repeat(NamedTuple):
@@ -38,7 +38,11 @@ class Repeat(NamedTuple):
 
 def names_in(owner: Any) -> list[str]:
     """The keys of its `__dict__` in their order, without those that come and go by themselves."""
-    return _lasting(owner, vars(owner))
+    names = _lasting(owner, vars(owner))
+    if not issubclass(type(owner), types.ModuleType) or owner.__name__.split(".")[0] != "torch":
+        return names
+    # A compile adds submodules to torch, and Dynamo looks into its modules for many a lookup.
+    return [name for name in names if f"{owner.__name__}.{name}" not in sys.modules]
 
 
 def listed_by_dir(owner: Any) -> list[str]:
@@ -46,12 +50,7 @@ def listed_by_dir(owner: Any) -> list[str]:
 
 
 def _lasting(owner: Any, names: Any) -> list[str]:
-    if not issubclass(type(owner), types.ModuleType):
-        own = ("__init__", "__setstate__")  # Dynamo adds these to each class of module.
-        return [stable_name(name) for name in names if name not in BOOKKEEPING and name not in own]
-    is_of_torch = owner.__name__.partition(".")[0] == "torch"  # A compile adds submodules to it.
-    return [
-        name
-        for name in names
-        if name[:2] != "__" and not (is_of_torch and f"{owner.__name__}.{name}" in sys.modules)
-    ]
+    if issubclass(type(owner), types.ModuleType):
+        return [name for name in names if not ADDED_GLOBALS.fullmatch(name)]
+    own = ("__init__", "__setstate__")  # Dynamo adds these to each class of module.
+    return [stable_name(name) for name in names if name not in BOOKKEEPING and name not in own]

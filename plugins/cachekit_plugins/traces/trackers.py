@@ -35,6 +35,12 @@ def real_value(tracker: Any) -> Any:
     return next((fields[name] for name in ("value", "fn", "_fn") if name in fields), of_its_class)
 
 
+def upcoming_value(tracker: Any) -> Any:
+    """Its real value, also before an instruction has made Dynamo wrap that."""
+    cache = vars(realized(tracker)).get("_cache")
+    return real_value(tracker) if cache is None else getattr(cache, "value", UNKNOWN)
+
+
 def is_new(tracker: Any) -> bool:
     """Whether the traced code has made its object, of which Dynamo holds only an empty example."""
     is_made = type(vars(realized(tracker)).get("mutation_type")).__name__.endswith("New")

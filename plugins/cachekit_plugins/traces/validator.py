@@ -281,6 +281,11 @@ class TraceValidator:
             if not call.is_the_same(answers[place][0]):  # Another variant has asked otherwise.
                 raise LookupError
             yield from self.description.lines(call.label, answers[place][1], Depth.WHOLE)
+        if self.located.constants:  # A call may have changed what was compared before it.
+            yield (
+                "what its constant functions leave",
+                str(self.guard_manager.check(self._frame.locals)),
+            )
 
     def filtered_guards(self) -> Any:
         """The guards of later calls. A filter drops some of those, and none for the first."""

@@ -35,8 +35,6 @@ def attach(seams: Seams) -> None:
     trackers.replace_in_each(seams, [builder.VariableBuilder], "__call__", _noting_sources)
     create = builder.SourcelessBuilder.create
     seams.set(builder.SourcelessBuilder, "create", staticmethod(_noting_sourceless(create)))
-    if importlib.util.find_spec(_REGIONS):  # Older releases trace each use of a region.
-        seams.wrap(importlib.import_module(_REGIONS), "stamp_out_subgraph", _stamp_out_subgraph)
 
 
 def _noting_trackers(original: Any) -> Any:
@@ -190,11 +188,10 @@ def _stamp_out_subgraph(original: Any, tx: Any, fingerprint: Any, cached: Any) -
     return original(tx, fingerprint, cached)
 
 
+if importlib.util.find_spec(_REGIONS):  # Older releases trace each use of a region.
+    PATCHES.wrap(f"{_REGIONS}:stamp_out_subgraph")(_stamp_out_subgraph)
+
 PATCHES += [
-    Patch(
-        "torch._dynamo.variables:invoke_subgraph.stamp_out_subgraph",
-        "Notes that Dynamo reuses a region.",
-    ),
     Patch("torch._dynamo.variables:VariableTracker.__init__", "Notes each tracker of a trace."),
     Patch("torch._dynamo.variables.builder:VariableBuilder.__call__", "Notes each source."),
     Patch("torch._dynamo.variables.builder:SourcelessBuilder.create", "Notes what has no source."),

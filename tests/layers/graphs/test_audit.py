@@ -68,7 +68,7 @@ def test_it_finds_a_pass_that_changed_unseen_and_withdraws_the_entries(machine, 
 
     after = run(1).report["results"]
     assert all(result["got"] == result["eager"] for result in after)
-    assert [served_by(result) for result in after[2:]] == ["trace", "trace", None]
+    assert [served_by(result) for result in after[2:]] == ["trace", "trace", "aot"]
 
 
 @pytest.mark.parametrize("way", ["audit", "evict"])

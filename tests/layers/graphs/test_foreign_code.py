@@ -98,8 +98,11 @@ def test_a_key_that_torch_made_up_is_not_shared(machine):
 import random
 random.seed(0)
 torch._functorch.config.bypass_autograd_cache_key = True
-f = lambda x: torch._higher_order_ops.hints_wrapper(lambda y: y * <<2|3>>, (x,), {}, hints={})"""
-    ((unedited, _),) = before_and_after(machine, {"random key": source}).values()
+helper = torch.compiler.allow_in_graph(lambda x: x.sin() * <<2|3>>)
+f = lambda x: helper(x)"""
+    ((unedited, _),) = before_and_after(
+        machine, {"random key": source}, CACHEKIT_DISABLE_LAYERS="uncached_graphs"
+    ).values()
     assert unedited["aot"]["bypass_reasons"] == {"unaccounted_code": 1}
 
 
