@@ -328,6 +328,13 @@ REFUSED = {
         "import warnings\nk = torch.compiler.assume_constant_result(lambda: <<2|3>>)\n"
         "def f(x):\n    with warnings.catch_warnings(): return x * k()",
     ),
+    "a constant function after a setter": (
+        "constant_result",
+        4,
+        "k = torch.compiler.assume_constant_result(lambda: <<2|3>>)\ndef f(x):\n"
+        "    torch.use_deterministic_algorithms(True)\n    y = x * k()\n"
+        "    torch.use_deterministic_algorithms(False); return y",
+    ),
     "a format field that cannot be asked again": (
         "constant_result",
         2,

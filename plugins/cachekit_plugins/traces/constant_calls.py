@@ -1,6 +1,7 @@
 """Calls of functions that are marked with `assume_constant_result`. A reader makes them too."""
 
 import contextlib
+import json
 import re
 import sys
 import traceback
@@ -9,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import GlobalStateGuard
 
 from cachekit import Patches
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
@@ -18,6 +20,7 @@ from cachekit_plugins.traces.variable_kinds import name_of
 
 PATCHES = Patches()
 _DEVICES = torch._C._autocast_supported_devices()
+_OF_MODES = re.compile("grad_mode|autocast|torch_function")
 _REPEATED_CONTEXTS = ("GradMode", "AutocastMode")
 Modes = tuple[bool, tuple[tuple[bool, torch.dtype], ...], bool]
 # Dynamo changes much of torch's state while it traces. These read none of that, or the modes.
@@ -60,10 +63,15 @@ def _under(modes: Modes) -> Iterator[None]:
 
 
 def _other_context(tx: Any) -> str:
-    """Dynamo has really entered each context that it has yet to clean up."""
-    owners = (getattr(hook, "__self__", None) for hook in tx.output.cleanup_hooks)
-    entered = (name_of(type(it)) for it in owners if getattr(it, "cleanup_fn", None))
-    return next((f"runs under {name}" for name in entered if name not in _REPEATED_CONTEXTS), "")
+    """What the traced code has really entered or set so far, beyond the modes."""
+    for hook in tx.output.cleanup_hooks:
+        owner = getattr(hook, "__self__", hook)
+        if getattr(owner, "cleanup_fn", True) and name_of(type(owner)) not in _REPEATED_CONTEXTS:
+            return "runs in a context"
+    states: Any = (torch._dynamo.convert_frame.initial_global_state, GlobalStateGuard())
+    before, now = (json.loads(state.__getstate__()) for state in states)
+    changed = (name for name in now if now[name] != before[name] and not _OF_MODES.match(name))
+    return next((f"runs with another {name}" for name in changed), "")
 
 
 def _is_of_torch(module: object) -> bool:

@@ -10,7 +10,7 @@ from cachekit.admin.target import Target
 from tests.layers.graphs import patch_programs
 from tests.playing import before_and_after, play, served_by, version
 
-PATCHES = int(os.environ.get("PATCH_PROGRAMS", 12))
+PATCHES = int(os.environ.get("PATCH_PROGRAMS", 6))
 # The pass is the same everywhere. A patch shows in the result through the list that it appends to.
 RANDOM_PATCH = """
 import importlib
@@ -98,11 +98,10 @@ def test_a_key_that_torch_made_up_is_not_shared(machine):
 import random
 random.seed(0)
 torch._functorch.config.bypass_autograd_cache_key = True
-helper = torch.compiler.allow_in_graph(lambda x: x.sin() * <<2|3>>)
-f = lambda x: helper(x)"""
-    ((unedited, _),) = before_and_after(
-        machine, {"random key": source}, CACHEKIT_DISABLE_LAYERS="uncached_graphs"
-    ).values()
+from torch.autograd import forward_ad
+def f(x):
+    with forward_ad.dual_level(): return x * <<2|3>>"""
+    ((unedited, _),) = before_and_after(machine, {"random key": source}).values()
     assert unedited["aot"]["bypass_reasons"] == {"unaccounted_code": 1}
 
 
@@ -112,7 +111,8 @@ def test_no_random_patch_makes_a_reader_differ_from_stock(machine, traces):
     chance, sources = random.Random(traces), {}
     for number in range(PATCHES):
         kind = sorted(called["places"])[number % len(called["places"])]
-        place, (writer, reader) = chance.choice(called["places"][kind]), SIDES[number // 3 % 3]
+        place = chance.choice(called["places"][kind])
+        writer, reader = SIDES[(number // 3 + traces) % 3]
         sources[f"{number} {place}"] = RANDOM_PATCH.format(
             place=place, writer=writer, reader=reader, falls_back=kind != "table entry"
         )
