@@ -19,10 +19,11 @@ from tests.traces import (
 )
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
-# Before torch 2.14, Dynamo breaks the graph at these, so there is nothing to check or to refuse.
+# Before torch 2.14, Dynamo breaks the graph at these, or differs from eager by itself.
 NOT_TRACED_AT_FIRST = (
     *("unbound tensor method in a field", "hash", "hash under another name"),
-    *("shuffle", "generator from outside"),
+    *("shuffle", "generator from outside", "a hash deep in a list", "a hash in a slice"),
+    *("a date as the key of a new dict", "the truth of a native object", "one nan or two"),
 )
 IS_OLD = Version(importlib.metadata.version("torch")) < Version("2.14")
 

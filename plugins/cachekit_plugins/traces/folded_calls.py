@@ -62,12 +62,15 @@ def attach(seams: Seams) -> None:
         kind for kind in kinds if name_of(kind).endswith("Builtin") or name_of(kind) == "Type"
     ]
     functions = ("TorchInGraphFunction", "SkipFunction", "PolyfilledFunction")
+    of_lists = [
+        it for it in torch._dynamo.variables.ListVariable.__mro__ if "call_method" in vars(it)
+    ]
     for chosen, name, note in (
         (builtins, "call_function", _note_builtin),
         ([kind for kind in kinds if name_of(kind) in functions], "call_function", _note_function),
         ([kind for kind in kinds if name_of(kind) == "Tensor"], "call_method", _note_tensor_method),
         ([kind for kind in kinds if name_of(kind).endswith("Constant")], "call_method", _note_text),
-        ([kind for kind in kinds if name_of(kind) == "List"], "call_method", _note_sort),
+        (of_lists[:1], "call_method", _note_sort),
     ):
         trackers.replace_in_each(seams, chosen, name, functools.partial(_noting, note))
 
