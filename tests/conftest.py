@@ -30,7 +30,7 @@ QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "s
 IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
 REQUIREMENTS = (
     *("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu"),
-    *("vllm", "nvcc", "jits"),
+    *("vllm", "nvcc", "jits", "promtool"),
 )
 
 settings.register_profile(

@@ -1,5 +1,7 @@
 """Shorthand for using a `Cache` directly, and for judging a machine's run."""
 
+import re
+
 import pytest
 
 from cachekit import Layer, hookimpl
@@ -86,3 +88,10 @@ def declaring(kind):
             return [Layer(kind.name, kinds=[kind])]
 
     return Plugin()
+
+
+def documented_user(name, page):
+    """The command with which a page of the manual makes a Redis user."""
+    return (
+        re.search(rf"ACL SETUSER {name} .*", page.replace("\\\n", " "))[0].replace("'", "").split()
+    )

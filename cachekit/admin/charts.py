@@ -12,6 +12,7 @@ from cachekit.reporting.run_record import Record
 # Text stays text, so that a dollar sign in a label starts no formula and the browser picks fonts.
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
 _DAY_SECONDS = 86400
+_LINE_INCHES = 0.16
 _MARKERS = "os^Dv<>Ph"
 
 
@@ -20,7 +21,8 @@ def over_time(
 ) -> str:
     """One mark for each run, in the colour of its group."""
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9, 2.6), layout="constrained")
+        height = max(2.6, _LINE_INCHES * sum(name.count("\n") + 1.5 for name in groups))
+        figure = Figure(figsize=(9, height), layout="constrained")
         axes = figure.add_subplot()
         lines = [
             axes.plot(

@@ -51,7 +51,7 @@ def setting_sources(chosen: Settings, from_flags: set[str]) -> Iterator[tuple[st
 
 
 def _shown(name: str, value: object) -> str:
-    if name == "url":
+    if name == "url" or (name == "report" and "://" in str(value)):
         return messages.redact_url(str(value))
     if isinstance(value, bytes):
         return "(set)"

@@ -1,16 +1,20 @@
 """Judges a gated job by its records. A job without a cache leaves none, and may well exit 0."""
 
-import glob
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from cachekit.errors import SettingsError
+from cachekit.reporting import record_files
+
 
 def problems(pattern: str) -> Iterator[str]:
-    paths = glob.glob(glob.escape(pattern).replace("{rank}", "*").replace("{pid}", "*"))
+    if "://" in pattern:
+        raise SettingsError("check reads files, since a store holds the runs of other jobs too")
+    paths = record_files.matching(pattern)
     if not paths:
         yield f"{pattern}: there is no record, so the job did not use the cache."
-    for path in sorted(paths):
+    for path in paths:
         try:
             record = json.loads(Path(path).read_bytes())
             yield from (f"{path}: {failure}" for failure in record["gate"]["failures"])

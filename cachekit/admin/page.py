@@ -2,6 +2,7 @@
 
 import html
 import importlib.util
+import os
 import statistics
 import textwrap
 import warnings
@@ -16,7 +17,7 @@ from cachekit.reporting.run_record import Record
 from cachekit.util.messages import as_text, format_size
 
 _MOST_GROUPS, _MOST_ROWS = 8, 12
-_LONGEST_LEGEND = 40
+_LEGEND_WIDTH, _LONGEST_LEGEND = 40, 100
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>cachekit report</title>
 <meta name="viewport" content="width=device-width">
@@ -55,7 +56,7 @@ def render(location: str, runs: Sequence[Record], stored: Mapping[str, Any]) -> 
         *(
             _about_runs(runs)
             if runs
-            else ["<p>No run is on record. Each job that writes leaves one.</p>"]
+            else ["<p>No run is on record. A read-only job needs CACHEKIT_REPORT.</p>"]
         ),
         *(_about_space(stored) if stored["entries"] else ["<p>Nothing is stored.</p>"]),
     ]
@@ -96,6 +97,18 @@ def _by_labels(runs: Sequence[Record]) -> dict[str, list[Record]]:
     return groups
 
 
+def _legends(names: Sequence[str]) -> Iterator[str]:
+    """A long name keeps the part in which it first differs from the name that is most like it."""
+    for number, name in enumerate(names, 1):
+        others = set(names) - {name}
+        shared = (len(os.path.commonprefix([name, other])) for other in others)  # noqa: RUF071
+        differs_at = max(shared, default=0)
+        start = max(0, min(differs_at - _LEGEND_WIDTH, len(name) - _LONGEST_LEGEND))
+        end = start + _LONGEST_LEGEND
+        shown = f"{'…' * bool(start)}{name[start:end]}{'…' * bool(name[end:])}"
+        yield textwrap.fill(f"{number}. {shown}", _LEGEND_WIDTH + len("1. "))
+
+
 def _about_runs(runs: Sequence[Record]) -> Iterator[str]:
     from cachekit.admin import charts
 
@@ -108,10 +121,7 @@ def _about_runs(runs: Sequence[Record]) -> Iterator[str]:
         yield "<h2>Findings of the audit</h2>"
         yield _table(("finding", "run", "host"), findings[:_MOST_ROWS], range(0))
     groups = _by_labels(runs)
-    legend = {
-        f"{number}. {textwrap.wrap(name, _LONGEST_LEGEND)[0]}": members
-        for number, (name, members) in enumerate(groups.items(), 1)
-    }
+    legend = dict(zip(_legends(list(groups)), groups.values(), strict=True))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, in its own fonts.
         yield "<h2>Start-up time</h2>" + charts.over_time(legend, _start_up, "seconds")
@@ -123,7 +133,7 @@ def _about_runs(runs: Sequence[Record]) -> Iterator[str]:
             f"{statistics.median(map(_start_up, members)):.1f} s",
             f"{max(map(_start_up, members)):.1f} s",
             f"{_hit_rate(*members):.0f}%",
-            f"{sum(run['seconds']['saved'] for run in members):.0f} s",
+            f"{round(sum(run['seconds']['saved'] for run in members))} s",
         ]
         for number, (name, members) in enumerate(groups.items(), 1)
     ]

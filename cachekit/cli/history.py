@@ -18,6 +18,7 @@ def runs(
     run: Annotated[str | None, typer.Argument(help="One run's id, or its start.")] = None,
     label: options.Labels = None,
     since: options.Since = None,
+    records: options.Records = None,
     limit: Annotated[int | None, typer.Option(min=0, help="Only the latest so many.")] = None,
     json: options.Json = False,
     url: options.Url = None,
@@ -27,11 +28,8 @@ def runs(
     chosen = options.of_runs(label, since)
     if run is not None and chosen.narrows:
         raise SettingsError("give a run, or --label and --since, not both")
-    target = options.open_target(url, namespace)
-    if run is None:
-        found = run_listing.matching(target, chosen)[:limit]
-    else:
-        found = [run_listing.resolve(target, run)]
+    history = options.open_history(url, namespace, records)
+    found = history.matching(chosen)[:limit] if run is None else [history.resolve(run)]
     if json:
         output.json_array(found)
     elif run is not None:
@@ -50,7 +48,7 @@ def runs(
         columns += ("audit",) * any(it["audit_findings"] for it in found)
         output.table(columns, (_cells(it)[: len(columns)] for it in found), count=len(found))
     else:
-        output.wrapped(f"No run{' that fits' * chosen.narrows} is on record in {target.location}.")
+        output.wrapped(f"No run{' that fits' * chosen.narrows} is on record in {history.location}.")
 
 
 def _cells(run: Record) -> list[object]:
@@ -77,10 +75,11 @@ def _print_run(run: Record) -> None:
     output.wrapped(f"Versions: {', '.join(map(' '.join, run['versions'].items()))}")
     output.line()
     spent = sorted(PHASES, key=lambda phase: -seconds[phase])
+    saved = round(seconds["saved"], 1)
     output.wrapped(
         f"Its start-up took {seconds['start_up']:.1f} s: "
         f"{', '.join(f'{seconds[phase]:.1f} s {phase}' for phase in spent)}. "
-        f"The cache {'saved' if seconds['saved'] >= 0 else 'lost'} {abs(seconds['saved']):.1f} s."
+        f"The cache {'saved' if saved >= 0 else 'lost'} {abs(saved):.1f} s."
     )
     output.line()
     kinds = [
@@ -117,6 +116,7 @@ def report(
     file: Annotated[Path, typer.Argument(metavar="OUT.html", help="The file to write.")],
     label: options.Labels = None,
     since: options.Since = None,
+    records: options.Records = None,
     url: options.Url = None,
     namespace: options.Namespace = None,
 ) -> None:
@@ -125,10 +125,10 @@ def report(
     page.require_plotting()
     if page.would_destroy(file):
         raise CachekitError(f"{file} exists and is not a report, so it is left as it is")
-    target = options.open_target(url, namespace)
+    history = options.open_history(url, namespace, records)
     with output.progress("reading") as progress:
-        stored = summary.summarise(target, progress, chosen)
-    text = page.render(target.location, run_listing.matching(target, chosen), stored)
+        stored = summary.summarise(history.target, progress, chosen, runs=())
+    text = page.render(history.location, history.matching(chosen), stored)
     try:
         file.write_text(text, encoding="utf-8")
     except OSError as error:

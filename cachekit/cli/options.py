@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, TypeVar
@@ -7,9 +8,11 @@ from typing import Annotated, TypeVar
 import typer
 
 from cachekit.admin.listing import Selection
+from cachekit.admin.run_listing import History
 from cachekit.admin.target import Target
-from cachekit.config import parsing
+from cachekit.config import parsing, settings
 from cachekit.errors import SettingsError
+from cachekit.reporting import record_files
 from cachekit.util.messages import redact_url
 
 T = TypeVar("T")
@@ -29,6 +32,9 @@ Name = Annotated[str | None, _filter("--name", "TEXT", "With this in its name.")
 OlderThan = Annotated[str | None, _filter("--older-than", "AGE", "Stored so long ago, as 7d.")]
 UnusedFor = Annotated[str | None, _filter("--unused-for", "AGE", "Not used for so long.")]
 Since = Annotated[str | None, _filter("--since", "AGE", "Within so long, as 2h.")]
+Records = Annotated[
+    list[str] | None, _filter("--records", "PLACE", "What CACHEKIT_REPORT named. Repeatable.")
+]
 Torch = Annotated[str | None, _filter("--torch", "VERSION", "Built by this torch, as 2.14.")]
 Device = Annotated[str | None, _filter("--device", "DEVICE", "cpu, gpu, or a model, as H100.")]
 Pytorch = Annotated[bool, typer.Option("--pytorch", help="PyTorch's own pt2:* entries instead.")]
@@ -49,6 +55,24 @@ def open_target(url: str | None, namespace: str | None, all_namespaces: bool = F
     target = Target.open(invocation.url if url is None else url, namespace, all_namespaces)
     invocation.location = target.location
     return target.check_reachable()
+
+
+def open_history(url: str | None, namespace: str | None, records: Sequence[str] | None) -> History:
+    """Records may be read where no store is set, and the default folder is then left out."""
+    places = [parsed("--records", _place_of_records, text) for text in records or ()]
+    if not all(places):
+        raise SettingsError("--records is empty")
+    others = [open_target(place, namespace) for place in places if "://" in place]
+    has_store = url or invocation.url or settings.asks_for_cache(os.environ)
+    has_store = has_store or settings.has_torch_address(os.environ)
+    target = open_target(url, namespace) if has_store or not places else None
+    return History(target, others, [place for place in places if "://" not in place])
+
+
+def _place_of_records(text: str) -> str:
+    """A folder is a store, as it is for `CACHEKIT_REPORT`, unless it holds files of records."""
+    has_files = text and record_files.matching(text)
+    return text if has_files else str(settings.PARSERS["report"](text))
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:

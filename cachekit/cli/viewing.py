@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cachekit.admin import inspection, listing, run_listing, summary
+from cachekit.admin import inspection, listing, metrics, run_listing, summary
 from cachekit.admin.listing import Row
 from cachekit.admin.target import short
 from cachekit.cli import options, output
@@ -126,6 +126,7 @@ def stats(
     prometheus: Annotated[bool, typer.Option("--prometheus", help="In its text format.")] = False,
     label: options.Labels = None,
     since: options.Since = None,
+    records: options.Records = None,
     json: options.Json = False,
     url: options.Url = None,
     namespace: options.Namespace = None,
@@ -134,19 +135,19 @@ def stats(
     if prometheus and json:
         raise SettingsError("choose --prometheus or --json, not both")
     chosen = options.of_runs(label, since)
-    target = options.open_target(url, namespace)
+    history = options.open_history(url, namespace, records)
     with output.progress("reading") as progress:
-        found = summary.summarise(target, progress, chosen)
+        found = summary.summarise(history.target, progress, chosen, history.unless_counted(chosen))
     if json:
         output.as_json(found)
     elif prometheus:
-        sys.stdout.write(summary.as_prometheus(found))
+        sys.stdout.write(metrics.as_prometheus(found))
     else:
-        _print_stats(target.location, found)
+        _print_stats(history.location, found)
 
 
 def _print_stats(location: str, found: dict[str, Any]) -> None:
-    saved = found["seconds_saved"]
+    saved = round(found["seconds_saved"])
     output.line(f"{location}: {output.amount(found['entries'], found['size'])}")
     output.line(
         f"Jobs have had {found['hits']} hits and {found['misses']} misses, and "
@@ -170,6 +171,7 @@ def _print_stats(location: str, found: dict[str, Any]) -> None:
         (("kind", "entries", "size", "hits", "misses"), kinds),
         (("label", "entries", "size"), labels),
         (("miss reason", "count"), list(found["miss_reasons"].items())),
+        (("fault", "count"), list(found["fault_reasons"].items())),
     ):
         if rows:
             output.line()
@@ -184,6 +186,7 @@ def explain(
     last: Annotated[int, typer.Option(min=1, help="How many recent misses.")] = 1,
     label: options.Labels = None,
     since: options.Since = None,
+    records: options.Records = None,
     json: options.Json = False,
     url: options.Url = None,
     namespace: options.Namespace = None,
@@ -192,11 +195,12 @@ def explain(
     if keys and len(keys) > 2:
         raise SettingsError("explain takes at most two keys")
     chosen = options.of_runs(label, since)
-    if keys and chosen.narrows:
-        raise SettingsError("give keys, or --label and --since, not both")
-    target = options.open_target(url, namespace)
-    found = target.resolve(keys) if keys else []
-    if len(found) == 2:
+    if keys and (chosen.narrows or records):
+        raise SettingsError("give keys, or --label, --since and --records, not both")
+    history = options.open_history(url, namespace, records)
+    target = history.target
+    found = target.resolve(keys) if keys and target else []
+    if target and len(found) == 2:
         differences = inspection.compare(target, *found)
         if json:
             output.as_json([asdict(difference) for difference in differences])
@@ -204,17 +208,17 @@ def explain(
         for text in map(str, differences) if differences else ["Nothing that is recorded differs."]:
             output.wrapped(text)
         return
-    if found:
+    if target and found:
         explanations = [inspection.explain_entry(target, found[0])]
-    elif chosen.narrows:
-        explanations = run_listing.explanations(run_listing.matching(target, chosen))[:last]
-    else:
+    elif target and not (chosen.narrows or records):
         explanations = inspection.recent_misses(target, last)
+    else:
+        explanations = run_listing.explanations(history.matching(chosen))[:last]
     if json:
         output.as_json([_as_json(explanation) for explanation in explanations])
     elif not explanations:
         output.wrapped(
-            f"No miss{' that fits' if chosen.narrows else ''} is on record in {target.location}."
+            f"No miss{' that fits' if chosen.narrows else ''} is on record in {history.location}."
         )
     for explanation in explanations if not json else ():
         _print_explanation(explanation)

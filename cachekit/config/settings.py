@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from cachekit.config import parsing, withholding
@@ -52,7 +53,11 @@ class Settings:
     log: str = ""  # This is "stderr", "stdout", an absolute path, or empty for no log.
     require_warm: bool = False
     tolerate: tuple[str, ...] = ()  # Work for these reasons passes the gate.
-    report: str = ""  # This is an absolute path, or empty for no file.
+    report: str = field(default="", repr=False)  # This is a URL, an absolute path, or empty.
+
+    @property
+    def reports_to_a_store(self) -> bool:
+        return _is_a_url(self.report)
 
     @property
     def read_only(self) -> bool:
@@ -70,6 +75,17 @@ def _url(value: object) -> str:
         raise ValueError("it is empty or holds a control character")
     is_relative_path = isinstance(value, os.PathLike) and not url.startswith(("/", "~"))
     return f"./{url}" if is_relative_path and ":" not in url else url
+
+
+def _is_a_url(text: str) -> bool:
+    return "://" in text
+
+
+def _report(value: object) -> str:
+    if _is_a_url(parsing.text(value)):
+        return _url(value)
+    path = parsing.file_path(value)
+    return Path(path).as_uri() if os.path.isdir(path) else path
 
 
 def _namespace(value: object) -> str:
@@ -114,7 +130,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "log": parsing.log_destination,
     "require_warm": parsing.boolean,
     "tolerate": _reasons,
-    "report": parsing.file_path,
+    "report": _report,
 }
 # A default in place of one of these would be weaker than what the user asked for.
 _PROTECTIVE = ("url", "mode", "secret", "secret_file", "namespace", "disable")
@@ -298,10 +314,11 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
 
 def stand_ins(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
     """What the environment is to show for each of these variables that may hold a password."""
-    url, secret = (variables.get(variable(name), "") for name in ("url", "secret"))
-    has_password = "password" in url.lower().partition("?")[2] or re.match(r"[^/~.].*@", url)
-    shown = {variable("secret"): withholding.MARK} if secret else {}
-    shown |= {variable("url"): f"{redact_url(url)} {withholding.MARK}"} if has_password else {}
+    shown = {variable("secret"): withholding.MARK} if variables.get(variable("secret")) else {}
+    for name in map(variable, ("url", "report")):
+        url = variables.get(name, "")
+        if "password" in url.lower().partition("?")[2] or re.match(r"[^/~.].*@", url):
+            shown[name] = f"{redact_url(url)} {withholding.MARK}"
     # A value that its variable has already was put there by the user, who may read it again.
     return {
         name: text

@@ -55,6 +55,7 @@ class TieredLookup:
         self._fetched: bytes | None = None  # This is set when the entry came from the remote store.
         self._started = 0.0
         self._saved_inside = 0.0
+        self._checking_seconds = 0.0  # This much went into `accept`, and is not the store's time.
         # This is raised when the block ends, since torch swallows errors in the code that calls us.
         self._strict_error: Exception | None = None
 
@@ -268,6 +269,7 @@ class TieredLookup:
         )
 
     def _search_remote(self, search: Callable[[], object]) -> None:
+        started, self._checking_seconds = time.monotonic(), 0.0
         try:
             with self._reporter.run.phases.of("fetching"):
                 search()
@@ -278,6 +280,8 @@ class TieredLookup:
         except StoreError as fault:
             self.miss(Miss.STORE_UNAVAILABLE, str(fault))
             self._strict_error = self._reporter.strict_error(fault)
+        else:
+            self._reporter.run.note_latency(time.monotonic() - started - self._checking_seconds)
 
     def _choose(
         self,
@@ -299,7 +303,10 @@ class TieredLookup:
             except MemoryError:
                 self.miss(Miss.OUT_OF_MEMORY)
                 continue
-            if accept(entry):
+            started = time.monotonic()
+            is_accepted = accept(entry)
+            self._checking_seconds += time.monotonic() - started
+            if is_accepted:
                 self.key, self.entry, self._fetched = key, entry, blob if remote else None
                 return True
             del entry, blob  # The next variant may be as large.

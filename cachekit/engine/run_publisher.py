@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import multiprocessing.util
 import os
 import socket
@@ -10,17 +9,18 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
+from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.format import header
 from cachekit.format.key import Key
-from cachekit.reporting import explanation, run_record
+from cachekit.reporting import explanation, record_files, run_record
 from cachekit.reporting.explanation import Explanation
 from cachekit.reporting.run_log import CostedMiss, RunLog
 from cachekit.reporting.run_record import Record
+from cachekit.storage import record_store
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite
 from cachekit.util.deadline import call_within
@@ -34,10 +34,19 @@ _TYPICAL_BYTES = 4096
 class RunPublisher:
     """The record is written again whenever there is news and the process has gone quiet."""
 
-    def __init__(self, tiers: Tiers, log: RunLog, settings: Settings) -> None:
-        self._tiers, self._log, self._settings = tiers, log, settings
+    def __init__(
+        self,
+        tiers: Tiers,
+        log: RunLog,
+        settings: Settings,
+        stats: StatsPublisher,
+        open_store: Callable[[str], Store],
+    ) -> None:
+        self._tiers, self._log, self._settings, self._stats = tiers, log, settings, stats
         self._id, self._pid = uuid.uuid4().hex[:12], os.getpid()
-        self._slot = self._rank = ""
+        self._rank = ""
+        self._slot = run_record.Slot(settings.namespace, settings.ttl)
+        self._record_store = record_store.RecordStore(settings, open_store)
         self._lock = threading.Lock()
         self._written = 0  # This is the log's revision.
         self._written_at = self._active_at = -QUIET_SECONDS
@@ -52,14 +61,17 @@ class RunPublisher:
                 return
             self._written, self._written_at = self._revision(), time.monotonic()
             record = self._record()
-            if self._settings.report:
-                gate = {"on": self._settings.require_warm, "failures": self._log.gate_failures}
-                _write_report(self._settings.report, {**record, "gate": gate})
             if not self._settings.read_only:
                 write = MetadataWrite(
-                    lambda store: self._write(store, record), _TYPICAL_BYTES, deferrable=True
+                    lambda store: self._slot.write(store, record), _TYPICAL_BYTES, deferrable=True
                 )
                 self._tiers.submit(write)
+                self._stats.send_counters()
+            if self._settings.reports_to_a_store:
+                self._record_store.write(record)
+            elif self._settings.report:
+                gate = {"on": self._settings.require_warm, "failures": self._log.gate_failures}
+                record_files.write(self._settings.report, {**record, "gate": gate})
 
     def close(self) -> None:
         self._closed.set()
@@ -112,16 +124,10 @@ class RunPublisher:
                 self._wake.clear()
                 self.publish()
 
-    def _write(self, store: Store, record: Record) -> None:
-        self._slot = self._slot or run_record.choose_slot(store, self._settings.namespace)
-        with contextlib.suppress(ValueError):  # Huge labels cost the record, and are no outage.
-            run_record.write(store, self._slot, record, self._settings.ttl)
-
     def _record(self) -> Record:
-        counts, seconds = self._log.counters.snapshot(), self._log.phases.seconds()
         record: Record = run_record.conformed(
             {
-                **counts,
+                **self._log.figures(),
                 "id": self._id,
                 "time": self._log.started,
                 "host": socket.gethostname(),
@@ -130,11 +136,6 @@ class RunPublisher:
                 "program": header.program(),
                 "labels": dict(self._settings.labels),
                 "versions": header.versions(),
-                "seconds": {
-                    **seconds,
-                    "start_up": sum(seconds.values()),
-                    "saved": counts["seconds_saved"],
-                },
                 "costliest_misses": list(map(self._describe, self._log.costliest(_MISSES))),
                 "not_cached": list(map(vars, self._log.not_cached())),
                 "findings": list(self._log.findings),
@@ -181,15 +182,3 @@ def _rank() -> str:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return str(distributed.get_rank())
     return os.environ.get("RANK", "")
-
-
-def _write_report(pattern: str, record: Record) -> None:
-    path = Path(pattern.replace("{rank}", record["rank"]).replace("{pid}", str(record["pid"])))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Whoever polls for the file must never see half of it.
-        temporary = path.with_name(f".{path.name}.{record['id']}")
-        temporary.write_text(json.dumps(record, indent=2) + "\n")
-        temporary.replace(path)
-    except OSError as error:
-        warn_once("report", f"cannot write CACHEKIT_REPORT to {path} ({describe(error)}).")

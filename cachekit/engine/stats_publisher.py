@@ -3,15 +3,13 @@
 import contextlib
 import threading
 from dataclasses import replace
-from typing import Any
 
 from cachekit.api.store import Store
 from cachekit.config.settings import Settings
 from cachekit.errors import StoreError
-from cachekit.format import hints
-from cachekit.reporting import explanation
-from cachekit.reporting.counters import Counters
+from cachekit.reporting import explanation, fleet_counts
 from cachekit.reporting.explanation import Explanation, MissRecord
+from cachekit.reporting.run_log import RunLog
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite
 from cachekit.util.messages import say
@@ -24,15 +22,14 @@ _TYPICAL_RECORD_BYTES = 20_000
 class StatsPublisher:
     """Writes this process's counters and the records of its misses to the store."""
 
-    def __init__(self, tiers: Tiers, counters: Counters, settings: Settings) -> None:
-        self._tiers, self._counters, self._settings = tiers, counters, settings
-        self._sent = _flatten(counters.snapshot())
+    def __init__(self, tiers: Tiers, log: RunLog, settings: Settings) -> None:
+        self._tiers, self._log, self._settings = tiers, log, settings
+        self._tally = fleet_counts.Tally(settings)
         self._queued = threading.Lock()
 
     def send_counters(self) -> None:
         """Queue what has been counted since the last write, unless a write is still queued."""
-        settings = self._settings
-        if settings.read_only or not self._queued.acquire(blocking=False):
+        if self._settings.read_only or not self._queued.acquire(blocking=False):
             return
         started = threading.Event()
 
@@ -43,11 +40,10 @@ class StatsPublisher:
 
         def write(store: Store) -> None:
             start()
-            now = _flatten(self._counters.snapshot())
-            more = {name: n - self._sent.get(name, 0) for name, n in now.items()}
-            if more := {name: amount for name, amount in more.items() if amount}:
-                store.add_counts(hints.name(settings.namespace, "counters"), more, settings.ttl)
-            self._sent = now
+            counts = fleet_counts.of_run(self._log.figures())
+            if self._tiers.parent:  # A compile worker is a part of its parent's run.
+                del counts["runs"], counts["start_up_seconds"]
+            self._tally.raise_to(store, counts)
 
         self._tiers.submit(MetadataWrite(write, on_done=start, deferrable=True))
 
@@ -71,11 +67,3 @@ class StatsPublisher:
                 lambda store, progress: [explanation.explain(store, miss, limit, progress)]
             )[0]
         return Explanation(replace(miss, family=""))
-
-
-def _flatten(counters: dict[str, Any]) -> dict[str, float]:
-    flat = {name: counters[name] for name in ("seconds_saved", "bytes_loaded", "audit_findings")}
-    for kind, of_kind in counters["kinds"].items():
-        flat[f"hits:{kind}"] = of_kind["hits"]
-        flat |= {f"misses:{kind}:{why}": n for why, n in of_kind["miss_reasons"].items()}
-    return flat

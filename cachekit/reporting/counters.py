@@ -34,6 +34,7 @@ class Counters:
             "miss_reasons": {},
             "bypass_reasons": {},
             "skip_reasons": {},
+            "fault_reasons": {},
             "kinds": {},
         }
 

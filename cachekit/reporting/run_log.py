@@ -3,11 +3,14 @@
 import dataclasses
 import threading
 import time
+from collections import Counter
+from typing import Any
 
 from cachekit.api.events import Event
 from cachekit.format.key import Key
 from cachekit.reporting.counters import Counters, is_audit_finding
 from cachekit.reporting.explanation import Explanation, MissRecord
+from cachekit.reporting.fleet_counts import LATENCY_BOUNDS
 from cachekit.reporting.phases import Phases
 
 _MOST_MISSES = 64
@@ -44,6 +47,21 @@ class RunLog:
         self._misses: dict[str, CostedMiss] = {}
         self._not_cached: dict[Event, None] = {}
         self._credited: dict[str, float] = {}
+        self._lookups, self._lookup_seconds = Counter[str](), 0.0
+
+    def figures(self) -> dict[str, Any]:
+        """The numbers of this run's record."""
+        counts, seconds = self.counters.snapshot(), self.phases.seconds()
+        seconds |= {"start_up": sum(seconds.values()), "saved": counts["seconds_saved"]}
+        with self._lock:
+            latencies = {"lookups": dict(self._lookups), "lookup_seconds": self._lookup_seconds}
+        return {**counts, **latencies, "seconds": seconds}
+
+    def note_latency(self, seconds: float) -> None:
+        """A lookup has waited so long for the store."""
+        with self._lock:
+            self._lookups[next(it for it in LATENCY_BOUNDS if seconds <= float(it))] += 1
+            self._lookup_seconds += seconds
 
     def count(self, event: Event) -> None:
         self.counters.count(event)

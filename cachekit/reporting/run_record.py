@@ -4,6 +4,7 @@ A record is one value in one of a fixed number of slots. There is no index, so p
 together write to no common key. Each takes the stalest of a few slots that it picks at random.
 """
 
+import contextlib
 import json
 import math
 import random
@@ -40,6 +41,9 @@ _FIELDS = {
     "versions": {str: str},
     **_COUNTS,
     "bytes_loaded": int,
+    "fault_reasons": {str: int},
+    "lookups": {str: int},
+    "lookup_seconds": float,
     "kinds": {str: _COUNTS},
     "seconds": dict.fromkeys(("start_up", *PHASES, "saved"), float),
     "costliest_misses": [
@@ -55,7 +59,8 @@ _FIELDS = {
     "audit_findings": int,
     "findings": [str],
 }
-_LACKING_IN_OLDER_RECORDS = {"audit_findings": 0, "findings": []}
+_LACKING_IN_OLDER_RECORDS = {"audit_findings": 0, "findings": [], "fault_reasons": {}}
+_LACKING_IN_OLDER_RECORDS |= {"lookups": {}, "lookup_seconds": 0.0}
 
 
 def conformed(record: Any, fields: Any = _FIELDS) -> Any:
@@ -73,11 +78,35 @@ def conformed(record: Any, fields: Any = _FIELDS) -> Any:
     raise ValueError(f"a run's record holds {type(record).__name__} where it must not")
 
 
+def parse(text: bytes) -> Record:
+    """Raise `ValueError` for anything but a run's record, of this release or an earlier one."""
+    try:
+        record: Record = conformed(_LACKING_IN_OLDER_RECORDS | json.loads(text))
+    except (TypeError, RecursionError):
+        raise ValueError("it holds no JSON object") from None
+    return record
+
+
 def prefix(namespace: str) -> str:
     return hints.name(namespace, "run", "")
 
 
-def choose_slot(store: Store, namespace: str) -> str:
+class Slot:
+    """The place of this process's record in one store. It is chosen at the first write."""
+
+    def __init__(self, namespace: str, ttl: int | None) -> None:
+        self._namespace, self._ttl, self._name = namespace, ttl, ""
+
+    def write(self, store: Store, record: Record) -> None:
+        """It is stored as an unsigned entry, so that the same careful decoder reads it."""
+        self._name = self._name or _choose_slot(store, self._namespace)
+        files = {_FILE: json.dumps(record).encode()}
+        with contextlib.suppress(ValueError):  # Huge labels cost the record, and are no outage.
+            blob = entry.encode(make_header(self._name, "run", ""), files, None, LIMIT)
+            store.put(self._name, blob, min(self._ttl or LIFETIME_SECONDS, LIFETIME_SECONDS))
+
+
+def _choose_slot(store: Store, namespace: str) -> str:
     # The job may have seeded the shared generator, alike on every machine.
     numbers = random.SystemRandom().sample(range(SLOTS), _CHOICES)
     names = [f"{prefix(namespace)}{number}" for number in numbers]
@@ -85,21 +114,13 @@ def choose_slot(store: Store, namespace: str) -> str:
     return min(names, key=lambda name: times.get(name, -math.inf))
 
 
-def write(store: Store, slot: str, record: Record, ttl: int | None) -> None:
-    """It is stored as an unsigned entry, so that the same careful decoder reads it."""
-    files = {_FILE: json.dumps(record).encode()}
-    blob = entry.encode(make_header(slot, "run", ""), files, None, LIMIT)
-    store.put(slot, blob, min(ttl or LIFETIME_SECONDS, LIFETIME_SECONDS))
-
-
 def read(store: Store, slots: Iterable[str]) -> Iterator[tuple[str, Record]]:
     """Skips what is damaged or forged, and what has outlived its time in a store with no expiry."""
     names, now = list(slots), time.time()
     for name, blob in zip(names, store.get(names, LIMIT, lambda: None), strict=True):
         try:
-            stored = json.loads(entry.decode(blob or b"", name, None, LIMIT).files[_FILE])
-            record = conformed(_LACKING_IN_OLDER_RECORDS | stored)
-        except (TypeError, ValueError, KeyError, RecursionError):
+            record = parse(entry.decode(blob or b"", name, None, LIMIT).files[_FILE])
+        except (ValueError, KeyError):
             continue
         if -_CLOCK_SKEW_SECONDS < now - record["time"] < LIFETIME_SECONDS:
             yield name, record

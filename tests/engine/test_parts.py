@@ -71,7 +71,7 @@ def test_a_lookup_finds_what_a_saver_stored_and_its_hit_is_published(tiers, chos
     saver = Saver(tiers, manifests, reporter, chosen, lambda header: True)
     saver.save(KEY, lambda: FILES, 1.0)
     prefetcher = Prefetcher(tiers, manifests, chosen)
-    publisher = StatsPublisher(tiers, reporter.counters, chosen)
+    publisher = StatsPublisher(tiers, reporter.run, chosen)
     leases = LeaseManager(tiers, chosen, Phases())
     parts = (tiers, manifests, prefetcher, saver, reporter, publisher, leases)
 

@@ -86,7 +86,7 @@ def test_a_bucket(new_cache, start_bucket, monkeypatch, scheme):
     assert_holds_the_sample(server.url, new_cache)
 
     monkeypatch.setattr(run_record, "LIFETIME_SECONDS", math.inf)
-    runs = run_listing.matching(Target.open(server.url), listing.Selection())
+    runs = run_listing.History(Target.open(server.url)).matching(listing.Selection())
     assert [(run["misses"], run["findings"]) for run in runs] == [(1, [])]
 
 

@@ -1,7 +1,6 @@
 """Each way in which Redis is run, against real servers."""
 
 import random
-import re
 import ssl
 import subprocess
 
@@ -11,7 +10,16 @@ from cachekit.storage import breaker
 from scripts import redis_server
 from scripts.machines import PROJECT
 from scripts.redis_server import RedisServer, free_port, wait_until
-from tests.helpers import FILES, counters, key_of, load, load_variant, save, save_variant
+from tests.helpers import (
+    FILES,
+    counters,
+    documented_user,
+    key_of,
+    load,
+    load_variant,
+    save,
+    save_variant,
+)
 
 NAMES = [f"entry {number}" for number in range(30)]
 
@@ -209,14 +217,10 @@ def test_a_tls_cluster_that_announces_addresses(certificates, server, new_cache,
         assert all(load(reader, name) for name in NAMES) and reader.flush() and writer.flush()
 
 
-def documented_user(name):
-    text = (PROJECT / "docs" / "deployment.md").read_text().replace("\\\n", " ")
-    return re.search(rf"ACL SETUSER {name} .*", text)[0].replace("'", "").split()
-
-
 def test_the_documented_rights_are_enough(server, new_cache, said):
+    manual = (PROJECT / "docs" / "deployment.md").read_text()
     for name in ("writer", "reader"):
-        server.client().execute_command(*documented_user(name))
+        server.client().execute_command(*documented_user(name, manual))
     assert_shares(new_cache, f"redis://writer:PASSWORD@127.0.0.1:{server.port}", said)
     url = f"redis://reader:PASSWORD@127.0.0.1:{server.port}"
     reader = new_cache(url, mode="read-only")
