@@ -1,5 +1,7 @@
 """Judges the runs of `programs/on_gpu.py`."""
 
+PLACE = ("device", "stream")  # These fields of a launch hold the index of a GPU.
+
 
 def builds(run):
     return [command for command in run.compiler_runs if command.startswith("ptxas")]
@@ -18,11 +20,11 @@ def counts(run, what):
     return {name: case[what] for name, case in run.report["cases"].items() if case.get(what)}
 
 
-def assert_warm(reader, writer):
+def assert_warm(reader, writer, without=()):
     assert reader.compiler_runs == reader.warnings == [] and counts(reader, "timings") == {}
     assert "Traceback" not in reader.stderr
     assert reader.report["cachekit"]["layers_off"] == writer.report["cachekit"]["layers_off"] == {}
-    assert launches(reader) == launches(writer)
+    assert launches(reader, without) == launches(writer, without)
     assert reader.count("best_config", "misses") == 0
 
 

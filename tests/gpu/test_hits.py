@@ -1,9 +1,12 @@
-"""Each case on one empty machine, then on a second, and on a third without cachekit."""
+"""Each case on one empty machine, then on a second, and on a third without cachekit.
+
+The second and the third use another GPU than the first, where there is more than one.
+"""
 
 import pytest
 
 from tests.gpu.conftest import real_devices
-from tests.gpu.runs import assert_as_stock, assert_warm, builds, counts, launches
+from tests.gpu.runs import PLACE, assert_as_stock, assert_warm, builds, counts, launches
 
 # On a null GPU, machines with one seed pick the same winners. The readers have other seeds.
 WRITER = {"NULLGPU_SEED": "the writer's"}
@@ -22,12 +25,15 @@ GROUPS = {
 WITHOUT_GRAPH_CACHE = {"memory pool", "template, no graph cache", "padding"}
 
 
+@pytest.fixture
+def other_gpu(gpu_machine):
+    return lambda **env: gpu_machine(DEVICE=int(real_devices() != 1), **env)
+
+
 @pytest.mark.parametrize("group", GROUPS)
-def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, group):
+def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, other_gpu, tmp_path, group):
     cases = GROUPS[group]
-    stock = (
-        None if real_devices() else gpu_machine(CACHEKIT_URL="", **WRITER).play("on_gpu", *cases)
-    )
+    stock = None if real_devices() else other_gpu(CACHEKIT_URL="", **WRITER).play("on_gpu", *cases)
     for name, settings in MODES.items() if group != "plain" else [("in-process", {})]:
         settings = {"CACHEKIT_URL": tmp_path / name, **settings}
         start = {"START_WORKERS": int(name == "workers")}
@@ -37,16 +43,17 @@ def test_a_second_machine_builds_and_benchmarks_nothing(gpu_machine, tmp_path, g
         # What is not built in this process is not looked up in it either.
         assert (writer.count("triton", "misses") < len(builds(writer))) == (name == "workers")
 
-        reader = gpu_machine(**settings).play("on_gpu", *cases)
-        assert_warm(reader, writer)
+        reader = other_gpu(**settings).play("on_gpu", *cases)
+        assert_warm(reader, writer, without=PLACE)
         assert set(counts(reader, "graphs compiled")) == WITHOUT_GRAPH_CACHE.intersection(cases)
-        assert set(counts(reader, "kernel hits")) >= WITHOUT_GRAPH_CACHE & {*cases} - {"padding"}
+        assert set(counts(reader, "triton hits")) >= WITHOUT_GRAPH_CACHE & {*cases} - {"padding"}
         if stock:
             assert all(launches(stock).values())
             assert_as_stock(reader, stock)
+            assert reader.report["contexts"] == stock.report["contexts"]
 
 
-def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
+def test_with_traces_a_second_machine_traces_nothing(gpu_machine, other_gpu):
     """From an H100 on, the first attention rewrites a setting that is in later graphs' keys."""
     cases = [
         "reduction",
@@ -58,8 +65,10 @@ def test_with_traces_a_second_machine_traces_nothing(gpu_machine):
         *("dynamic shapes", "flex_attention", "optimizer"),
         *("reduce-overhead", "reduce-overhead training", "max-autotune", "fixed address"),
     ]
-    writer, reader = (gpu_machine(CACHEKIT_TRACES=1).play("on_gpu", *cases) for _ in range(2))
-    assert_warm(reader, writer)
+    writer = gpu_machine(CACHEKIT_TRACES=1).play("on_gpu", *cases)
+    reader = other_gpu(CACHEKIT_TRACES=1).play("on_gpu", *cases)
+    assert_warm(reader, writer, without=PLACE)
+    assert len(reader.report["contexts"]) <= 1
     assert list(counts(writer, "calls traced")) == cases
     assert counts(reader, "calls traced") == counts(reader, "graphs compiled") == {}
     for name in cases[-4:] if not real_devices() else ():

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.gpu.runs import builds, counts, launches
+from tests.gpu.runs import PLACE, builds, counts, launches
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_two_ranks_share_the_builds_and_take_the_same_winners(
     ranks = together(
         [null_machine(CACHEKIT_URL=server.url, DEVICE=n, **pool) for n in "01"], *cases
     )
-    assert launches(ranks[0], without=["device"]) == launches(ranks[1], without=["device"])
+    assert launches(ranks[0], without=PLACE) == launches(ranks[1], without=PLACE)
     assert all(builds(rank) for rank in ranks)
     assert all("waiting for" in warning for rank in ranks for warning in rank.warnings)
     binaries = server.client().keys("cachekit:1:default:triton:*")

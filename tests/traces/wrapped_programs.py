@@ -14,6 +14,14 @@ class Pool(nn.Module):
     def __init__(self): super().__init__(); self.how = torch.Tensor.<<amax|amin>>
     def forward(self, x): return self.how(x, 0)
 f = Pool()""",
+    "two functions of numpy with one name": """
+import numpy as np
+trace = <<np.trace|np.linalg.trace>>
+f = lambda x: torch.from_numpy(trace(x.reshape(2, 2, -1).numpy()))""",
+    "a field of a subclass of float": """
+class Rate(float): pass
+RATE = Rate(0.5); RATE.per = <<3|4>>
+f = lambda x: x * RATE.per""",
     "unbound tensor method in a list": "STEPS = [torch.Tensor.neg, torch.Tensor.<<exp|sinh>>]\nf = lambda x: STEPS[1](STEPS[0](x))",
     "checkpoint replaced by a function": """
 from torch.utils.checkpoint import checkpoint

@@ -76,6 +76,10 @@ def _models() -> list[str]:
     return models[:1] if len(set(models)) == 1 else models
 
 
+def are_alike() -> bool:
+    return len(_models()) == 1
+
+
 def model_facts() -> dict[str, str]:
     return {"gpu": ", ".join(_models()) or "none"}
 
@@ -90,11 +94,11 @@ def current_device_facts(inputs: Sequence[Any], nodes: Sequence[Any]) -> dict[st
         return {}
     current = torch.accelerator.current_device_index()
     given = {value.device.index for value in inputs if torch.is_tensor(value)} - {None}
-    is_implied = given == {current} and not any(map(_names_no_index, nodes))
+    is_implied = given == {current} and not any(map(names_no_index, nodes))
     return {} if is_implied else {CURRENT_DEVICE: str(current)}
 
 
-def _names_no_index(node: Any) -> bool:
+def names_no_index(node: Any) -> bool:
     device = sys.modules["torch"].device
     parts = (node.target, *node.args, *node.kwargs.values())
     return any(str(part) in ("cuda", "xpu") for part in parts if type(part) in (str, device))

@@ -12,6 +12,7 @@ from cachekit_plugins.fingerprints import (
     distributed,
     extensions,
     gpu,
+    gpu_index,
     host,
     inputs,
     inventory,
@@ -41,6 +42,19 @@ def _contents(subject: GraphSubject) -> tuple[list[Any], list[Any], list[Any]]:
 def inventory_of(kind: str, subject: GraphSubject) -> inventory.Inventory:
     nodes, _, tensors = _contents(subject)
     return _inventory(kind, nodes, tensors)
+
+
+def only_gpu(subject: GraphSubject) -> tuple[int | None, bool]:
+    """The GPU that it could leave for any other, and whether it may also mean the current one."""
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+    nodes, values, tensors = _contents(subject)
+    if (index := gpu_index.only_gpu(nodes, values)) is None:
+        return None, False
+    wrappers = filter(is_traceable_wrapper_subclass, tensors)
+    if any(gpu_index.names_a_gpu(repr(it.__tensor_flatten__()[1])) for it in wrappers):
+        return None, False
+    return index, bool(custom_ops.used_by(nodes)) or any(map(gpu.names_no_index, nodes))
 
 
 def _inventory(kind: str, nodes: list[Any], tensors: list[Any]) -> inventory.Inventory:

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cachekit.provisional import messages, pristine
-from cachekit_plugins.fingerprints import custom_ops, local_imports, places, tripwires, variables
+from cachekit_plugins.fingerprints import (
+    custom_ops,
+    gpu_index,
+    local_imports,
+    places,
+    tripwires,
+    variables,
+)
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -60,6 +67,11 @@ class Observation:
         """Whether it is the code of a function whose use is among the conditions."""
         functions = (it for it in self._used.values() if type(it) is types.FunctionType)
         return any(tripwires.real_code(function) is code for function in functions)
+
+    def may_have_asked_for_the_gpu(self) -> bool:
+        ran = [self._readings[name][0] for name in self.what_ran]
+        codes = [code for reading in ran for code in reading.codes]
+        return any(reading.may_name_a_gpu() for reading in ran) or gpu_index.may_ask(codes)
 
     def start(self) -> None:
         self.is_watching = True

@@ -133,6 +133,7 @@ class Reading(Walker):
         self.leaves: dict[int, Any] = {}  # By their numbers.
         self.steps: list[tuple[int, str]] = []  # Each leaf that was entered, and the digest then.
         self.packages: set[str] = set()  # These have had a function entered.
+        self.codes: list[types.CodeType] = []  # These belong to those functions.
         self.reads_variables = False
         self.is_unwatchable = False  # It may run without a sign, so it is taken to have run.
         self.may_import: set[int] = set()  # The writer's compile has run these imports.
@@ -174,6 +175,16 @@ class Reading(Walker):
     def loaded_imports(self) -> set[int]:
         imports = ((number, it) for number, it in self.leaves.items() if type(it) is LocalImport)
         return {number for number, it in imports if it.is_loaded()}
+
+    def may_name_a_gpu(self) -> bool:
+        """Whether what ran holds a device, or has run without being read."""
+        torch = sys.modules["torch"]
+        devices = (it for it in self._objects if type(it) is torch.device)
+        tensors = (it for it in self._objects if issubclass(type(it), torch.Tensor))
+        with torch._C.DisableTorchFunction():
+            is_held = any(it.index is not None for it in (*devices, *(t.device for t in tensors)))
+        is_unread = self.is_unwatchable or bool(self.packages & self.vouched)
+        return is_held or is_unread or self.has_text_of_a_gpu
 
     def foreign_import(self, local: LocalImport) -> Any:
         return local
@@ -260,6 +271,7 @@ class Reading(Walker):
             yield fingerprint(leaf, "a Triton kernel")
         if type(leaf) is types.FunctionType:
             self.packages.add(self.origin.package)
+            self.codes.append(tripwires.real_code(leaf))
             self.consulted |= references.consulted_names(tripwires.real_code(leaf))
         if self.origin.package in self.vouched:
             yield from self._vouched_parts(leaf, self.origin.module)

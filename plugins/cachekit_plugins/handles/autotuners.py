@@ -100,6 +100,15 @@ def repair_bundled(kernel: Any) -> None:
     _point_at_this_machine(kernel)
 
 
+def move_to_gpu(kernel: Any, index: int) -> None:
+    """A binary is the same on like GPUs. A kernel from `compile_on_one_rank` names none."""
+    if kernel.device_props.index is not None:
+        kernel.device_props = kernel.device_props._replace(index=index)
+    for meta in (kernel.triton_meta, *(result.compile_meta for result in kernel.compile_results)):
+        if meta.get("device") is not None:
+            meta["device"] = index
+
+
 @functools.cache
 def _jit_function_locks() -> dict[str, Any]:
     """torch stores None for these. A new JIT function shows which fields are locks."""

@@ -17,9 +17,11 @@ from cachekit_plugins.fingerprints.graph_facts import (
     values_of,
     working_devices,
 )
+from cachekit_plugins.layers.graphs import graph_keys
 from cachekit_plugins.traces import configs, ddp_split
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.deferred_imports import Deferral
+from cachekit_plugins.traces.objects import current_gpu, is_the_current_gpu
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
 
@@ -28,10 +30,14 @@ _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat,
 class Outline:
     """All of a graph that decides which settings and facts its key would hold."""
 
-    devices: list[str]
+    devices: list[str]  # The current GPU has no index here.
     custom_ops: list[str]
     attends: bool = False
     is_distributed: bool = False  # It has a collective, a mesh or a DTensor.
+
+    @property
+    def has_a_gpu(self) -> bool:
+        return any(device not in ("cpu", "meta") for device in self.devices)
 
 
 @dataclasses.dataclass
@@ -79,7 +85,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     values = values_of(inputs, nodes)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     outline = Outline(
-        sorted(map(str, working_devices(tensors))),
+        sorted("cuda" if is_the_current_gpu(it) else str(it) for it in working_devices(tensors)),
         sorted(custom_ops.used_by(nodes)),
         attends=any(
             "attention" in str(node.target) for node in nodes if node.op == "call_function"
@@ -136,12 +142,6 @@ def _require_no_constant(node: Any) -> None:
             )
 
 
-def current_gpu(outline: Outline) -> str:
-    """`"cuda"` in the code means this one."""
-    has_gpu = any(device not in ("cpu", "meta") for device in outline.devices)
-    return str(torch.accelerator.current_device_index()) if has_gpu else ""
-
-
 def _choose_attention_as_a_trace_would(device: str) -> None:
     """On an H100 or newer, torch's first choice of a backend also rewrites their order."""
     with torch._subclasses.FakeTensorMode(), contextlib.suppress(RuntimeError):
@@ -189,7 +189,8 @@ def conditions(
     module.meta |= {untraced_calls.GIVEN: calls, extensions.GIVEN_SUBCLASSES: subclasses}
     subject = GraphSubject(module, [*real_inputs, *inputs, *placed])
     plain = torch.fx.GraphModule(torch.nn.Module(), copy.deepcopy(stand_in))
-    with cache.state(Deferral).answering_imports(), _without_triton(cache, outline):
+    any_gpu = graph_keys.leaving_out(current_gpu() if outline.has_a_gpu else None)
+    with cache.state(Deferral).answering_imports(), _without_triton(cache, outline), any_gpu:
         details = codecache.FxGraphHashDetails(plain, inputs, {}, [])
     facts = cache.facts("aot", subject)
     details.example_inputs = outline.devices  # torch would import its lowerings to hash a tensor.

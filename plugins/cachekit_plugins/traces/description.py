@@ -50,7 +50,9 @@ from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import (
     ATOMS,
     cell_contents,
+    device_name,
     fields_of,
+    is_a_gpu,
     is_a_namespace,
     lasting_keys,
     stable_name,
@@ -92,6 +94,7 @@ class Description:
         # The list also keeps each object alive, so that its id stays unique.
         self.objects: list[Any] = []
         self.codes: dict[str, types.CodeType] = {}
+        self.has_a_gpu = False  # It has met one as a value, and not only as a tensor's device.
         self._names, self._run_names = frozenset((*names, *run_names)), frozenset(run_names)
         self._uses_pytrees = any(name.startswith("tree_") for name in names)
         self._numbers: dict[int, int] = {}
@@ -154,6 +157,9 @@ class Description:
         if kind is float and math.isnan(value):  # A container finds one only by its identity.
             place = self._nans.setdefault(id(value), (len(self._nans), value))[0]
             return f"nan {math.copysign(1, value)} {place}"
+        if is_a_gpu(value):
+            self.has_a_gpu = True
+            return device_name(value)
         if kind in ATOMS:
             return kind.__name__ if depth is Depth.GUARDED else repr(value)
         if kind is tuple:  # Whether two equal ones are the same is an accident.
@@ -292,7 +298,7 @@ class Description:
         if package == "triton":
             return fingerprint(obj, label)
         if issubclass(kind, torch._ops.OperatorBase) or (package == "numpy" and callable(obj)):
-            return str(getattr(obj, "__name__", ""))
+            return f"{getattr(obj, '__module__', '')} {getattr(obj, '__name__', '')}"
         if package == "numpy" and kind.__name__ != "ndarray":
             return "" if depth is Depth.GUARDED else repr(obj)
         if distributed.is_group_or_mesh(obj):
@@ -411,8 +417,8 @@ class Description:
         )
         storage = self._storages.setdefault(address, len(self._storages))
         return (
-            f"{tensor.dtype} {tensor.device} {tensor.layout} {tensor.dim()} {tensor.requires_grad} "
-            f"{tensor.is_leaf} {storage} {marks}"
+            f"{tensor.dtype} {device_name(tensor.device)} {tensor.layout} {tensor.dim()} "
+            f"{tensor.requires_grad} {tensor.is_leaf} {storage} {marks}"
         )
 
 

@@ -15,7 +15,7 @@ import torch
 
 from cachekit import Patch, Patches, Seams
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces import questions, trackers
+from cachekit_plugins.traces import gpu_reads, questions, trackers
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS, DESCRIBED_PROPERTIES
 from cachekit_plugins.traces.operands import is_a_value, note_address, note_operands
@@ -94,6 +94,7 @@ def _noting(note: Any, original: Any) -> Any:
             with noting() as attempt:
                 folded = result if len(attempt.codes) == traced else None
                 attempt.has_just_run_code = recording.watch.count > ran
+                gpu_reads.note_fold(attempt, self, folded, (args, kwargs))
                 note(attempt, self, folded, *args, *kwargs.values())
 
     return call

@@ -22,6 +22,7 @@ from cachekit_plugins.traces import (
     comparing,
     constant_calls,
     folded_calls,
+    gpu_reads,
     guards,
     instructions,
     recording,
@@ -105,7 +106,7 @@ def _trace(cache: Cache, record: recording.Recording, compile_frame: Callable[[]
     state = cache.state(_State)
     if not state.watches_trackers:
         state.watches_trackers = True
-        for module in _WATCH_THE_TRACKERS:
+        for module in (*_WATCH_THE_TRACKERS, gpu_reads):
             module.attach(state.seams)
     # Our wrappers add frames to each level of the traced code.
     sys.setrecursionlimit(raised := record.recursion_limit * 4 // 3)

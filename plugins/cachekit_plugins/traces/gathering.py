@@ -9,10 +9,12 @@ from cachekit import Cache
 from cachekit_plugins.fingerprints.code_objects import code_digest, quoted_names
 from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces import addresses, ddp_split, guards, locating, pickling
+from cachekit_plugins.layers.graphs import any_gpu
+from cachekit_plugins.traces import addresses, ddp_split, gpu_reads, guards, locating, pickling
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.description import Depth
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
-from cachekit_plugins.traces.objects import name_of_global
+from cachekit_plugins.traces.objects import current_gpu, is_a_gpu, name_of_global
 from cachekit_plugins.traces.reads import collect_reads
 from cachekit_plugins.traces.recording import Recording
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator
@@ -55,6 +57,7 @@ def dependencies_of(
         return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
 
     def refer_in_guards(obj: Any) -> pickling.Reference | None:
+        attempt.names_a_gpu |= is_a_gpu(obj)  # A source keeps its text too.
         name = name_of_global(obj)
         return ("global", name.encode()) if name and has_user_code(obj) else refer(obj)
 
@@ -89,6 +92,15 @@ def dependencies_of(
         dependencies.located = locating.dumps(
             recording, first.description, refer, wrapped.reads.__contains__
         )
+    # What code does with a device where it is not traced cannot be seen.
+    is_run = bool(calls) or any(depth != Depth.NAMED.name for _, depth in dependencies.deepened)
+    is_unseen = first.description.has_a_gpu and is_run
+    is_named = any(map(gpu_reads.may_know_the_index, (attempt, *recording.earlier)))
+    keys = [key for graph in attempt.graphs for key in graph.torch_keys]
+    stays = bool(dependencies.outline and dependencies.outline.has_a_gpu) and (
+        any(any_gpu.gpu_of(key) != current_gpu() for key in keys)
+    )
+    dependencies.is_for_any_gpu = not (is_unseen or is_named or stays or "get_device" in names)
     return dependencies, wrapped.places
 
 

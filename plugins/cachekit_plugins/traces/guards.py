@@ -14,8 +14,10 @@ from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._guards import ChainedSource, Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.objects import current_gpu
 from cachekit_plugins.traces.optimizers import Preparation
 
 # Guards on a whole value, which the text of a guard may show only in part.
@@ -193,6 +195,9 @@ def label_of(line: str) -> str:
 def portable(line: str, number_of: Callable[[int], object]) -> str:
     line = _IDENTITY.sub(lambda found: f"{found[1]}#{number_of(int(found[2]))})", line.rstrip())
     line = _NAMED_BY_ADDRESS.sub(r"\1", _ADDRESS_OR_VERSION.sub(lambda found: found[1] or "", line))
+    line = gpu_text.without_index(line, gpu := current_gpu())
+    if line.startswith("check_tensor("):
+        line = line.replace(f", device={gpu}, ", ", device=n, ")
     # A set is printed in the order of its hashes. Its members have been compared as values.
     return _SET_BEYOND_NUMBERS.sub(lambda found: ", ".join(sorted(found[0].split(", "))), line)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cachekit import Patch, Patches, SeamMismatch, Seams
-from cachekit_plugins.traces import trackers
+from cachekit_plugins.traces import gpu_reads, trackers
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import is_a_namespace
 from cachekit_plugins.traces.operands import note_operands, note_truth
@@ -29,6 +29,7 @@ PATCHES = Patches(
         )
     ]
 )
+_READ_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
 _NOTED = re.compile(
     r"IMPORT_NAME|IS_OP|COMPARE|CONTAINS|BINARY|FORMAT|CONVERT|INPLACE"
     r"|(?P<truth>\w*IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT)"
@@ -45,6 +46,8 @@ def attach(seams: Seams) -> None:
 def _set_instruction(translator: Any, instruction: Any) -> None:
     vars(translator)[_HOOK] = instruction
     recording = current.get()
+    if recording and instruction.opname in _READ_ATTRIBUTES:
+        gpu_reads.note_instruction(recording.attempt, instruction, translator.stack)
     is_noted = recording and (recording.attempt.unfinished or _NOTED.match(instruction.opname))
     if recording and is_noted and sys._getframe(1).f_code.co_name == "step":
         with noting():

@@ -124,8 +124,28 @@ _TENSOR_PROPERTIES: dict[tuple[str, ...], Callable[[Any], object]] = {
 DESCRIBED_PROPERTIES = frozenset(name for group in _TENSOR_PROPERTIES for name in group)
 
 
+def current_gpu() -> int:
+    """This does not start CUDA."""
+    return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+
+def is_a_gpu(value: Any) -> bool:
+    return type(value) is torch.device and value.index is not None
+
+
+def is_the_current_gpu(value: Any) -> bool:
+    return is_a_gpu(value) and value.type == "cuda" and value.index == current_gpu()
+
+
+def device_name(device: Any) -> str:
+    """A trace is for any GPU, as long as that is the current one."""
+    return "the current GPU" if is_the_current_gpu(device) else str(device)
+
+
 def stable_name(item: Any) -> str:
     kind = type(item)
+    if kind is torch.device:
+        return device_name(item)
     if kind in ATOMS or issubclass(kind, enum.Enum):
         return repr(_plain_name(item) if kind is str else item)
     if issubclass(kind, tuple):

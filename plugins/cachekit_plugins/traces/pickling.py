@@ -10,8 +10,10 @@ import torch
 
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.objects import current_gpu, is_the_current_gpu
 
 Reference = tuple[str, Any]
+_CURRENT_GPU = ("gpu", None)
 # Stored traces name their classes. These modules have been renamed since some were written.
 _RENAMED_MODULES = {
     "cachekit_plugins.traces.evidence": "cachekit_plugins.traces.validator",
@@ -25,7 +27,7 @@ class _Pickler(pickle.Pickler):
     refer: Callable[[Any], Reference | None]
 
     def persistent_id(self, obj: Any) -> Reference | None:
-        return self.refer(obj)
+        return self.refer(obj) or (_CURRENT_GPU if is_the_current_gpu(obj) else None)
 
     def reducer_override(self, obj: Any) -> Any:
         named = obj if isinstance(obj, type | types.FunctionType) else type(obj)
@@ -48,6 +50,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(_RENAMED_MODULES.get(module, module), name)
 
     def persistent_load(self, reference: Reference) -> object:
+        if reference == _CURRENT_GPU:
+            return torch.device("cuda", current_gpu())
         return self.resolve(*reference)
 
 

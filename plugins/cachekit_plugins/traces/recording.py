@@ -86,6 +86,8 @@ class Attempt:
         self.unfinished: tuple[Any, Any] | None = None  # A translator is at an operator.
         self.folded: dict[int, Any] = {}
         self.addresses: set[int] = set()
+        self.given_devices: dict[int, Any] = {}  # These are GPUs, by their ids.
+        self.names_a_gpu = False  # It has made a GPU up, or has read the index of one.
         # These are what Dynamo has made.
         self.resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = {}
         self.made_globals: dict[str, object] = {}

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from cachekit import Cache, Files, Key, digest
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import distributed, extensions, node_metadata, untraced_calls
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.gpu import CURRENT_DEVICE
 from cachekit_plugins.fingerprints.graph_facts import inventory_of
 from cachekit_plugins.fingerprints.inputs import MISALIGNED, OFFSETS
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
-from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
+from cachekit_plugins.layers.graphs import any_gpu, graph_conditions, graph_keys
 from cachekit_plugins.traces import (
     aftermath,
     bypass,
@@ -35,6 +36,7 @@ from cachekit_plugins.traces.aftermath import Aftermath
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.objects import current_gpu, device_name, is_a_gpu
 from cachekit_plugins.traces.recording import Attempt, Recording
 from cachekit_plugins.traces.validator import Dependencies, TraceValidator, digest_of
 
@@ -141,15 +143,26 @@ def _outcome(
 ) -> dict[str, str]:
     kinds = {name: generated.kind for name, generated in made.items()}
     code = guarded_code and guarded_code.code
-    code = code and code.replace(co_names=tuple(kinds.get(name, name) for name in code.co_names))
+    code = code and code.replace(
+        co_names=tuple(kinds.get(name, name) for name in code.co_names),
+        co_consts=_for_any_gpu(code.co_consts),
+    )
     shape_guards = attempt.recipe.shape_guards if attempt.recipe else []
     return {
-        "graph": str(trace.graph_key),
+        "graph": " ".join(map(any_gpu.for_any, str(trace.graph_key).split())),
         "bytecode": code_digest(code) if code else str(trace.actions),
         "guards": digest(trace.expected, *shape_guards),
         SHAPE_GUARDS: digest(*shape_guards),
-        GRAPH_TEXT: "".join(graph.text for graph in attempt.graphs),
+        GRAPH_TEXT: gpu_text.without_index(
+            "".join(it.text for it in attempt.graphs), current_gpu()
+        ),
     }
+
+
+def _for_any_gpu(constant: Any) -> Any:
+    if type(constant) is tuple:
+        return tuple(map(_for_any_gpu, constant))
+    return device_name(constant) if is_a_gpu(constant) else constant
 
 
 def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator) -> Any:
@@ -157,7 +170,9 @@ def _load_graph(cache: Cache, frame: Frame, trace: Trace, validator: TraceValida
     inventory = functools.cache(lambda: inventory_of("aot", validator.stand_in))
     with frame.as_in_backend(), graph_conditions.checked_against(inventory):
         for key, its_guards in trace.parts or [(str(trace.graph_key), trace.graph_guards)]:
-            if (part := stored_graph.load(cache, key, its_guards)) is None:
+            is_moved = trace.dependencies.is_for_any_gpu and any_gpu.gpu_of(key) is not None
+            own = any_gpu.appended(any_gpu.for_any(key), current_gpu()) if is_moved else key
+            if (part := stored_graph.load(cache, own, its_guards)) is None:
                 return None
             loaded.append(part)
     return stored_graph.as_installed(
@@ -279,7 +294,8 @@ def _require_same_graph_key(
         is_derived |= name.startswith(_SUBCLASS) and name.endswith(extensions.METADATA)
         is_derived |= seen.split is not None and name in (_SHARED_INPUTS, ddp_split.PART_FACT)
         is_settled = is_derived or name in (*_NOT_OF_THE_STAND_IN, *_SETTLED_BY_THE_RANK)
-        if not is_settled and value != validator.graph_facts.get(name):
+        ours = validator.graph_facts.get(name)
+        if not is_settled and value not in (ours, gpu_text.without_index(str(ours), current_gpu())):
             raise UncacheableTrace(
                 BypassReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
             )

@@ -13,13 +13,14 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cachekit import Cache
 from cachekit.provisional import origins
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import ambient, observation, places
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
@@ -30,7 +31,13 @@ from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
 from cachekit_plugins.traces.locating import Located
-from cachekit_plugins.traces.objects import address_mark, global_named, outward_shape, stable_name
+from cachekit_plugins.traces.objects import (
+    address_mark,
+    current_gpu,
+    global_named,
+    outward_shape,
+    stable_name,
+)
 from cachekit_plugins.traces.recording import Question
 
 DIGEST_BYTES = 16
@@ -63,6 +70,7 @@ class Dependencies:
     called: Sequence[str] = ()
     ran: Sequence[str] = ()
     run_names: Sequence[str] = ()
+    is_for_any_gpu: bool = False
 
 
 def digest_of(text: str) -> bytes:
@@ -92,6 +100,8 @@ class TraceValidator:
 
     def lines(self) -> Iterator[Line]:
         """It adds to the frame's globals, so `installation` must be undone or kept afterwards."""
+        # This comes before the stand-in graph, which would open a context on the writer's GPU.
+        yield "the current GPU", "" if self._dependencies.is_for_any_gpu else self._gpu_index()
         yield from self.lines_by_source()
         with torch._C.DisableTorchFunction():
             yield from self._about_located()
@@ -162,6 +172,11 @@ class TraceValidator:
         for source in self._tensor_sources() if self._frame.uses_cuda_graphs() else ():
             if mark := address_mark(tensor := self.values.of(source), source):
                 tensor._dynamo_static_input_type = mark
+
+    def _gpu_index(self) -> str:
+        outline = self._dependencies.outline
+        has_a_gpu = outline and outline.has_a_gpu
+        return str(torch.accelerator.current_device_index() if has_a_gpu else current_gpu())
 
     def _resolve(self, kind: str, which: Any) -> Any:
         if kind == "name":
@@ -296,11 +311,8 @@ class TraceValidator:
 
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
-            yield from ambient.facts(before_autograd=True).items()  # A graph's facts have these.
+            yield from _for_any_gpu(ambient.facts(before_autograd=True))  # A graph has these too.
             return
-        # This comes before the stand-in graph, whose inputs would open a context on the writer's
-        # device.
-        yield "the current GPU", captured_graph.current_gpu(self._dependencies.outline)
         with self._frame.as_in_backend():
             self.stand_in, self.graph_facts, settings = captured_graph.conditions(
                 self._cache,
@@ -309,8 +321,8 @@ class TraceValidator:
                 self.located.untraced_calls,
                 self.located.subclasses,
             )
-        for part in (self.graph_facts, settings):
-            yield from ((name, f"{name} {text}") for name, text in sorted(part.items()))
+        yield from _for_any_gpu(self.graph_facts)
+        yield from _for_any_gpu(settings)
 
     def _is_read_through_guards(self, obj: object) -> bool:
         """Dynamo names these by their ids, and yet takes nothing in them for a constant."""
@@ -342,6 +354,11 @@ class TraceValidator:
         yield from self.description.relations()
         verdict = self.guard_manager.check_verbose(self._frame.locals)
         yield guards.label_of(" ".join(verdict.verbose_code_parts)), str(verdict.result)
+
+
+def _for_any_gpu(facts: Mapping[str, str]) -> Iterator[Line]:
+    for name, text in sorted(facts.items()):
+        yield name, gpu_text.without_index(f"{name} {text}", current_gpu())
 
 
 def _thread_state() -> str:

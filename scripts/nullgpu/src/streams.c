@@ -14,6 +14,7 @@ struct CUgraph_st {
 
 struct CUstream_st {
   cudaGraph_t recording;
+  int device;
 };
 
 struct CUevent_st {
@@ -23,9 +24,12 @@ struct CUevent_st {
 static uint64_t clock_microseconds;
 static int captures_under_way;
 
+static bool is_default(cudaStream_t stream) {
+  return !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
+}
+
 static cudaGraph_t recording_of(cudaStream_t stream) {
-  bool is_default = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
-  return is_default ? NULL : stream->recording;
+  return is_default(stream) ? NULL : stream->recording;
 }
 
 int enqueue(cudaStream_t stream, uint64_t identity, const char *event) {
@@ -38,13 +42,14 @@ int enqueue(cudaStream_t stream, uint64_t identity, const char *event) {
   } else {
     /* A benchmark repeats a kernel for a fixed time, so slow kernels make it short. */
     __sync_fetch_and_add(&clock_microseconds, 8000 + hash_variable(identity, "NULLGPU_SEED") % 8000);
-    record("%s", event);
+    record("%s\tstream=%d", event, is_default(stream) ? -1 : stream->device);
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) {
   *stream = calloc(1, sizeof(struct CUstream_st));
+  (*stream)->device = active_device();
   return open_context();
 }
 

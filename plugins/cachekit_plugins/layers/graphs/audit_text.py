@@ -16,6 +16,8 @@ _OF_THIS_PROCESS = re.compile(
     r"""inductor_meta=.*| at 0x[0-9a-f]+|["']/[^"']*["']|(kernel_idx|constant_args_idx) = \d+"""
 )
 _NUMBERED_NAME = re.compile(r"\b(s|u|zf|zuf|_tensor_constant|_opaque_obj)\d+\b")
+# A graph that has come from another GPU keeps these names.
+_NAMED_BY_ITS_GPU = re.compile(r"(\b(?:raw_)?stream|_cuda_?)\d+\b")
 _METADATA = (
     *("input_info", "num_intermediate_bases", "keep_input_mutations", "grad_enabled_mutation"),
     *("deterministic", "indices_of_inputs_that_requires_grad_with_mutations_in_bw"),
@@ -28,7 +30,8 @@ def lines_of(code: str) -> list[str]:
     def rename(found: re.Match[str]) -> str:
         return f"{found[1]}{numbers.setdefault(found[0], len(numbers))}"
 
-    lines = (_COMMENT.sub("", line) for line in _HARNESS.sub("", code).splitlines())
+    code = _NAMED_BY_ITS_GPU.sub(r"\1", _HARNESS.sub("", code))
+    lines = (_COMMENT.sub("", line) for line in code.splitlines())
     kept = (_OF_THIS_PROCESS.sub("", line).strip() for line in lines)
     return [_NUMBERED_NAME.sub(rename, line) for line in kept if line]
 

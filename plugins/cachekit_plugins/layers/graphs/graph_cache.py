@@ -19,6 +19,7 @@ from cachekit import Cache, Event, Kind, Layer, Miss, Patches, Skip, Snapshot, S
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.layers.cpp import vector_isa
 from cachekit_plugins.layers.graphs import (
+    any_gpu,
     audit,
     compile_times,
     donation,
@@ -30,7 +31,12 @@ from cachekit_plugins.layers.graphs import (
     graph_observations,
     shape_guards,
 )
-from cachekit_plugins.layers.graphs.graph_search import CONDITIONS_FILE, GRAPH_FILE, Search
+from cachekit_plugins.layers.graphs.graph_search import (
+    CONDITIONS_FILE,
+    GPU_FILE,
+    GRAPH_FILE,
+    Search,
+)
 from cachekit_plugins.layers.safety import privacy, rank_sync, source_lines
 
 PATCHES = Patches()
@@ -66,8 +72,17 @@ def _stamp(cache: Cache, kind: str, torch_key: str, artifact: Any) -> None:
         part = graph_keys.record_of(cache, name)
         if part and (why := part.unaccounted or part.unshared):
             conditions.setdefault("unshared", why)
+    if record.gpu is not None:
+        is_exact = record.asks_for_its_gpu or not _can_be_moved(artifact, record.gpu)
+        if is_exact or record.means_the_current_gpu:
+            conditions[graph_conditions.GPU] = any_gpu.condition(record.gpu, is_exact=is_exact)
     record.unshared = conditions.get("unshared", "")
     graph_conditions.stamp(artifact, conditions)
+
+
+def _can_be_moved(artifact: Any, gpu: int) -> bool:
+    are_its_parts_there = all(any_gpu.gpu_of(key) == gpu for key in _named_graphs(artifact))
+    return are_its_parts_there and any_gpu.can_be_moved(graph_checks.compiled_graphs(artifact))
 
 
 def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -> None:
@@ -94,6 +109,8 @@ def _save(cache: Cache, kind: str, torch_key: str, artifact: Any, sink: _Sink) -
             GRAPH_FILE: source_lines.blanked(base64.b64decode(value["data"])),
             CONDITIONS_FILE: json.dumps(graph_conditions.summary(artifact)).encode(),
         }
+        if record.gpu is not None:
+            files[GPU_FILE] = str(record.gpu).encode()
         parts = (graph_keys.key_for(cache, "fx", name) for name in _named_graphs(artifact))
         stripped = {privacy.BLANKED_FIELD: len(graphs)} if graphs else {}
         return Snapshot(files, stripped, record.inputs, list(filter(None, parts)))
@@ -118,7 +135,8 @@ def _peek(cache: Cache, torch_key: str, guards: str | None) -> Any:
             return graph
     key = graph_keys.key_for(cache, "fx", torch_key)
     with cache.lookup("fx", counted=False) as lookup:
-        search = key and Search(lookup, key, None, lambda its, _: its == guards, [])
+        gpu = any_gpu.gpu_of(torch_key)
+        search = key and Search(lookup, key, None, lambda its, _: its == guards, [], gpu)
         return search.found.artifact if search and search.run() and search.found else None
 
 
@@ -136,7 +154,7 @@ def _iterate_over_candidates(original: Any, *args: Any, **kwargs: Any) -> Iterat
     return (
         candidate
         for candidate in candidates
-        if not graph_conditions.first_unmet(candidate[0], load.start)
+        if not graph_conditions.first_unmet(candidate[0], load.start, load.gpu)
     )
 
 
@@ -166,7 +184,7 @@ def _find_guarded_entry(
         if own[0] is None:
             load.bypass(our_key, reason)
         return own
-    search = Search(lookup, our_key, load.start, evaluate_guards, hints)
+    search = Search(lookup, our_key, load.start, evaluate_guards, hints, load.gpu)
     is_audited = load.start is not None and audit.is_wanted(cache)
 
     def own_file() -> Any:

@@ -17,13 +17,13 @@ from cachekit_plugins.fingerprints import distributed, observation
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject, nodes_of, values_of
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.layers.cpp import vector_isa
-from cachekit_plugins.layers.graphs import donation, graph_checks, shape_guards
+from cachekit_plugins.layers.graphs import any_gpu, donation, graph_checks, shape_guards
 from cachekit_plugins.layers.safety import out_of_memory, rank_reads
 
 _STAMP = "cachekit_conditions"
 # The stamp is a dict of plain values, so that a torch without cachekit can load the graph too.
 Stamp = dict[str, Any]
-CODE = "foreign code"
+CODE, GPU = "foreign code", "gpu"
 
 # This gives the inventory of the compile that a lookup stands for. There is none where the user
 # loads a saved artifact, and has so chosen the code that it was made with.
@@ -125,7 +125,7 @@ def _placed(key: Key, placement: str) -> Key:
     return replace(key, digest=digest(key.digest, placement))
 
 
-def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
+def first_unmet(artifact: Any, start: CompileStart | None, gpu: int | None) -> str | None:
     """Why this process must not use the graph. Its guards are checked elsewhere.
 
     There is no `start` for a graph that an AOTAutograd entry or a trace names and vouches for.
@@ -135,6 +135,8 @@ def first_unmet(artifact: Any, start: CompileStart | None) -> str | None:
         return str(conditions["unshared"])
     if not vector_isa.fits_host(summary(artifact)["cpu"]):
         return "its C++ is for another CPU"
+    if objection := any_gpu.first_unmet(conditions.get(GPU), gpu):
+        return objection
     if "placement" in conditions and conditions["placement"] != distributed.placement():
         return f"it was compiled for the rank {conditions['placement']}"
     wanted = conditions.get("group sizes")

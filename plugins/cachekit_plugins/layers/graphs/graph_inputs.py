@@ -8,6 +8,7 @@ from typing import Any
 
 from cachekit import digest
 from cachekit.provisional import KEY_PART
+from cachekit_plugins.common import gpu_text
 
 _SECTIONS = {
     "inductor_config": "config",
@@ -32,7 +33,7 @@ def family_of(graph_module: Any) -> str:
     return digest(*(getattr(target, "__name__", None) or str(target) for target in targets))[:16]
 
 
-def describe(details: Any) -> dict[str, str]:
+def describe(details: Any, gpu: int | None) -> dict[str, str]:
     inputs: dict[str, str] = {}
     for name, value in vars(details).items():
         if name not in _SHOWN_WHOLE and name != "cachekit_facts":
@@ -40,7 +41,8 @@ def describe(details: Any) -> dict[str, str]:
         if name in _LEFT_OUT:
             continue
         if name == "gm":
-            inputs["graph code"] = digest(value.code if value is not None else "")[:12]
+            code = value.code if value is not None else ""
+            inputs["graph code"] = digest(gpu_text.without_index(code, gpu))[:12]
             inputs.update(_describe_graph(value))
         elif name == "example_inputs":
             inputs.update(_describe_inputs(value), **{"graph inputs": str(len(value))})
@@ -49,7 +51,7 @@ def describe(details: Any) -> dict[str, str]:
             inputs.update({f"{section} {field}": _text(v) for field, v in value.items()})
         else:
             inputs[name] = _text(value)
-    return inputs
+    return {name: gpu_text.without_index(text, gpu) for name, text in inputs.items()}
 
 
 def failed_guard(guards: str, hints: Sequence[Any], evaluate: Callable[[str, Any], object]) -> str:

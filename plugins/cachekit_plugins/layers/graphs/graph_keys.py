@@ -24,7 +24,7 @@ from cachekit import (
     digest_facts,
     provisional,
 )
-from cachekit_plugins.common import torch_names
+from cachekit_plugins.common import gpu_text, torch_names
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.dynamo_frames import name_of_graph
 from cachekit_plugins.common.graph_activity import GraphActivity
@@ -34,13 +34,14 @@ from cachekit_plugins.fingerprints.graph_facts import (
     GraphSubject,
     inventory_of,
     nodes_of,
+    only_gpu,
     values_of,
 )
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.node_metadata import ORIGINS
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen, Unaccounted
-from cachekit_plugins.layers.graphs import graph_inputs, one_rank
+from cachekit_plugins.layers.graphs import any_gpu, graph_inputs
 from cachekit_plugins.layers.graphs.graph_checks import guards_are_skipped
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
@@ -63,7 +64,9 @@ class GraphRecord:
     may_have_a_backward: bool = False  # If so, torch saves it only once that has run.
     is_bypassed: bool = False  # Its lookup has been counted as a bypass.
     unshared: str = ""  # This says why the finished graph cannot be shared.
-    is_for_any_gpu: bool = False  # Its key is made as if it ran on the first.
+    gpu: int | None = None  # Its key leaves out this index.
+    means_the_current_gpu: bool = False
+    asks_for_its_gpu: bool = False
     # Hits inside its compile, and a header, make the time measured here unlike a cold compile's.
     spared_before: float = 0.0
     seconds_to_add: float = 0.0
@@ -80,6 +83,8 @@ _details: ContextVar[tuple[GraphRecord, Any] | None] = ContextVar(
 _one_compile: ContextVar[tuple[str, str, list[GraphRecord]] | None] = ContextVar(
     "cachekit_one_compile", default=None
 )
+_makes_a_key = ContextVar("cachekit_makes_a_key", default=False)
+_left_out_gpu: ContextVar[int | None] = ContextVar("cachekit_left_out_gpu", default=None)
 
 
 class _Records(dict[str, GraphRecord]):
@@ -107,7 +112,7 @@ def key_for(cache: Cache, kind: str, torch_key: str) -> Key | None:
     record = record_of(cache, torch_key) or GraphRecord({}, name=torch_key)
     if record.facts is None:
         return None
-    key = cache.make_key(kind, record.name, [torch_key], record.facts)
+    key = cache.make_key(kind, record.name, [any_gpu.for_any(torch_key)], record.facts)
     return replace(key, family=record.family)
 
 
@@ -128,17 +133,26 @@ def finish_lookup(cache: Cache, torch_key: str, *, missed: bool) -> None:
         _details.set(None)
         latest[0].inventory = None
         if missed:
-            latest[0].inputs = graph_inputs.describe(latest[1])
+            with leaving_out(latest[0].gpu):
+                latest[0].inputs = graph_inputs.describe(latest[1], latest[0].gpu)
 
 
-def _remember(cache: Cache, torch_key: str) -> None:
-    records = cache.state(_Records)
+def leaving_out(gpu: int | None) -> contextlib.AbstractContextManager[Any]:
+    """Keep this index out of what torch hashes for another use than a graph's key."""
+    return setting(_left_out_gpu, gpu)
+
+
+def _remember(cache: Cache, made_key: str) -> str:
+    """Return the key that torch is to use."""
+    records, record = cache.state(_Records), _pending_record.get() or GraphRecord(None)
+    torch_key = any_gpu.appended(made_key, record.gpu)
     if len(records) >= _REMEMBERED_KEYS:
         records.pop(next(iter(records)), None)
     records.pop(torch_key, None)  # Inserted again, it is the last to be dropped.
-    record = records[torch_key] = _pending_record.get() or GraphRecord(None)
+    records[torch_key] = record
     cache.state(GraphActivity).latest_name = record.name
     _pending_record.set(None)
+    return torch_key
 
 
 def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> GraphRecord:
@@ -150,9 +164,13 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         inventory = functools.cache(lambda: inventory_of(kind, subject).with_roots(given))
         if given:
             facts |= inventory().only(given.__contains__).facts()
-        is_portable = kind == "fx" and one_rank.is_portable(subject, details)
-        if is_portable and CURRENT_DEVICE in facts:
-            facts[CURRENT_DEVICE] = "0"
+        # Whoever else hashes torch's details gets no index appended, and so needs it in the hash.
+        gpu, means_the_current = _left_out_gpu.get(), False
+        if _makes_a_key.get():
+            gpu, means_the_current = only_gpu(subject)
+        if gpu is not None:
+            facts.pop(CURRENT_DEVICE, None)
+            facts = {name: gpu_text.without_index(text, gpu) for name, text in facts.items()}
         start = CompileStart(cache, subject, is_backward=bool(details.fx_kwargs.get("is_backward")))
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
         if isinstance(error, Unaccounted) and not isinstance(error, RegisteredUnseen):
@@ -164,7 +182,8 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         facts["signer"] = cache.signer
     if guards_are_skipped():
         facts["guards"] = "skipped"
-    record = GraphRecord(facts, start, inventory=inventory, is_for_any_gpu=is_portable)
+    record = GraphRecord(facts, start, inventory=inventory, gpu=gpu)
+    record.means_the_current_gpu = means_the_current
     record.may_have_a_backward = kind == "aot" and any(
         getattr(value, "requires_grad", False)
         for value in values_of((), list(nodes_of(subject.graph_module)))
@@ -194,6 +213,8 @@ def _init_details(
     records.append(record)
     self.cachekit_facts = unique if record.facts is None else digest_facts(record.facts)
     _drop_what_only_locates(self)
+    if record.gpu is not None:
+        vars(self).pop("default_cuda_device_index", None)
     if earlier := _details.get():  # Its key was made, and never looked up.
         earlier[0].inventory = None
     _details.set((record, self))
@@ -206,24 +227,26 @@ def _init_details(
 @PATCHES.wrap("torch._inductor.codecache:FxGraphCache.prepare_key")
 def _prepare_key(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Files those facts under the FX key, or counts that torch makes none."""
-    with tripwires.lifted():  # The `uuid` of a pass may hash its bytecode.
+    # The `uuid` of a pass may hash its bytecode.
+    with tripwires.lifted(), setting(_makes_a_key, True):
         key_info, cache_info = original(*args, **kwargs)
     if key_info is None:
         _count_uncacheable(cache, "fx", cache_info.get("cache_bypass_reason", ""))
     else:
-        _remember(cache, key_info[0])
+        key_info = (_remember(cache, key_info[0]), *key_info[1:])
     return key_info, cache_info
 
 
 @PATCHES.wrap("torch._inductor.codecache:FxGraphCachePickler.dumps")
 def _dumps(original: Any, self: Any, obj: Any) -> Any:
-    """Keeps the order of imports, and the GPU of a portable graph, out of the key."""
+    """Keeps the order of imports, and the index of a graph's only GPU, out of the key."""
     # pickle would name the first module that has imported torch, which differs between jobs.
     self.dispatch_table[sys.modules["torch"].memory_format] = lambda it: (str, (str(it),))
     latest = _details.get()
-    if latest and latest[1] is obj and latest[0].is_for_any_gpu:
-        self._device_id_agnostic = True
-    return original(self, obj)
+    gpu = latest[0].gpu if latest and latest[1] is obj else _left_out_gpu.get()
+    if gpu is None:
+        return original(self, obj)
+    return any_gpu.pickled_without(gpu, self, lambda: original(self, obj))
 
 
 @PATCHES.wrap(
@@ -234,7 +257,7 @@ def _autograd_cache_key(cache: Cache, original: Any, *args: Any, **kwargs: Any) 
     """Files the facts under AOTAutograd's key, and shares no key that torch has made up."""
     _pending_record.set(None)
     try:
-        with tripwires.lifted():
+        with tripwires.lifted(), setting(_makes_a_key, True):
             result = original(*args, **kwargs)
     except Exception as error:
         _count_uncacheable(cache, "aot", str(error))
@@ -244,8 +267,7 @@ def _autograd_cache_key(cache: Cache, original: Any, *args: Any, **kwargs: Any) 
         # torch has drawn it from `random`, and jobs that seed that alike would draw the same.
         key = f"{key}.{uuid.uuid4().hex}"
         _pending_record.set(GraphRecord(None, unaccounted="torch has made up a random key"))
-    _remember(cache, key)
-    return (key, *rest)
+    return (_remember(cache, key), *rest)
 
 
 def _drop_what_only_locates(details: Any) -> None:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from cachekit import Cache, Key, Lookup, Miss
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.common.graph_activity import GraphActivity
-from cachekit_plugins.layers.graphs import graph_conditions, graph_keys, graph_observations
+from cachekit_plugins.layers.graphs import any_gpu, graph_conditions, graph_keys, graph_observations
 from cachekit_plugins.layers.graphs.graph_conditions import CompileStart
 
 current: ContextVar["GraphLoad | None"] = ContextVar("cachekit_graph_load", default=None)
@@ -27,11 +27,13 @@ class GraphLoad:
         self.lookup = lookup
         self.scope = contextlib.ExitStack()  # It ends with the attempt.
         self.start: CompileStart | None = None
+        self.gpu: int | None = None
         self._torch_key = ""
         self._record: graph_keys.GraphRecord | None = None
 
     def begin(self, torch_key: str) -> None:
         self._torch_key, self._record = torch_key, graph_keys.record_of(self._cache, torch_key)
+        self.gpu = any_gpu.gpu_of(torch_key)
         self.start = self._record.start if self._record and not self.lookup.is_nested else None
         if self._record and not self.lookup.is_nested:
             self.scope.enter_context(graph_conditions.checked_against(self._record.inventory))

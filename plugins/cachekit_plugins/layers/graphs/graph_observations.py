@@ -59,6 +59,9 @@ def finish(cache: Cache, kind: str, record: GraphRecord) -> Conditions:
     cache.state(_Unsaved).pop(id(record), None)
     conditions = _count(cache, kind, record)
     record.observation.stop()
+    if record.gpu is not None and record.observation.what_ran:
+        record.means_the_current_gpu = True
+        record.asks_for_its_gpu = record.observation.may_have_asked_for_the_gpu()
     record.observation = None
     return conditions
 

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cachekit import Entry, Key, Lookup, Miss
+from cachekit import Entry, Files, Key, Lookup, Miss
 from cachekit_plugins.layers.cpp import vector_isa
-from cachekit_plugins.layers.graphs import graph_checks, graph_conditions, graph_inputs
+from cachekit_plugins.layers.graphs import any_gpu, graph_checks, graph_conditions, graph_inputs
+from cachekit_plugins.layers.graphs.relocation import Relocation
 
 GRAPH_FILE, CONDITIONS_FILE = "graph.pickle", "conditions.json"
+GPU_FILE = "gpu.txt"  # A graph for any GPU has the index of its writer's in here.
 _CHOOSES_DECOMPOSITIONS = ("torch._inductor.decomposition", "select_decomp_table")
 
 
@@ -26,7 +28,11 @@ class Found(NamedTuple):
 class _Unpickler(pickle.Unpickler):
     """A graph names the function that chose its decompositions, and a hit never calls that."""
 
+    relocation: Relocation | None = None
+
     def find_class(self, module: str, name: str) -> Any:
+        if self.relocation and (stand_in := self.relocation.stand_in_for(module, name)):
+            return stand_in
         if (module, name) == _CHOOSES_DECOMPOSITIONS and module not in sys.modules:
             return _decompositions
         return super().find_class(module, name)
@@ -47,8 +53,9 @@ class Search:
         start: graph_conditions.CompileStart | None,
         evaluate_guards: Callable[[str, Any], object],
         hints: Sequence[Any],
+        gpu: int | None,
     ) -> None:
-        self._lookup, self._key, self._start = lookup, key, start
+        self._lookup, self._key, self._start, self._gpu = lookup, key, start, gpu
         self._evaluate_guards, self._hints = evaluate_guards, hints
         self._objections: list[str] = []
         self._error: Exception | None = None
@@ -74,14 +81,14 @@ class Search:
         if not self._may_fit(entry.files.get(CONDITIONS_FILE, b"")):
             return False
         try:
-            artifact, self._error = _load(entry.files[GRAPH_FILE]), None
+            found, self._error = _load(entry.files, self._gpu), None
         except Exception as error:  # noqa: BLE001 - the graph is compiled instead
             self._error = error
             return True
-        if objection := graph_conditions.first_unmet(artifact, self._start):
+        if objection := graph_conditions.first_unmet(found.artifact, self._start, self._gpu):
             self._objections.append(objection)
             return False
-        self.found = Found(artifact, entry.files[GRAPH_FILE])
+        self.found = found
         return True
 
     def _may_fit(self, summary: str | bytes) -> bool:
@@ -92,17 +99,29 @@ class Search:
             if guards and not evaluate(guards, self._hints):
                 self._objections.append(graph_inputs.failed_guard(guards, self._hints, evaluate))
                 return False
+            if objection := any_gpu.first_unmet(conditions.get(graph_conditions.GPU), self._gpu):
+                self._objections.append(objection)
+                return False
             return vector_isa.fits_host(conditions["cpu"])
         except Exception:  # noqa: BLE001 - a guard that cannot be evaluated does not hold
             return False
 
 
-def _load(content: bytes) -> Any:
+def _load(files: Files, gpu: int | None) -> Found:
     from torch._inductor.codecache import get_hash
 
-    artifact = _Unpickler(io.BytesIO(content)).load()
+    content, relocation = files[GRAPH_FILE], None
+    if gpu is not None and (writers := int(files[GPU_FILE])) != gpu:
+        relocation = Relocation(writers, gpu)
+        content = relocation.of_texts(content)
+    unpickler = _Unpickler(io.BytesIO(content))
+    unpickler.relocation = relocation
+    artifact = unpickler.load()
     for graph in graph_checks.compiled_graphs(artifact):
         # torch writes the source under this name and trusts what it finds there later, so the name
         # must follow from the source and not from the entry's say-so.
         graph.cache_key = get_hash(graph.source_code.strip())
-    return artifact
+    if relocation:
+        relocation.of_numbers(artifact)
+        content = pickle.dumps(artifact)  # Mega-Cache passes this on.
+    return Found(artifact, content)
