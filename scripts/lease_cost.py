@@ -1,4 +1,4 @@
-"""What sharing the work costs a lone job, and saves two ranks: Llama training, on a null GPU.
+"""What sharing the work costs a lone job, and saves four ranks: Llama training, on a null GPU.
 
 Each run starts on an empty store that is 20 ms away. The two runs of a ratio go side by side, each
 with one compile thread, so that a change in the machine's load meets both.
@@ -26,7 +26,7 @@ def start_together(ranks: int, **settings: str) -> list[Run]:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cachekit-")))
         server = stack.enter_context(RedisServer(root / "redis"))
         link = stack.enter_context(DelayedLink(server.port, ROUND_TRIP_SECONDS))
-        env = {**build.environment("90,90"), "CACHEKIT_URL": link.url, **settings}
+        env = {**build.environment("90,90,90,90"), "CACHEKIT_URL": link.url, **settings}
         env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         machines = [Machine(root / str(rank), env) for rank in range(ranks)]
         started = [
@@ -36,8 +36,9 @@ def start_together(ranks: int, **settings: str) -> list[Run]:
         return [machine.finish(process) for machine, process in zip(machines, started, strict=True)]
 
 
-def builds(runs: list[Run]) -> int:
-    return sum(command.startswith("ptxas") for run in runs for command in run.compiler_runs)
+def work(runs: list[Run]) -> str:
+    builds = sum(command.startswith("ptxas") for run in runs for command in run.compiler_runs)
+    return f"{sum(run.count('fx', 'misses') for run in runs)} graphs lowered, {builds} ptxas builds"
 
 
 def main() -> None:
@@ -58,9 +59,9 @@ def main() -> None:
             f"lone job with leases / without, {name}: {statistics.median(ratios):.3f} "
             f"({min(ratios):.3f} to {max(ratios):.3f}, of {clock(pairs[0][1]):.1f} s)"
         )
-    print(f"ptxas builds of one rank: {builds([pairs[0][0]])}")
-    print(f"of two ranks: {builds(start_together(2))}")
-    print(f"of two ranks without leases: {builds(start_together(2, CACHEKIT_WAIT='0'))}")
+    print(f"one rank: {work([pairs[0][0]])}")
+    print(f"four ranks: {work(start_together(4))}")
+    print(f"four ranks without leases: {work(start_together(4, CACHEKIT_WAIT='0'))}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import enum
 import heapq
+import re
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from cachekit.format.key import Key
 from cachekit.reporting.explanation import Explanation
 from cachekit.util.messages import format_duration, format_size
 
+_ABOUT_A_SHAPE = re.compile(r"input \d+ shape|the shape of|sizes of .* seen before")
 _MOST_CAUSES = 20
 _SEALS = {
     "unsigned": "checksum holds; not signed",
@@ -248,3 +250,7 @@ def _print_explanation(explanation: Explanation) -> None:
         output.wrapped(cause, "  ")
     if causes[_MOST_CAUSES:]:
         output.line(f"  and {len(causes) - _MOST_CAUSES} more; --json has them all")
+    if any(map(_ABOUT_A_SHAPE.match, causes)):
+        output.wrapped(
+            'One entry can serve every size. See "Variable shapes" in docs/deployment.md.'
+        )

@@ -39,6 +39,9 @@ def test_a_third_machine_names_what_differs(machine, url, cli):
     reader = run("shape", CACHEKIT_MODE="read-only", CACHEKIT_EXPLAIN=1)
     assert reader.warnings == ["cachekit: square: cache miss, input 0 shape: [4, 4] -> [6, 6]"]
     assert len(cli("explain", "--json", "--last", 10).json) == 4
+    assert "Variable shapes" not in cli("explain").out
+    run("shape")
+    assert "Variable shapes" in " ".join(cli("explain").out.split())
 
 
 def test_a_bad_signature_is_explained(url, server, new_cache, cli):

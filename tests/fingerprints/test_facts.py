@@ -8,7 +8,8 @@ from torch._dynamo import device_interface
 from torch._subclasses import FakeTensorMode
 
 from cachekit import Refused, plugin_manager
-from cachekit_plugins.fingerprints import custom_ops, gpu, headers, host
+from cachekit_plugins.fingerprints import ambient, custom_ops, gpu, headers, host
+from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.layers.graphs.graph_checks import refuse_local_paths
 
@@ -41,6 +42,16 @@ def test_instruction_sets_count_and_mitigations_do_not(tmp_path, monkeypatch):
     ):
         assert base != flags(f"flags : sse2 avx2 {other}")
     assert flags("Features : asimd") != flags("Features : asimd sve2 svebf16")
+
+
+def test_opt_einsum_counts_only_where_an_einsum_can_be_called(monkeypatch):
+    product = torch.fx.symbolic_trace(lambda x: torch.einsum("ab,bc,cd", x, x, x))
+    assert "opt_einsum" in facts("aot", GraphSubject(product, [torch.ones(2, 2)]))
+    assert "opt_einsum" not in facts("aot", graph_on(torch.ones(2)))
+    rules = [lambda x: torch.einsum("ab,bc,cd", x, x, x), lambda x: torch.mm(x, x)]
+    before = list(map(fingerprint, rules))
+    monkeypatch.setattr(ambient, "_einsum_strategy", lambda: "another")
+    assert [fingerprint(it) == was for it, was in zip(rules, before, strict=True)] == [False, True]
 
 
 def test_a_gpu_graph_is_shared_between_cpus_unless_it_has_cpu_work():

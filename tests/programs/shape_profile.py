@@ -12,4 +12,4 @@ exec(compile("def function(x): return x @ x", "model.py", "exec"), scope := {})
 compiled = torch.compile(scope["function"])
 for size in (4, 5, 6):
     compiled(torch.randn(size, size))
-report(graphs=counters["stats"]["unique_graphs"])
+report(graphs=counters["stats"]["unique_graphs"], traced=counters["stats"]["calls_captured"])

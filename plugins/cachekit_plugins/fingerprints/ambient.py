@@ -29,7 +29,7 @@ _VARIABLES = (
 )
 
 
-def facts(*, before_autograd: bool) -> dict[str, str]:
+def facts(*, before_autograd: bool, with_einsum: bool) -> dict[str, str]:
     import torch
 
     found: dict[str, Any] = {
@@ -41,9 +41,9 @@ def facts(*, before_autograd: bool) -> dict[str, str]:
     }
     for getter in _backend_getters():
         found[getter.removeprefix("_get_")] = getattr(torch._C, getter)()
+    if before_autograd and with_einsum:
+        found["opt_einsum"] = _einsum_strategy()
     if before_autograd:  # These are spent once the graph has been traced into ATen operators.
-        einsum = torch.backends.opt_einsum
-        found["opt_einsum"] = einsum.is_available() and einsum.enabled and einsum.strategy
         found["default_device"] = torch.get_default_device()
         found["grad_enabled"] = torch.is_grad_enabled()
         found["inference_mode"] = torch.is_inference_mode_enabled()
@@ -52,6 +52,11 @@ def facts(*, before_autograd: bool) -> dict[str, str]:
             for device in torch._C._autocast_supported_devices()
         )
     return {name: str(value) for name, value in found.items()}
+
+
+def _einsum_strategy() -> str:
+    einsum = sys.modules["torch"].backends.opt_einsum
+    return str(einsum.is_available() and einsum.enabled and einsum.strategy)
 
 
 @functools.cache
@@ -76,9 +81,14 @@ def error_filters() -> str:
     return digest(str(filters))[:12] if filters else ""
 
 
-def what_raises(function: str) -> list[str]:
-    """The unusual settings under which a library's function raises where it would have warned."""
+def read_by(function: str) -> list[str]:
+    """The settings that a library's function depends on, and that a key does not always hold.
+
+    Most are those under which it raises where it would have warned.
+    """
     package = function.partition(".")[0].lstrip("_")
+    if package == "torch" and "einsum" in function:
+        return [_einsum_strategy()]
     found = [error_filters()] if package in ("warnings", "numpy") else []
     if package == "numpy":
         found += [kind for kind, how in sys.modules["numpy"].geterr().items() if how == "raise"]

@@ -355,7 +355,7 @@ def _library_parts(name: str) -> Iterator[Any]:
     elif not libraries.is_self_contained(name):
         raise Unaccounted(name)
     else:
-        yield from ambient.what_raises(name)
+        yield from ambient.read_by(name)
 
 
 def _library_function_parts(function: types.FunctionType) -> Iterator[Any]:

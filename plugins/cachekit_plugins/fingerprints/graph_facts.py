@@ -79,7 +79,12 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     facts = {
         **toolchain.torch_facts(),
         # A pass may ask for the modes that torch itself is done with after autograd.
-        **ambient.facts(before_autograd=is_aot or is_inspected),
+        **ambient.facts(
+            before_autograd=is_aot or is_inspected,
+            with_einsum=subject.graph_module is None
+            or foreign.has_unread_code()
+            or has_einsum(nodes),
+        ),
         **torch_settings.facts(kind),
         **foreign.facts(),
         **extensions.facts(nodes, tensors, before_autograd=is_aot),
@@ -98,6 +103,10 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
         facts.update(_gpu_facts())
         facts.update(gpu.current_device_facts(subject.example_inputs, nodes))
     return facts
+
+
+def has_einsum(nodes: Sequence[Any]) -> bool:
+    return any("einsum" in str(node.target) for node in nodes if node.op == "call_function")
 
 
 def working_devices(tensors: Sequence[Any]) -> set[Any]:

@@ -64,6 +64,12 @@ class Inventory:
                 found[name] = OPAQUE
         return found
 
+    def has_unread_code(self) -> bool:
+        """Whether a package may count by its files alone."""
+        return bool(vouched_for) or any(
+            any(_packages_with_a_uuid(it)) for it in self.roots.values()
+        )
+
     def with_roots(self, roots: Mapping[str, Any]) -> "Inventory":
         self.roots.update(roots)
         return self

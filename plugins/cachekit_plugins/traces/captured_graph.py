@@ -13,6 +13,7 @@ from cachekit_plugins.common.graph_activity import GraphActivity
 from cachekit_plugins.fingerprints import custom_ops, distributed, extensions, untraced_calls
 from cachekit_plugins.fingerprints.graph_facts import (
     GraphSubject,
+    has_einsum,
     nodes_of,
     values_of,
     working_devices,
@@ -34,6 +35,7 @@ class Outline:
     custom_ops: list[str]
     attends: bool = False
     is_distributed: bool = False  # It has a collective, a mesh or a DTensor.
+    has_einsum: bool = False
 
     @property
     def has_a_gpu(self) -> bool:
@@ -87,6 +89,7 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     outline = Outline(
         sorted("cuda" if is_the_current_gpu(it) else str(it) for it in working_devices(tensors)),
         sorted(custom_ops.used_by(nodes)),
+        has_einsum=has_einsum(nodes),
         attends=any(
             "attention" in str(node.target) for node in nodes if node.op == "call_function"
         ),
@@ -181,6 +184,8 @@ def conditions(
     stand_in = torch.fx.Graph()
     for name in outline.custom_ops:
         stand_in.call_function(torch.fx.graph_module._get_attr(torch.ops, name))
+    if outline.has_einsum:
+        stand_in.call_function(torch.einsum)
     stand_in.output(())
     module = torch.fx.GraphModule(torch.nn.Module(), stand_in)
     inputs = [torch.empty(0, device=device) for device in outline.devices]

@@ -25,6 +25,7 @@ from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place
 
 # Raise it when a trace that was stored before would now be refused.
 _REVISION = "4"
+_SIZES = "sizes seen before"
 
 
 class Frame:
@@ -39,6 +40,7 @@ class Frame:
         # These are the calls of functions that are assumed constant, with their results. Each is
         # made once, whether for a stored trace or for a new one.
         self.answers: list[tuple[Any, Any]] = []
+        self._key_inputs: dict[str, str] = {}
         self.backend = dynamo_frames.backend_of(arguments["compiler_fn"])
 
     @property
@@ -133,13 +135,12 @@ class Frame:
     def key(self, cache: Cache) -> tuple[Key, dict[str, str]]:
         """Return the key and its named inputs. What depends on the trace is checked later."""
         dynamo = torch._dynamo
-        seen = sorted(f"{name} {entry}" for name, entry in self.sizes_seen().items())
         code = code_digest(self.code)
         raises_at_breaks = self.arguments["one_graph"], dynamo.utils._get_error_on_graph_break()
-        inputs = {
+        self._key_inputs = inputs = {
             "its code": code[:12],
             "model and inputs": digest(*dynamo_frames.outline(self.locals))[:12],
-            "sizes seen before": digest(*seen)[:12] if seen else "none",
+            _SIZES: self._digest_of_sizes(),
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),
             "warnings that are errors": ambient.error_filters() or "none",
@@ -154,7 +155,31 @@ class Frame:
             **self.inventory().facts(),
             **cache.facts("trace", self.code),
         }
-        key = cache.make_key("trace", self.name, [code, digest_facts(facts | inputs)], facts)
+        return self._key_of(cache, facts, inputs)
+
+    def key_after_tracing(self, cache: Cache, key: Key) -> tuple[Key, dict[str, str]] | None:
+        """The key that a job makes for this call if it starts with this one's shape profile.
+
+        It would trace the same, unless torch guards against the sizes that came before.
+        """
+        if (
+            torch.compiler.config.job_id is None
+            or self._digest_of_sizes() == self._key_inputs[_SIZES]
+        ):
+            return None
+        if getattr(torch._dynamo.config, "automatic_dynamic_exclusion_guard", False):
+            return None
+        return self._key_of(cache, key.facts, self._key_inputs | {_SIZES: self._digest_of_sizes()})
+
+    def _digest_of_sizes(self) -> str:
+        seen = sorted(f"{name} {entry}" for name, entry in self.sizes_seen().items())
+        return digest(*seen)[:12] if seen else "none"
+
+    def _key_of(
+        self, cache: Cache, facts: Mapping[str, str], inputs: dict[str, str]
+    ) -> tuple[Key, dict[str, str]]:
+        code = code_digest(self.code)
+        key = cache.make_key("trace", self.name, [code, digest_facts({**facts, **inputs})], facts)
         shown = self._shown(inputs)
         # Many models pass through one wrapper's code, and are not worth comparing with each other.
         family = digest(code, self.name, shown.get("modules", ""))[:16]
@@ -163,7 +188,7 @@ class Frame:
     def _shown(self, inputs: dict[str, str]) -> dict[str, str]:
         """The inputs of the key, with values in the place of digests."""
         shown = dict(inputs)
-        for name in ("model and inputs", "sizes seen before"):
+        for name in ("model and inputs", _SIZES):
             shown[KEY_PART + name] = shown.pop(name)
         shown[KEY_PART + "rank"] = digest(distributed.placement())[:12]
         for name, entry in self.sizes_seen().items():

@@ -65,7 +65,7 @@ class _Outcome(NamedTuple):
 
 def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _Outcome:
     chosen: list[tuple[Trace, TraceValidator]] = []
-    differences: dict[str, str] = {}
+    differences: dict[str, tuple[int, str]] = {}
 
     def accept(entry: Entry) -> bool:
         name = entry.header["key"]
@@ -75,7 +75,7 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
             chosen.append((trace, validator))
             if (difference := validator.first_difference(trace.expected)) is None:
                 return True
-            differences[name] = difference
+            differences[name] = validator.equal_lines, difference
             chosen.pop()[1].installation.undo()
         return False
 
@@ -84,7 +84,8 @@ def _look_up(cache: Cache, frame: Frame, key: Key, inputs: dict[str, str]) -> _O
         try:
             if lookup.find_variant(key, accept, fallback=key_of_this_rank(key)) is None:
                 if lookup.reason is Miss.GUARD_FAILED:
-                    lookup.miss(Miss.CHANGED, next(iter(differences.values())))
+                    _, of_the_nearest = max(differences.values(), key=lambda it: it[0])
+                    lookup.miss(Miss.CHANGED, of_the_nearest)
             elif (is_audited := audit.is_wanted(cache)) or cache.settings.traces == "check":
                 lookup.miss(Miss.AUDITED if is_audited else Miss.CHECKED)
                 lookup.key_inputs = None
@@ -186,7 +187,8 @@ def _finish(
         try:
             fresh = build_trace(cache, record, result)
             if not found.audited:
-                storing.store(cache, record, *keyed, fresh, ended, found.count_miss)
+                keys = filter(None, (keyed, frame.key_after_tracing(cache, keyed[0])))
+                storing.store(cache, record, list(keys), fresh, ended, found.count_miss)
         except UncacheableTrace as refusal:
             fresh = UncacheableTrace(refusal.why, str(refusal))  # Its traceback holds the model.
             bypass.report(cache, frame.name, refusal.at(frame.place))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -185,6 +186,12 @@ def as_checked(line: str) -> str:
     """What a line checks, without what Dynamo adds or shortens for people to read."""
     line = _NAMED_BY_ADDRESS.sub(r"\1", _REMARK.sub("", line))
     return _TWO_BOUNDS.sub(r"\1 <= \2 and \2 <= \3", line)
+
+
+def global_state_in(line: str) -> dict[str, Any] | None:
+    """One guard checks all of torch's switches, and its line shows them as JSON."""
+    _, is_that, state = line.partition("___check_global_state() against ")
+    return json.JSONDecoder().raw_decode(state)[0] if is_that else None
 
 
 def label_of(line: str) -> str:

@@ -1,6 +1,7 @@
 """Stores a trace once its graph is stored, which for training is at the first backward."""
 
 import atexit
+import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -35,12 +36,13 @@ class _Waiting(list[_Unfinished]):
 def store(
     cache: Cache,
     recording: Recording,
-    key: Key,
-    inputs: dict[str, str],
+    keys: list[tuple[Key, dict[str, str]]],
     trace: Trace,
     ended: float,
     count_miss: Callable[[], None],
 ) -> None:
+    """Store it under each of the `keys`, which come with their named inputs."""
+    name = recording.frame.name
     traced_seconds = ended - recording.started - recording.backend_seconds
     trace.files()  # A refusal is reported now, and not in the middle of a backward.
 
@@ -48,11 +50,14 @@ def store(
     if graph:
         graph.untraced_calls = []  # The graph may wait long for its backward.
 
+    def snapshot(inputs: dict[str, str], graphs: list[Key]) -> Snapshot:
+        return Snapshot(trace.files(), inputs=inputs, parts=graphs)
+
     def finish() -> None:
         try:
             parts = _parts_of(graph) if graph else []
         except UncacheableTrace as refusal:
-            bypass.report(cache, key.name, refusal.at(place))
+            bypass.report(cache, name, refusal.at(place))
             return
         guards = [entry.guards_expr or "" for _, entry in parts]
         trace.graph_guards = "\n".join(guards)
@@ -61,16 +66,17 @@ def store(
         seconds = traced_seconds + sum(
             (entry.forward_time_taken_ns + entry.backward_time_taken_ns) / 1e9 for _, entry in parts
         )
-        # One key has room for few variants, and a job may have thousands of ranks.
-        own = (trace.is_of_one_rank and graph_conditions.key_of_this_rank(key)) or key
-        variant = own.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
         count_miss()
-        keys = (graph_keys.key_for(cache, "aot", torch_key) for torch_key, _ in parts)
-        graphs = list(filter(None, keys))
-        cache.save(variant, lambda: Snapshot(trace.files(), inputs=inputs, parts=graphs), seconds)
+        graph_parts = (graph_keys.key_for(cache, "aot", torch_key) for torch_key, _ in parts)
+        graphs = list(filter(None, graph_parts))
+        for key, inputs in keys:
+            # One key has room for few variants, and a job may have thousands of ranks.
+            own = (trace.is_of_one_rank and graph_conditions.key_of_this_rank(key)) or key
+            variant = own.for_guards(digest(trace.outcome["guards"], trace.graph_guards))
+            cache.save(variant, functools.partial(snapshot, inputs, graphs), seconds)
 
     if graph and not graph.is_stored:
-        cache.state(_Waiting).append(_Unfinished(key.name, place, graph, finish, os.getpid()))
+        cache.state(_Waiting).append(_Unfinished(name, place, graph, finish, os.getpid()))
     else:
         finish()
 

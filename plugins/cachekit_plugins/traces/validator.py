@@ -96,6 +96,7 @@ class TraceValidator:
         self.guard_manager: Any = None
         self.located = Located([], [], [])
         self.source: Any = None  # This is the one that is being described.
+        self.equal_lines = 0  # So many came before the first difference.
         self._scopes = dict(self.recipe.scopes)
 
     def lines(self) -> Iterator[Line]:
@@ -148,19 +149,19 @@ class TraceValidator:
 
     def first_difference(self, expected: bytes) -> str | None:
         """What is not as the writer saw it, or None if the trace is right for this call."""
-        label, lines, at = "the frame", self.lines(), 0
+        label, lines = "the frame", self.lines()
         try:
             for label, text in lines:
-                if digest_of(text) != expected[at : at + DIGEST_BYTES]:
+                if not expected.startswith(digest_of(text), self.equal_lines * DIGEST_BYTES):
                     return label
-                at += DIGEST_BYTES
+                self.equal_lines += 1
         except (UncacheableTrace, Unaccounted) as refusal:
             return str(refusal)
         except READ_ERRORS:
             return f"what follows {label}"
         finally:
             lines.close()  # type: ignore[attr-defined]
-        if at != len(expected):
+        if self.equal_lines * DIGEST_BYTES != len(expected):
             return label
         conditions = json.loads(self._dependencies.foreign_code)
         return (
@@ -311,7 +312,8 @@ class TraceValidator:
 
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
-            yield from _for_any_gpu(ambient.facts(before_autograd=True))  # A graph has these too.
+            # A graph has these too.
+            yield from _for_any_gpu(ambient.facts(before_autograd=True, with_einsum=False))
             return
         with self._frame.as_in_backend():
             self.stand_in, self.graph_facts, settings = captured_graph.conditions(
@@ -334,6 +336,12 @@ class TraceValidator:
         is_known = self.description.number_of(obj) is not None
         return is_known and (has_a_fixed_address or issubclass(type(obj), torch.optim.Optimizer))
 
+    def _may_read_the_thread_count(self) -> bool:
+        """An operator on the CPU picks its backend by it, and with that its result's strides."""
+        found = self._dependencies
+        is_on_a_cpu = found.outline is not None and "cpu" in found.outline.devices
+        return is_on_a_cpu or "get_num_threads" in (*found.names, *found.run_names)
+
     def _about_guards(self) -> Iterator[Line]:
         self.guard_manager, named = guards.rebuild(self.recipe, self._frame)
         with torch._C.DisableTorchFunction():
@@ -350,7 +358,11 @@ class TraceValidator:
         token = self.names[0].rpartition("_")[2] if self.names else "\0"
         lines = (guards.portable(line, number_of) for line in guards.text_of(self.guard_manager))
         for line in sorted(line.replace(token, "") for line in lines):
-            yield guards.label_of(line), line
+            if (state := guards.global_state_in(line)) is None:
+                yield guards.label_of(line), line
+            for name, value in (state or {}).items():
+                if name != "num_threads" or self._may_read_the_thread_count():
+                    yield f"torch's setting {name}", str(value)
         yield from self.description.relations()
         verdict = self.guard_manager.check_verbose(self._frame.locals)
         yield guards.label_of(" ".join(verdict.verbose_code_parts)), str(verdict.result)

@@ -7,6 +7,7 @@ def test_a_second_machine_benchmarks_nothing(machine):
 
 
 def test_shape_profiles_are_shared_only_where_the_user_turned_them_on(machine):
-    runs = [machine().play("shape_profile", switch) for switch in ("on", "on", "off")]
+    runs = [machine(CACHEKIT_TRACES=1).play("shape_profile", it) for it in ("on", "on", "off")]
+    assert runs[0].report["traced"] and not runs[1].report["traced"]
     assert [run.report["graphs"] for run in runs] == [2, 1, 2]
     assert "pgo" not in runs[2].report["cachekit"]["kinds"]
