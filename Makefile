@@ -1,7 +1,8 @@
-# Each target sets up what it needs in $(VENV). TORCH picks the torch to develop against.
+# Each target sets up what it needs in $(VENV). TORCH and VLLM pick the releases to develop against.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
+VLLM ?= 0.36.0
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 
@@ -25,7 +26,7 @@ test-quick: $(VENV)/.test
 test-gpu: $(VENV)/.test
 	$(PYTEST) -m gpu --require gpu -n 4 $(PYTEST_ARGS)
 
-test-vllm: $(VENV)-vllm/.vllm
+test-vllm: $(VENV)-vllm/.vllm-$(VLLM)
 	$(VENV)-vllm/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
 
 test-jits: $(VENV)-jits/.jits
@@ -35,11 +36,11 @@ bench-jits: $(VENV)-jits/.jits
 	@$(VENV)-jits/bin/python -m scripts.jits --publish $(BENCH_ARGS)
 
 # These packages stay out of $(VENV), where transformers would import them in every benchmark.
-stacks: $(VENV)-vllm/.vllm
+stacks: $(VENV)-vllm/.vllm-$(VLLM)
 	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[stacks]"
 	@$(VENV)-vllm/bin/python -m scripts.stacks --publish
 
-idle-packages: $(VENV)-vllm/.vllm
+idle-packages: $(VENV)-vllm/.vllm-$(VLLM)
 	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[idle-packages]"
 	@$(VENV)-vllm/bin/python -m scripts.idle_packages --publish
 
@@ -54,7 +55,7 @@ bench-speedups: $(VENV)/.bench
 	@$(BIN)/python -m scripts.bench.speedups --publish --results $(VENV)/speedups.json
 	@rm $(VENV)/speedups.json
 
-bench: $(VENV)/.bench $(VENV)-vllm/.vllm
+bench: $(VENV)/.bench $(VENV)-vllm/.vllm-$(VLLM)
 	@$(BIN)/python -m scripts.bench --publish --results $(VENV)/bench.json \
 		--vllm-python $(VENV)-vllm/bin/python $(BENCH_ARGS)
 	@rm $(VENV)/bench.json
@@ -73,8 +74,9 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install $(TORCH)
 	@touch $@
 
-$(VENV)-vllm/.vllm: scripts/stacks/vllm_environment.py $(VENV)/.test
-	$(BIN)/python -m scripts.stacks.vllm_environment $(@D)
+$(VENV)-vllm/.vllm-$(VLLM): scripts/stacks/vllm_environment.py $(VENV)/.test
+	@rm -f $(@D)/.vllm-*
+	$(BIN)/python -m scripts.stacks.vllm_environment $(@D) $(VLLM)
 	@touch $@
 
 $(VENV)-jits/.jits: scripts/jits/jit_environment.py $(VENV)/.test

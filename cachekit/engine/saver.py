@@ -15,6 +15,7 @@ from cachekit.format.header import make_header
 from cachekit.format.key import Key
 from cachekit.reporting.explanation import INPUTS_FILE
 from cachekit.reporting.reporter import Reporter
+from cachekit.reporting.wall_time import WallTime
 from cachekit.storage import revocation
 from cachekit.storage.local import LocalCopies
 from cachekit.storage.tiers import Tiers
@@ -37,13 +38,14 @@ class Saver:
     ) -> None:
         self._tiers, self._manifests, self._reporter = tiers, manifests, reporter
         self._settings, self._should_store = settings, should_store
+        self._wall_time = WallTime()
 
     def save(self, key: Key, snapshot: Callable[[], Files | Snapshot], seconds: float) -> None:
         self._reporter.run.note_cost(key, seconds)
         try:
             taken = snapshot()
             taken = taken if isinstance(taken, Snapshot) else Snapshot(taken)
-            blob = self._encode(key, taken, seconds)
+            blob = self._encode(key, taken, self._wall_time.share_of(seconds))
         except Exception as error:  # noqa: BLE001 - it costs this entry, never the job
             self._tiers.local().note_unstored(key)
             self._reporter.not_saved(key, error)

@@ -7,11 +7,11 @@ import argparse
 import subprocess
 from pathlib import Path
 
-from scripts.stacks.vllm_environment import VLLM, create
+from scripts.stacks.vllm_environment import create
 
 _WITHOUT_REQUIREMENTS = (
     *("flashinfer-python==0.7.8", "sglang==1.0.1", "sgl-deep-gemm==0.2.5", "tilelang==0.1.16"),
-    *("helion==1.5.1", "torch-c-dlpack-ext==0.1.5", "nvidia-cutlass-dsl==4.9.0", VLLM),
+    *("helion==1.5.1", "torch-c-dlpack-ext==0.1.5", "nvidia-cutlass-dsl==4.9.0", "vllm==0.33.0"),
     *(f"nvidia-cutlass-dsl-libs-{part}==4.9.0" for part in ("base", "core", "cu13")),
 )
 _OTHERS = (

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-VLLM = "vllm==0.33.0"
 _LEFT_OUT = (
     *("torch", "pynvvideocodec", "flashinfer", "apache-tvm", "tilelang", "nvidia-", "quack"),
     *("tokenspeed", "humming", "fastsafetensors", "instanttensor"),
@@ -32,8 +31,10 @@ def create(folder: Path) -> tuple[list[str], Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    install, packages = create(parser.parse_args().folder.resolve())
-    subprocess.run([*install, "--no-deps", VLLM], check=True)
+    parser.add_argument("release")
+    options = parser.parse_args()
+    install, packages = create(options.folder.resolve())
+    subprocess.run([*install, "--no-deps", f"vllm=={options.release}"], check=True)
     (vllm,) = importlib.metadata.distributions(name="vllm", path=[str(packages)])
     wanted = [
         str(requirement)

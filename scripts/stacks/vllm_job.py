@@ -1,10 +1,11 @@
-"""Starts vLLM's engine on a Llama with dummy weights, and with no use of the network."""
+"""Starts vLLM's engine on a small model with dummy weights, and with no use of the network."""
 
 import argparse
 import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import device_log  # type: ignore[import-not-found]
 from probe import report  # type: ignore[import-not-found]
@@ -26,6 +27,18 @@ LLAMA = {
     "max_position_embeddings": 128,
 }
 
+# Each has what it changes in the model's config, and in the engine's arguments.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "llama": ({}, {}),
+    "experts": (
+        {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 4},
+        {"moe_backend": "triton"},
+    ),
+    "lora": ({}, {"enable_lora": True, "max_lora_rank": 8}),
+    "fp8": ({}, {"quantization": "fp8"}),
+    "transformers": ({}, {"model_impl": "transformers"}),
+}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -33,16 +46,20 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help="run the engine in a child process")
     parser.add_argument("--eager", action="store_true", help="without compiling")
     parser.add_argument("--ranks", type=int, default=1, help="of tensor parallelism")
+    parser.add_argument("--variant", choices=VARIANTS, default="llama")
+    parser.add_argument("--folder", type=Path, default=Path("llama"), help="of the model")
     options = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(options.child))
     from torch._dynamo.utils import counters
     from vllm import LLM
 
-    Path("llama").mkdir(exist_ok=True)
-    Path("llama/config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": options.layers}))
+    changes, arguments = VARIANTS[options.variant]
+    config = LLAMA | changes | {"num_hidden_layers": options.layers}
+    options.folder.mkdir(exist_ok=True)
+    (options.folder / "config.json").write_text(json.dumps(config))
     started = time.perf_counter()
     engine = LLM(
-        "llama",
+        str(options.folder),
         load_format="dummy",
         skip_tokenizer_init=True,
         dtype="bfloat16",
@@ -56,6 +73,7 @@ def main() -> None:
         disable_custom_all_reduce=True,
         enforce_eager=options.eager,
         compilation_config={"cudagraph_capture_sizes": [1, 2]},
+        **arguments,
     )
     seconds, log = time.perf_counter() - started, device_log.path()
     before = len(device_log.read(log)) if log else 0

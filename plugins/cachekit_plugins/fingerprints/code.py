@@ -166,7 +166,7 @@ class Walker:
         self.mention(_order_of(name) for name in references.shows_order_of(code))
         yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
-        if references.builds_sets(code):
+        if self.may_order_a_set(code):
             yield hash("cachekit")  # The order of a set follows from the seed of the process.
         if not self._has_tensor_class and "torch" in sys.modules:
             # Tensors come to a rule as its arguments, so nothing in it need lead to their class.
@@ -179,6 +179,9 @@ class Walker:
             self.mention([_LOGGERS] if value is _LOGGERS else ())
         if _LOGGERS in self.names and not self.names.isdisjoint(_LOG_LEVELS):
             raise Unaccounted("the level of a logger that it looks up by name")
+
+    def may_order_a_set(self, code: types.CodeType) -> bool:
+        return references.builds_sets(code)
 
     def _value_of(self, function: Any, closure: dict[str, Any], reference: Reference) -> Any:
         if isinstance(root := reference.root, Import):

@@ -22,7 +22,7 @@ from cachekit import Cache, CachekitError, Layer, Patch, Patches, SeamMismatch, 
 from cachekit_plugins.common import releases
 from cachekit_plugins.layers.native import build_entries
 
-_KNOWN = {"deep_gemm": ("0.2",), "vllm.third_party.deep_gemm": ("2.8",)}
+_KNOWN = {"deep_gemm": ("0.2",), "vllm.third_party.deep_gemm": ("2.8", "2.9")}
 _PROGRAM = str(Path(__file__).with_name("nvcc"))
 _COMPILER, _FOR_ALL_JITS = "DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER"
 _SOCKET = "_CACHEKIT_NVCC_SOCKET"
@@ -71,6 +71,10 @@ class _Server:
             both = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             return subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, **both)  # type: ignore[call-overload,no-any-return]
 
+        if not shutil.which(
+            command[0], path=env.get("PATH")
+        ):  # It asks even where it builds nothing.
+            return 127, f"{command[0]}: not found\n".encode()
         if "--version" in command:
             # DeepGEMM hashes this answer, so it passes over its own copies after a revocation.
             result, marks = run(), provisional.revocations(self._cache)

@@ -1,6 +1,7 @@
 """vLLM's compiled models, each of which it saves as one file for each rank."""
 
 import contextlib
+import copy
 import functools
 import os
 import time
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cachekit import (
     Cache,
+    CachekitError,
     Event,
     Key,
     Kind,
@@ -28,6 +30,7 @@ from cachekit import (
     digest_facts,
     provisional,
 )
+from cachekit.provisional import messages
 from cachekit_plugins.common import auditing, folders, switches
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
@@ -36,7 +39,13 @@ from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import audit, audit_text, graph_keys
 from cachekit_plugins.layers.safety import foreign_code, rank_reads, rank_sync
-from cachekit_plugins.layers.vllm import model_entries, model_info, process_facts, release
+from cachekit_plugins.layers.vllm import (
+    model_entries,
+    model_info,
+    process_facts,
+    release,
+    transformers_backend,
+)
 from cachekit_plugins.layers.vllm.model_entries import CONDITIONS_FILE, GRAPHS_FILE, MODEL_FILE
 
 PATCHES, _IN_TORCH = Patches(), Patches()
@@ -123,7 +132,8 @@ def _compile_and_store(
             reason = Miss.UNACCOUNTED_CODE.value
             cache.emit(Event("skip", "vllm", str(slot.key), name, reason, str(error)), explain=True)
     Path(slot.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
-    model.save_aot_compiled_function()
+    with transformers_backend.without_its_closure(model):
+        model.save_aot_compiled_function()
     if slot.audited:
         _finish_audit(cache, *slot.audited, noted.lines)
     elif conditions:
@@ -156,7 +166,19 @@ def _hash_factors(cache: Cache, original: Any, vllm_config: Any) -> list[str]:
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
         state.facts = None
         provisional.reporter(cache).missing_facts("vllm", error)
-    return [*original(vllm_config), digest_facts(state.facts or {"signer": cache.signer})]
+    # Only our own checks can stand in for the model's path, so vLLM's file keeps it without them.
+    hashed = vllm_config if state.facts is None else _without_the_models_path(vllm_config)
+    return [*original(hashed), digest_facts(state.facts or {"signer": cache.signer})]
+
+
+def _without_the_models_path(vllm_config: Any) -> Any:
+    """The hash still has the model's config, and no weight is in a compiled model."""
+    if vllm_config.model_config is None:
+        return vllm_config
+    config, model = copy.copy(vllm_config), copy.copy(vllm_config.model_config)
+    vars(model).update(model="", model_weights="")
+    vars(config).update(model_config=model)
+    return config
 
 
 def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
@@ -166,7 +188,8 @@ def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
     path = f"{slot.path}.{os.getpid()}.fetched"
     try:
         folders.write_file(path, lookup.entry.files[MODEL_FILE])
-        loaded = cache.state(_State).stock_load(model, path)
+        with transformers_backend.without_its_closure(model):
+            loaded = cache.state(_State).stock_load(model, path)
     finally:
         Path(path).unlink(missing_ok=True)
     if loaded is None:
@@ -205,16 +228,27 @@ def _wait_for_a_replica(cache: Cache, model: Any, slot: _Slot) -> Any:
 @PATCHES.wrap("vllm.compilation.decorators:TorchCompileWithNoGuardsWrapper.aot_compile")
 def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Lets one replica compile the model, and stores it."""
-    compile_model = functools.partial(original, self, *args, **kwargs)
-    if (slot := cache.state(_State).missed.pop(id(self), None)) is None:
-        with foreign_code.stage(), graph_keys.as_one_compile(self):
+    try:
+        return _compile_once(cache, functools.partial(original, self, *args, **kwargs), self)
+    except Exception as error:
+        if isinstance(error, CachekitError) or not transformers_backend.is_ours(self):
+            raise
+        text = f"{type(self).__name__} is not cached, as it cannot be compiled ahead of time"
+        cache.report_fault("vllm ahead of time", "vllm", f"{text}: {messages.describe(error)}.")
+    self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not try to save it.
+    return transformers_backend.as_stock(self)
+
+
+def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) -> Any:
+    if (slot := cache.state(_State).missed.pop(id(model), None)) is None:
+        with foreign_code.stage(), graph_keys.as_one_compile(model):
             return compile_model()
     # A pass may run a collective as it is set up. The ranks that it needs must then stop waiting.
     with cache.gate.enforced(), cache.leases.scope(), rank_reads.watching(cache):
-        if slot.audited or (compiled := _wait_for_a_replica(cache, self, slot)) is None:
+        if slot.audited or (compiled := _wait_for_a_replica(cache, model, slot)) is None:
             cache.gate.begin_work(slot.key.name, "vllm")
-            compiled = _compile_and_store(cache, compile_model, self, slot)
-    self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
+            compiled = _compile_and_store(cache, compile_model, model, slot)
+    model.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
     return compiled
 
 
@@ -244,9 +278,11 @@ def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
     release.require_known()
     cache.state(_State).stock_load = decorators._try_load_aot_compiled_fn
     _IN_TORCH.attach(cache, seams)
+    transformers_backend.IN_TORCH.attach(cache, seams)
 
 
 PATCHES += model_info.PATCHES
+PATCHES += transformers_backend.PATCHES
 _SET_UP = {patch.module: lambda *_: release.require_known() for patch in PATCHES}
 LAYER = Layer(
     "vllm",

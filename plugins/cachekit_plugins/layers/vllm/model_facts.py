@@ -8,7 +8,7 @@ all that the traced code could have reached from the model, and refuses what it 
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachekit_plugins.fingerprints import distributed, libraries, on_request, tripwires
@@ -40,9 +40,12 @@ class Traced(NamedTuple):
     takes_every_field: bool
 
     @staticmethod
-    def of(codes: Iterable[types.CodeType]) -> "Traced":
+    def of(codes: Sequence[types.CodeType]) -> "Traced":
         digests, names, modules = set(), set(_OF_A_MODULE), set()
         takes_every_field = False
+        harmless = {
+            id(it) for code in filter(_stays_with_itself, codes) for it in nested_code(code)
+        }
         for code in codes:
             digests.add(code_digest(code))
             mentioned = {name for it in nested_code(code) for name in on_request.names_in(it)}
@@ -50,8 +53,16 @@ class Traced(NamedTuple):
             module = inspect.getmodule(code)
             if module and not libraries.is_library(module.__name__):
                 modules.add(module.__name__)
-                takes_every_field |= not mentioned.isdisjoint(_TAKE_EVERY_FIELD)
+                takes_every_field |= id(code) not in harmless and bool(
+                    mentioned & _TAKE_EVERY_FIELD
+                )
         return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field)
+
+
+def _stays_with_itself(code: types.CodeType) -> bool:
+    """In transformers, these fill in a new `ModelOutput`, or fetch the one field that is named."""
+    is_such = code.co_name in ("__post_init__", "__setattr__", "__getattribute__")
+    return is_such and getattr(inspect.getmodule(code), "__name__", "").startswith("transformers.")
 
 
 class ModelState(Walker):
@@ -102,6 +113,9 @@ class ModelState(Walker):
         """Dynamo has called a module's `__getattr__`, such as that of vLLM's variables."""
         return getattr(module, name, MISSING)
 
+    def may_order_a_set(self, code: types.CodeType) -> bool:
+        return super().may_order_a_set(code) and not _stays_with_itself(code)
+
     def not_loaded(self, local: LocalImport) -> Any:
         """Dynamo has imported what the traced branches do."""
         return "not imported"
@@ -113,6 +127,8 @@ class ModelState(Walker):
         elif kind is _Field:
             self.origin = Origin(obj.label)
             yield without_order(obj.value)
+        elif kind is set and all(issubclass(type(it), type) for it in obj):
+            yield from without_order(obj)  # Its order follows their addresses.
         elif issubclass(kind, torch.Tensor):
             # Its values are an input of the graph.
             strides = obj.layout is torch.strided and obj.stride()
