@@ -31,6 +31,7 @@ f = lambda x: checkpoint(lambda t: F.dropout(t @ t, 0.5).exp(), x, use_reentrant
     "a device is compared and returned": """
 ON_A_STREAM = True
 f = lambda x: (x + (x.device == DEVICE and x.device.type == 'cuda'), x.device)""",
+    "a copy to the CPU": "f = lambda x: (x + 1).to('cpu', non_blocking=True)",
     "no input is on it": "f = lambda x: torch.ones(32, device='cuda') + 1",
     "the default device": "torch.set_default_device(DEVICE)\nf = lambda x: x + torch.ones(32)",
     "an op passes a device on": """
@@ -54,9 +55,17 @@ NAME = {
     "a rule asks": """
 TRAINS, f = True, lambda x: op(x) * 2
 op = with_backward('asks', lambda _, g: g * (g.device.index + 2))""",
+    "a text looks like an index": """
+@torch.library.custom_op('any_gpu::labelled', mutates_args=())
+def op(x: torch.Tensor, label: str) -> torch.Tensor: return x + len(label.strip('WRITER)'))
+op.register_fake(lambda x, label: torch.empty_like(x))
+f = lambda x: op(x, 'set_device(WRITER)') + 1""",
     # These open the writer's GPU, and so come last.
     "by text": "f = lambda x: (x + 1, torch.zeros(32, device='cuda:WRITER'))",
     "by number": "f = lambda x: (x + 1, torch.zeros(32, device=WRITER))",
+    "by an untraced call": """
+send = torch._dynamo.allow_in_graph(lambda x, rank: x.to(rank))
+f = lambda x: send(x + 1, WRITER) * 2""",
     "by method": "f = lambda x: x.cuda(WRITER) + 1",
 }
 

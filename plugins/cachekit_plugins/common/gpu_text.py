@@ -16,3 +16,8 @@ def moved(text: str, old: int, new: int | str) -> str:
 
 def without_index(text: str, index: int | None) -> str:
     return text if index is None else moved(text, index, "n")
+
+
+def has_an_index(text: str) -> bool:
+    """Or the beginning of one, to which code may append a number."""
+    return "cuda:" in text or bool(ANY_INDEX.search(text))

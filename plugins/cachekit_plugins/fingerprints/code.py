@@ -112,7 +112,7 @@ class Walker:
         self._asked: list[tuple[int, on_request.Offer]] = []
         self._offers: dict[str, list[tuple[int, on_request.Offer]]] = collections.defaultdict(list)
         self._has_tensor_class = False
-        self.has_text_of_a_gpu = False
+        self.texts: set[str] = set()  # These are the strings among its parts.
 
     def walk(self, parts: Iterable[Any]) -> None:
         self._hash(parts)
@@ -261,7 +261,7 @@ class Walker:
                 if type(part) not in ATOMS:
                     part = without_patches(part)
                 if type(part) in ATOMS:
-                    self.has_text_of_a_gpu |= type(part) is str and "cuda:" in part
+                    self.texts.update([part] if type(part) is str else ())
                     update(f"{part!r},".encode("utf-8", "backslashreplace"))
                     continue
                 if id(part) not in self._numbers:

@@ -1,22 +1,16 @@
-"""Whether a graph, and the foreign code in its compile, are the same for each GPU of a machine."""
+"""Whether a graph is the same for each GPU of a machine."""
 
-import dis
-import itertools
 import operator
 import re
 import sys
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from cachekit_plugins.fingerprints import gpu, references
+from cachekit_plugins.common import gpu_text
+from cachekit_plugins.fingerprints import custom_ops, gpu, untraced_calls
 
 _TAKES_AN_INDEX = ("to", "cuda", "pin_memory")
 _ACTS_ON_A_DEVICE = re.compile(r"device|stream|event", re.IGNORECASE)
-_ASKS = re.compile(
-    r"(get|set|current|exchange)_device|device_(index|idx|of)|^cuda$|stream|generator"
-)
-_READS_A_DEVICE = frozenset(("index", "str", "repr", "format", "hash", "getattr", "attrgetter"))
 
 
 def only_gpu(nodes: Sequence[Any], values: Sequence[Any]) -> int | None:
@@ -34,14 +28,10 @@ def only_gpu(nodes: Sequence[Any], values: Sequence[Any]) -> int | None:
     gpus = {device for device in devices if device.index is not None and device.type != "cpu"}
     if len(gpus) != 1 or (only := gpus.pop()).type != "cuda" or torch.version.hip:
         return None
-    is_named = any(type(value) is str and names_a_gpu(value) for value in arguments)
+    is_named = any(type(value) is str and gpu_text.has_an_index(value) for value in arguments)
     return (
         None if is_named or any(map(_takes_an_index, nodes)) or not gpu.are_alike() else only.index
     )
-
-
-def names_a_gpu(text: str) -> bool:
-    return "cuda:" in text or "'cuda', index=" in text
 
 
 def _is_held(node: Any) -> bool:
@@ -58,6 +48,9 @@ def _takes_an_index(node: Any) -> bool:
     """torch takes a plain number for a GPU wherever it takes a device."""
     if not node.op.startswith("call_"):
         return False
+    has_a_device = any(type(it) is sys.modules["torch"].device for it in _arguments(node))
+    if has_a_device and (custom_ops.used_by([node]) or untraced_calls.of([node])):
+        return True  # Nothing shows which of that code's variables holds it.
     name, given = str(getattr(node.target, "__name__", node.target)), [node.kwargs.get("device")]
     if overloads := _schemas_of(node.target):
         for schema in overloads:
@@ -82,38 +75,3 @@ def _is_a_number(argument: Any) -> bool:
     meta = getattr(argument, "meta", {})
     value = meta.get("example_value", meta.get("val", argument))
     return type(value) in (int, sys.modules["torch"].SymInt)
-
-
-def may_ask(codes: Sequence[types.CodeType]) -> bool:
-    """Whether these functions together could tell one GPU from another.
-
-    They may pass a tensor's device on, compare it with another's, and read its type.
-    """
-    nested = [each for code in codes for each in references.nested_code(code)]
-    names = {name for code in nested for name in code.co_names}
-    texts = {it for code in nested for it in _texts_in(code.co_consts)}
-    words = {it for it in texts if it.isidentifier()} - {"cuda"}
-    if any(map(_ASKS.search, names | words)) or any(map(names_a_gpu, texts)):
-        return True
-    if "device" not in names:  # A keyword of that name is then given a number or a text.
-        return "device" in texts and "cuda" not in texts
-    steps = [step for code in nested for step in dis.get_instructions(code)]
-    is_made = any(
-        (first.argval, second.argval) == ("torch", "device") or _loads_the_class(first)
-        for first, second in itertools.pairwise(steps)
-    )
-    is_formatted = any(step.opname.startswith(("FORMAT", "CONVERT")) for step in steps)
-    is_formatted |= any("%" in text for text in texts)
-    return is_made or is_formatted or not names.isdisjoint(_READS_A_DEVICE)
-
-
-def _loads_the_class(step: dis.Instruction) -> bool:
-    return step.opname == "LOAD_GLOBAL" and step.argval == "device"
-
-
-def _texts_in(constants: Sequence[Any]) -> Iterator[str]:
-    for constant in constants:
-        if type(constant) is tuple:
-            yield from _texts_in(constant)
-        elif type(constant) is str:
-            yield constant

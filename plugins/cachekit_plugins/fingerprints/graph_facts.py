@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import (
     aliasing,
     ambient,
@@ -52,7 +53,7 @@ def only_gpu(subject: GraphSubject) -> tuple[int | None, bool]:
     if (index := gpu_index.only_gpu(nodes, values)) is None:
         return None, False
     wrappers = filter(is_traceable_wrapper_subclass, tensors)
-    if any(gpu_index.names_a_gpu(repr(it.__tensor_flatten__()[1])) for it in wrappers):
+    if any(gpu_text.has_an_index(repr(it.__tensor_flatten__()[1])) for it in wrappers):
         return None, False
     return index, bool(custom_ops.used_by(nodes)) or any(map(gpu.names_no_index, nodes))
 

@@ -12,7 +12,6 @@ from typing import Any
 from cachekit.provisional import messages, pristine
 from cachekit_plugins.fingerprints import (
     custom_ops,
-    gpu_index,
     local_imports,
     places,
     tripwires,
@@ -69,9 +68,7 @@ class Observation:
         return any(tripwires.real_code(function) is code for function in functions)
 
     def may_have_asked_for_the_gpu(self) -> bool:
-        ran = [self._readings[name][0] for name in self.what_ran]
-        codes = [code for reading in ran for code in reading.codes]
-        return any(reading.may_name_a_gpu() for reading in ran) or gpu_index.may_ask(codes)
+        return any(self._readings[name][0].may_know_the_gpu() for name in self.what_ran)
 
     def start(self) -> None:
         self.is_watching = True

@@ -47,6 +47,8 @@ _HARMLESS = re.compile(
     | torch\.(compile|load|save|Tensor\.(backward|__repr__|__deepcopy__))$
     | torch\.cuda\.(_queued_calls|_lazy_seed_tracker|memory\.\w*allocator)
     | triton\.(runtime\._allocation|knobs\.\w+\.(launch_|kernel_(un)?load_)\w+_hook)
+    # torch 2.11 remembers this at its first benchmark.
+    | torch\._inductor\.runtime\.benchmarking\.benchmarker\.L2_cache_size$
     # Dynamo adds these to the modules and classes that it traces, and Python the rest.
     | [\w.]*\.(__\w*[^\W_]|\w*_\d+_c\d+|\w+_\d+_[0-9a-f_]{36})$
     | .*\.__(slotnames|warningregistry|annotations|annotations_cache|doc)__$

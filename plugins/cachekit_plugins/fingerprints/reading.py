@@ -19,6 +19,7 @@ from typing import Any
 
 from cachekit import digest
 from cachekit_plugins.fingerprints import (
+    device_use,
     instances,
     libraries,
     packages,
@@ -176,15 +177,15 @@ class Reading(Walker):
         imports = ((number, it) for number, it in self.leaves.items() if type(it) is LocalImport)
         return {number for number, it in imports if it.is_loaded()}
 
-    def may_name_a_gpu(self) -> bool:
-        """Whether what ran holds a device, or has run without being read."""
-        torch = sys.modules["torch"]
-        devices = (it for it in self._objects if type(it) is torch.device)
-        tensors = (it for it in self._objects if issubclass(type(it), torch.Tensor))
-        with torch._C.DisableTorchFunction():
-            is_held = any(it.index is not None for it in (*devices, *(t.device for t in tensors)))
-        is_unread = self.is_unwatchable or bool(self.packages & self.vouched)
-        return is_held or is_unread or self.has_text_of_a_gpu
+    def may_know_the_gpu(self) -> bool:
+        """Whether what ran could tell one GPU from another, or has run without being read."""
+        if self.is_unwatchable or self.packages & self.vouched:
+            return True
+        return (
+            any(map(device_use.is_telling_text, self.texts))
+            or any(map(device_use.is_telling, self._objects))
+            or any(map(device_use.may_ask, self.codes))
+        )
 
     def foreign_import(self, local: LocalImport) -> Any:
         return local

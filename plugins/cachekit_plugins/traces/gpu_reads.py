@@ -4,7 +4,6 @@ It may take a tensor's device, be given one, pass that on and compare it. Anythi
 trace to its writer's index.
 """
 
-import itertools
 import re
 import sys
 import traceback
@@ -15,13 +14,12 @@ from typing import Any
 import torch
 
 from cachekit import Seams
-from cachekit_plugins.fingerprints.gpu_index import names_a_gpu
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.traces import trackers
 from cachekit_plugins.traces.objects import is_a_gpu
 from cachekit_plugins.traces.recording import Attempt, current
 from cachekit_plugins.traces.variable_kinds import name_of
 
-_CALLERS = 8
 _DEPTH = 4
 _HOLDS_AN_INDEX = re.compile(r"Stream|Device(?!Mesh)")  # These are the names of trackers.
 
@@ -65,14 +63,14 @@ def _noting_constants(original: Any) -> Any:
 
 def _note_constant(attempt: Attempt, tracker: Any, value: Any) -> None:
     if type(value) is str:
-        attempt.names_a_gpu |= names_a_gpu(value)
+        attempt.names_a_gpu |= gpu_text.has_an_index(value)
     elif is_a_gpu(value) and id(value) not in attempt.given_devices:
         attempt.given_devices[id(value)] = value
         attempt.names_a_gpu |= tracker.source is None and not _comes_from_a_tensor()
 
 
 def _comes_from_a_tensor() -> bool:
-    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _CALLERS)
+    callers = traceback.walk_stack(sys._getframe())
     return any(frame.f_code.co_name == "method_attr_device" for frame, _ in callers)
 
 

@@ -12,7 +12,8 @@ from typing import Any
 from cachekit_plugins.common import gpu_text
 
 _APPENDIX = re.compile(r"_gpu(\d+)$")
-_KERNEL = re.compile(r"'''.*?'''|\"\"\".*?\"\"\"", re.DOTALL)
+# A kernel is a string, and from torch 2.16 on a decorated function.
+_KERNEL = re.compile(r"(?ms)'''.*?'''|\"\"\".*?\"\"\"|^@triton.*?^def .*?(?=^[^\s)])")
 _REMARK = re.compile(r"(?m)^\s*#.*|  # .*")
 _CALLEE = re.compile(r"(?<![\w.])(?<!def )([A-Za-z_][\w.]*)\(")
 _DEFINED = re.compile(r"def (\w+)\(")
@@ -24,8 +25,10 @@ _MOVABLE = re.compile(
     | \w+\.run | cpp_fused\w* | empty_strided(_cuda|_cpu|_cpu_pinned)? | rand_strided
     | reinterpret_tensor | alloc_from_pool | align | assert_\w+ | copy_(if_)?misaligned
     | torch\.cuda\.(_DeviceGuard|set_device|current_device|synchronize) | get_raw_stream | device
-    | torch\.(empty|as_strided|sym_\w+|_sym_\w+|Size|tensor)
+    | torch\.(empty|as_strided|sym_\w+|_sym_\w+|Size|tensor|Event)
+    | (tl|triton\.language)\.\w+ | triton_helpers\.set_driver_to_gpu
     | (?!torch\.)\w+\.(append|clear|copy_|zero_|fill_|item|size|stride|storage_offset|data_ptr|view)
+    | \w*event\w*\.(record|synchronize)
     | int | float | bool | min | max | abs | round | len | list | tuple | zip | slice | fn | globals
     | isinstance | RuntimeError | Runner | print_performance | compiled_module_main
     """,
@@ -67,7 +70,7 @@ def _is_understood(source: str) -> bool:
         # Any other form in a kernel is text of the user's.
         if len(gpu_text.ANY_INDEX.findall(kernel)) > kernel.count("DeviceProperties(type='cuda'"):
             return False
-    wrapper = _REMARK.sub("", _KERNEL.sub("''", source))
+    wrapper = _REMARK.sub("", _KERNEL.sub("''\n", source))
     callees = set(_CALLEE.findall(wrapper)) - set(_DEFINED.findall(wrapper))
     return all(map(_MOVABLE.fullmatch, callees)) and not re.search(r"device\w*=\d", wrapper)
 

@@ -13,7 +13,8 @@ _COMMENT = re.compile(r"^\s*(#(?!\s*(include|pragma|define|if|el|endif))|//).*|\
 # The code below these is for running the file by hand.
 _HARNESS = re.compile(r"^def (get_args|benchmark_compiled_module)\(.*", re.MULTILINE | re.DOTALL)
 _OF_THIS_PROCESS = re.compile(
-    r"""inductor_meta=.*| at 0x[0-9a-f]+|["']/[^"']*["']|(kernel_idx|constant_args_idx) = \d+"""
+    r"""inductor_meta=.*|filename=os\.path.*| at 0x[0-9a-f]+|["']/[^"']*["']"""
+    r"|(kernel_idx|constant_args_idx) = \d+"
 )
 _NUMBERED_NAME = re.compile(r"\b(s|u|zf|zuf|_tensor_constant|_opaque_obj)\d+\b")
 # A graph that has come from another GPU keeps these names.

@@ -66,14 +66,15 @@ class Relocation:
             if boxed is not None and boxed.value is not None:
                 boxed.value = self._new
             if graph._triton_bundle:
-                self._of_kernels(graph._triton_bundle, graph.source_code)
+                self._of_kernels(graph)
 
-    def _of_kernels(self, bundle: Any, source: str) -> None:
+    def _of_kernels(self, graph: Any) -> None:
         """The generated code finds each loaded kernel by a hash of its source."""
         from torch._inductor.async_compile import CompiledTritonKernels
 
-        key = CompiledTritonKernels.key
-        sources = map(ast.literal_eval, _KERNEL.findall(source))
+        key, bundle = CompiledTritonKernels.key, graph._triton_bundle
+        sources = [source for _, source in getattr(graph, "kernel_sources", {}).values()]
+        sources += map(ast.literal_eval, _KERNEL.findall(graph.source_code))
         keys = {key(gpu_text.moved(it, self._new, self._old)): key(it) for it in sources}
         bundle.kernel_artifacts[:] = [
             dataclasses.replace(it, device=self._new) for it in bundle.kernel_artifacts
