@@ -39,6 +39,16 @@ def test_time_saved_counts_a_graph_and_not_its_kernels_again(new_cache):
     assert 900 < counters(reader)["seconds_saved"] < 1000
 
 
+def test_time_saved_counts_threads_that_overlap_once(new_cache):
+    writer = new_cache()
+    save(writer, "a", seconds=1000)
+    (thread := threading.Thread(target=lambda: save(writer, "b", seconds=1200))).start()
+    thread.join()
+    reader = new_cache()
+    assert load(reader, "a") == load(reader, "b") == FILES
+    assert 1100 < counters(reader)["seconds_saved"] < 1300
+
+
 def test_parts_of_a_key_cannot_run_together():
     assert len({digest("ab", "c"), digest("a", "bc"), digest("abc"), digest("abc", "")}) == 4
 

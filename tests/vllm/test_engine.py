@@ -2,19 +2,20 @@
 
 import importlib.util
 import json
+import os
 import shutil
 
 import pytest
 
-from scripts.machines import PROJECT, Machine
-from scripts.nullgpu import build
 from tests.gpu.runs import builds
 
-SECRET = "the fleet's own secret"
 # A user's plugin, which replaces a part of the model.
 PLUGIN = """
+from vllm import ModelRegistry
 from vllm.model_executor.models import llama
 
+# From 0.35 on, the Transformers backend would serve it.
+ModelRegistry.register_model("LlamaForCausalLM", f"{llama.__name__}:LlamaForCausalLM")
 SHIFT = 1
 
 class Shifted(llama.LlamaMLP):
@@ -74,21 +75,10 @@ backends.VllmBackend.configure_post_pass = with_a_collective
 
 
 @pytest.fixture(scope="module")
-def replica(need, tmp_path_factory):
-    need("vllm", importlib.util.find_spec("vllm"))
-
-    def make(store, source=PLUGIN, devices="90", **env):
-        root = tmp_path_factory.mktemp("replica") / "machine"
-        gpu = build.environment(devices) | {"NULLGPU_LOG": str(root / "gpu.log")}
-        settings = {"CACHEKIT_URL": str(store), "CACHEKIT_SECRET": SECRET, "CACHEKIT_TIMEOUT": "30"}
-        machine = Machine(
-            root, gpu | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PLUGIN": "plugin"} | env
-        )
-        machine.copy_in(PROJECT / "scripts/stacks/vllm_job.py")
-        (root / "work" / "plugin.py").write_text(source)
-        return machine
-
-    return make
+def replica(plain_replica):
+    return lambda store, source=PLUGIN, devices="90", **env: plain_replica(
+        store, source, devices, **env
+    )
 
 
 JOB = ["vllm_job.py", "3"]
@@ -202,11 +192,25 @@ def test_replicas_that_split_their_ranks_leases_do_not_wait_for_each_other(repli
     assert len(ranks) == 4 and all(record["seconds"]["waiting"] < 30 for record in ranks)
 
 
-def test_an_unknown_vllm_turns_the_layer_off_with_one_warning(replica, tmp_path):
+def test_a_release_counts_by_the_source_that_the_layer_relies_on(replica, tmp_path):
+    copy = tmp_path / "site" / "vllm"
+    shutil.copytree(
+        importlib.util.find_spec("vllm").submodule_search_locations[0],
+        copy,
+        copy_function=os.symlink,
+    )
     program = (
         "import vllm, probe; vllm.__version__ = '0.99.0'\n"
         "import vllm.model_executor.models.registry, vllm.compilation.decorators; probe.report()"
     )
-    run = replica(tmp_path).run(["-c", program])
-    (warning,) = run.warnings
-    assert "this is 0.99.0" in warning and list(run.report["cachekit"]["layers_off"]) == ["vllm"]
+
+    def run():
+        return replica(tmp_path / "store", PYTHONPATH=str(copy.parent)).run(["-c", program])
+
+    assert run().warnings == []
+    source = (path := copy / "compilation" / "decorators.py").read_text()
+    path.unlink()
+    path.write_text(source.replace('cache_dir, "model")', 'cache_dir, "another")'))
+    (warning,) = (changed := run()).warnings
+    assert "0.99.0 has changed compilation/decorators.py:_support_torch_compile" in warning
+    assert list(changed.report["cachekit"]["layers_off"]) == ["vllm"]

@@ -236,7 +236,7 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
         text = f"{type(self).__name__} is not cached, as it cannot be compiled ahead of time"
         cache.report_fault("vllm ahead of time", "vllm", f"{text}: {messages.describe(error)}.")
     self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not try to save it.
-    return transformers_backend.as_stock(self)
+    return transformers_backend.compile_as_stock(self, args, kwargs)
 
 
 def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) -> Any:

@@ -28,6 +28,7 @@ _OF_A_MODULE = (
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made is read.
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
 _COMPUTE_A_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
+_FETCH_A_FIELD = ("__getattr__", "__getattribute__")
 _STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
@@ -60,9 +61,10 @@ class Traced(NamedTuple):
 
 
 def _stays_with_itself(code: types.CodeType) -> bool:
-    """In transformers, these fill in a new `ModelOutput`, or fetch the one field that is named."""
-    is_such = code.co_name in ("__post_init__", "__setattr__", "__getattribute__")
-    return is_such and getattr(inspect.getmodule(code), "__name__", "").startswith("transformers.")
+    """These fill in a new `ModelOutput`, or fetch the one field that their caller names."""
+    package = getattr(inspect.getmodule(code), "__name__", "").partition(".")[0]
+    fills_in = package == "transformers" and code.co_name in ("__post_init__", "__setattr__")
+    return fills_in or (package in ("transformers", "vllm") and code.co_name in _FETCH_A_FIELD)
 
 
 class ModelState(Walker):

@@ -39,12 +39,13 @@ def is_ours(model: Any) -> bool:
     return _MARK in vars(model)
 
 
-def as_stock(model: Any) -> Callable[..., Any]:
-    """Set it up again as vLLM would have. Return what to call in the compiled function's place."""
+def compile_as_stock(model: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+    """Compile it as vLLM would have, by a run on the dummy inputs that it is profiled with."""
     model._allow_aot_compile = False
     with sys.modules["vllm.config"].set_current_vllm_config(model.vllm_config):
         vars(model).pop(_MARK)(model, model._compile_prefix, False)
     wrapper = sys.modules["vllm.compilation.wrapper"].TorchCompileWithNoGuardsWrapper
+    wrapper.__call__(model, *args, **kwargs)
     return wrapper.__call__  # type: ignore[no-any-return]
 
 
