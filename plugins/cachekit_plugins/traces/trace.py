@@ -224,7 +224,11 @@ def _leave_behind(cache: Cache, frame: Frame, trace: Trace, validator: TraceVali
 
 def _the_graph(attempt: Attempt, made_kinds: list[str]) -> captured_graph.CapturedGraph | None:
     if attempt.recipe is None or not made_kinds.count("graph") == len(attempt.graphs) <= 1:
-        raise UncacheableTrace(BypassReason.SPECIAL_MODE, "its trace could not be followed")
+        raise UncacheableTrace(
+            BypassReason.UNCACHED_GRAPH,
+            "Dynamo or its backend gave up on its graph",
+            "Run it with TORCH_LOGS=graph_breaks to see why",
+        )
     if attempt.graphs and not attempt.graphs[0].has_its_keys:
         raise UncacheableTrace(
             BypassReason.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph"
