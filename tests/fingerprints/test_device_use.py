@@ -7,17 +7,21 @@ import pytest
 from cachekit_plugins.fingerprints import inventory
 
 HEADER = """\
-import argparse, functools, operator, torch
+import argparse, functools, math, operator, torch
 from torch import device as Device
 RANK, FORMAT, OPTIONS = 0, "%s", {"device": 0}
 HELD, SETTINGS = torch.device("cuda", 0), argparse.Namespace(device=0)
 index_of, gpu_of = operator.attrgetter("device.index"), torch.Tensor.get_device
 ones, move = functools.partial(torch.ones, device=0), torch.Tensor.to
 def helper(where): return where.index
+def rows(device): return device.index
+def twice(x): return x * 2
 def rule(x, y):
     """
 PASS_IT_ON = (
-    "return x * 2",
+    "return x * RANK + len(x) * math.sqrt(2)",
+    "return torch.nn.functional.gelu(twice(x)).view(-1, max(x.shape))",
+    "torch._check(x.dim() == 2); return x.new_empty(x.shape, dtype=torch.int8)",
     "return torch.empty(x.shape, device=x.device, dtype=x.dtype)",
     "return torch.ones(2, device='cuda').to(torch.float16)",
     "return y.to(x.device, x.dtype)",
@@ -27,6 +31,14 @@ PASS_IT_ON = (
 )
 TELL_IT = (
     "return x.device.index",
+    "return rows(device=x.device)",
+    "return '{device}'.format(device=x.device)",
+    "return len(repr(x))",
+    "return f'{x}'",
+    "return '%s' % x",
+    "try: assert 0, x.device\n    except AssertionError as error: return error.args[0].index",
+    "y.device = 0; return x.to(y.device)",
+    "return torch.nn.parallel.gather([x], 0)",
     "return x.get_device()",
     "return torch.cuda.current_device()",
     "where = x.device; return str(where)",

@@ -112,6 +112,7 @@ class Walker:
         self._asked: list[tuple[int, on_request.Offer]] = []
         self._offers: dict[str, list[tuple[int, on_request.Offer]]] = collections.defaultdict(list)
         self._has_tensor_class = False
+        self.named: list[Any] = []  # These are its functions' globals, closures and defaults.
         self.texts: set[str] = set()  # These are the strings among its parts.
 
     def walk(self, parts: Iterable[Any]) -> None:
@@ -166,6 +167,7 @@ class Walker:
         self.mention(_order_of(name) for name in references.shows_order_of(code))
         yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
+        self.named += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         if self.may_order_a_set(code):
             yield hash("cachekit")  # The order of a set follows from the seed of the process.
         if not self._has_tensor_class and "torch" in sys.modules:
@@ -176,6 +178,7 @@ class Walker:
         for reference in references.references(code):
             self.origin = self.origin._replace(line=reference.line)
             yield (value := self._value_of(function, closure, reference))
+            self.named.append(value)
             self.mention([_LOGGERS] if value is _LOGGERS else ())
         if _LOGGERS in self.names and not self.names.isdisjoint(_LOG_LEVELS):
             raise Unaccounted("the level of a logger that it looks up by name")

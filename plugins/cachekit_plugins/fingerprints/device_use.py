@@ -1,7 +1,8 @@
 """Whether foreign code that ran in the compiler could tell one GPU from another.
 
-It may take a tensor's device, pass it on, compare it with another's, read its type, and name it in
-an error. Any other mention of a device ties the compile to its GPU.
+It may compute with tensors and numbers, take a tensor's device, pass that on to torch, compare it,
+read its type, and name it in an error. Anything else ties the compile to its GPU, since even the
+text of a tensor shows the index.
 """
 
 import ast
@@ -15,20 +16,33 @@ from collections.abc import Iterator
 from typing import Any
 
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.fingerprints import references
-from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES
+from cachekit_plugins.fingerprints import custom_ops, libraries, references
+from cachekit_plugins.fingerprints.live_objects import ATOMS, NATIVE_CALLABLES
 
-_ASKS = re.compile(r"device(?!_types?$).|.device|^cuda$|stream|generator|pin_memory", re.IGNORECASE)
+_ASKS = re.compile(
+    r"device(?!_types?$).|.device|^cuda$|stream|generator|pin_memory|^format|^__", re.IGNORECASE
+)
+_COMPUTES = re.compile(
+    r"""
+    builtins\.(abs|all|any|bool|divmod|enumerate|float|int|isinstance|len|list|max|min|pow|range)
+    | builtins\.(reversed|round|slice|sum|tuple|zip|\w+Error) | math\.\w+
+    | torch\.(_C\._(nn|fft|linalg|special)\.|(nn\.)?functional\.)?\w+ | torch\.library\.get_ctx
+    """,
+    re.VERBOSE,
+)
 _NAMES_THE_ATTRIBUTE = re.compile(r"(\w+\.)*device(\.\w+)*|.*\{[\w.]*\.device.*")
 _TAKE_A_DEVICE = frozenset(("device", "to"))
 _NO_INDEX = (None, "cpu", "cuda", "meta")
+_NOT_FOLLOWED = (ast.Global, ast.Nonlocal, ast.Try, ast.With, ast.FormattedValue, ast.ClassDef)
 _Function = ast.FunctionDef | ast.Lambda
 
 
 def is_telling_text(text: str) -> bool:
-    """It holds an index, or is the name by which a field, a keyword or a getter leads to one."""
-    return ("device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text))) or (
-        "cuda" in text and gpu_text.has_an_index(text)
+    """It holds an index, or could format one, or names a field or a keyword that leads to one."""
+    return (
+        "%" in text
+        or ("device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text)))
+        or ("cuda" in text and gpu_text.has_an_index(text))
     )
 
 
@@ -45,6 +59,23 @@ def is_telling(held: Any) -> bool:
     return held is torch.device
 
 
+def only_computes(named: Any) -> bool:
+    """Whether code can name this global without a way to a GPU's index."""
+    torch, kind = sys.modules["torch"], type(named)
+    if kind in (tuple, list):
+        return all(map(only_computes, named))
+    if kind in (*ATOMS, torch.dtype, torch.layout, torch.memory_format) or custom_ops.is_operator(
+        named
+    ):
+        return True
+    if kind is types.FunctionType and not libraries.is_library_function(named):
+        return True  # If it has run, it is checked by itself.
+    if kind is torch._library.custom_ops.CustomOpDef:
+        return True
+    is_named = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType)
+    return is_named and bool(_COMPUTES.fullmatch(f"{named.__module__}.{named.__name__}"))
+
+
 @functools.lru_cache(maxsize=4096)
 def may_ask(code: types.CodeType) -> bool:
     nested = list(references.nested_code(code))
@@ -53,8 +84,6 @@ def may_ask(code: types.CodeType) -> bool:
     words = {text for text in texts if text.isidentifier()} - {"cuda"}
     if any(map(_ASKS.search, names | words)) or any(map(gpu_text.has_an_index, texts)):
         return True
-    if _TAKE_A_DEVICE.isdisjoint(names) and not any(map(is_telling_text, texts)):
-        return False
     functions = _functions_of("".join(linecache.getlines(code.co_filename)))
     own = functions.get(code.co_firstlineno, [])
     return not own or not all(_Uses(function).are_harmless() for function in own)
@@ -91,6 +120,7 @@ class _Uses:
         self._edges: list[tuple[ast.AST, ast.AST]] = [(function, it) for it in body]
         for _, node in self._edges:
             self._edges += [(node, child) for child in _children_that_count(node)]
+        self._parents = {node: parent for parent, node in self._edges}
         self._variables: set[str] = set()
         bound = [
             (node.id, isinstance(parent, ast.Assign) and self._is_a_device(parent.value))
@@ -100,13 +130,18 @@ class _Uses:
         others = {it.arg for it in ast.walk(function) if isinstance(it, ast.arg)}
         others |= {name for name, is_a_device in bound if not is_a_device}
         self._variables = {name for name, _ in bound} - others
+        self._locals = self._variables | others
 
     def are_harmless(self) -> bool:
         return all(self._is_harmless(parent, node) for parent, node in self._edges)
 
     def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
-        if isinstance(node, ast.Global | ast.Nonlocal):
-            return self._variables.isdisjoint(node.names)
+        if isinstance(node, _NOT_FOLLOWED):
+            return False
+        if isinstance(node, ast.Attribute) and node.attr == "device":
+            owner = re.split(r"\W", ast.unparse(node))[0]  # A global's could be any number.
+            if owner not in self._locals or not isinstance(node.ctx, ast.Load):
+                return False
         if isinstance(node, ast.Constant):
             return not (type(node.value) is str and is_telling_text(node.value))
         if isinstance(node, ast.keyword) and node.arg == "device":
@@ -140,12 +175,14 @@ class _Uses:
             return all(map(self._is_a_device, (parent.left, *parent.comparators)))
         if isinstance(parent, ast.Assign):
             return all(getattr(it, "id", None) in self._variables for it in parent.targets)
-        is_a_keyword = isinstance(parent, ast.keyword) and parent.arg == "device"
-        return is_a_keyword or getattr(parent, "attr", "") == "type"
+        if isinstance(parent, ast.keyword) and parent.arg == "device":
+            callee = ast.unparse(getattr(self._parents[parent], "func", parent))
+            return bool(re.fullmatch(r"torch\.[\w.]+|.+\.(to|new_\w+)", callee))
+        return getattr(parent, "attr", "") == "type"
 
 
 def _children_that_count(node: ast.AST) -> list[ast.AST]:
-    """The message of an error is in no result."""
+    """The message of an error is in no result, since nothing here catches one."""
     if isinstance(node, ast.Raise):
         return []
     return [node.test] if isinstance(node, ast.Assert) else list(ast.iter_child_nodes(node))

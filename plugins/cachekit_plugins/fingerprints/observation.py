@@ -15,9 +15,10 @@ from cachekit_plugins.fingerprints import (
     local_imports,
     places,
     tripwires,
+    untraced_calls,
     variables,
 )
-from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.inventory import LOWERING, OP, Inventory
 from cachekit_plugins.fingerprints.reading import Reading
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
@@ -68,7 +69,11 @@ class Observation:
         return any(tripwires.real_code(function) is code for function in functions)
 
     def may_have_asked_for_the_gpu(self) -> bool:
-        return any(self._readings[name][0].may_know_the_gpu() for name in self.what_ran)
+        """Only rules and untraced calls get mere tensors. A pass sees the device in each node."""
+        ran = {name: self._readings[name][0] for name in self.what_ran}
+        of_tensors = (OP, LOWERING, untraced_calls.ROOT)
+        others = (it for name, it in ran.items() if not name.startswith(of_tensors))
+        return any(it.codes for it in others) or any(it.may_know_the_gpu() for it in ran.values())
 
     def start(self) -> None:
         self.is_watching = True

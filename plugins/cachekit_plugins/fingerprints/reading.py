@@ -184,6 +184,7 @@ class Reading(Walker):
         return (
             any(map(device_use.is_telling_text, self.texts))
             or any(map(device_use.is_telling, self._objects))
+            or not all(map(device_use.only_computes, self.named))
             or any(map(device_use.may_ask, self.codes))
         )
 
