@@ -3,13 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 VLLM ?= 0.36.0
+VLLM_RELEASES ?= 0.33.0 0.34.0 0.35.0 0.36.0
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 
 BIN := $(VENV)/bin
+WITH_VLLM := $(VENV)-vllm-$(VLLM)
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu test-vllm test-jits stacks idle-packages lint bench bench-speedups bench-stores bench-jits bench-quick warm-start
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm test-jits stacks idle-packages lint bench bench-speedups bench-stores bench-jits bench-vllm bench-quick
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -26,8 +28,8 @@ test-quick: $(VENV)/.test
 test-gpu: $(VENV)/.test
 	$(PYTEST) -m gpu --require gpu -n 4 $(PYTEST_ARGS)
 
-test-vllm: $(VENV)-vllm/.vllm-$(VLLM)
-	$(VENV)-vllm/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
+test-vllm: $(WITH_VLLM)/.vllm
+	$(WITH_VLLM)/bin/python -m pytest tests/vllm --require vllm $(PYTEST_ARGS)
 
 test-jits: $(VENV)-jits/.jits
 	$(VENV)-jits/bin/python -m pytest tests/jits --require jits --require nvcc $(PYTEST_ARGS)
@@ -36,13 +38,13 @@ bench-jits: $(VENV)-jits/.jits
 	@$(VENV)-jits/bin/python -m scripts.jits --publish $(BENCH_ARGS)
 
 # These packages stay out of $(VENV), where transformers would import them in every benchmark.
-stacks: $(VENV)-vllm/.vllm-$(VLLM)
-	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[stacks]"
-	@$(VENV)-vllm/bin/python -m scripts.stacks --publish
+stacks: $(WITH_VLLM)/.vllm
+	$(WITH_VLLM)/bin/python -m pip install --quiet --editable ".[stacks]"
+	@$(WITH_VLLM)/bin/python -m scripts.stacks --publish
 
-idle-packages: $(VENV)-vllm/.vllm-$(VLLM)
-	$(VENV)-vllm/bin/python -m pip install --quiet --editable ".[idle-packages]"
-	@$(VENV)-vllm/bin/python -m scripts.idle_packages --publish
+idle-packages: $(WITH_VLLM)/.vllm
+	$(WITH_VLLM)/bin/python -m pip install --quiet --editable ".[idle-packages]"
+	@$(WITH_VLLM)/bin/python -m scripts.idle_packages --publish
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -55,17 +57,19 @@ bench-speedups: $(VENV)/.bench
 	@$(BIN)/python -m scripts.bench.speedups --publish --results $(VENV)/speedups.json
 	@rm $(VENV)/speedups.json
 
-bench: $(VENV)/.bench $(VENV)-vllm/.vllm-$(VLLM)
+bench: $(VENV)/.bench $(WITH_VLLM)/.vllm
 	@$(BIN)/python -m scripts.bench --publish --results $(VENV)/bench.json \
-		--vllm-python $(VENV)-vllm/bin/python $(BENCH_ARGS)
+		--vllm-python $(WITH_VLLM)/bin/python $(BENCH_ARGS)
 	@rm $(VENV)/bench.json
+
+bench-vllm: $(VLLM_RELEASES:%=$(VENV)-vllm-%/.vllm)
+	@$(BIN)/python -m scripts.bench.vllm_releases --publish $(^:%/.vllm=%/bin/python)
 
 bench-stores: $(VENV)/.bench
 	@$(BIN)/python -m scripts.store_benchmark folder
 	@if command -v minio >/dev/null; then $(BIN)/python -m scripts.store_benchmark bucket; fi
 
-# `warm-start` is another name for the quick form.
-bench-quick warm-start: $(VENV)/.bench
+bench-quick: $(VENV)/.bench
 	@$(BIN)/python -m scripts.bench --quick $(BENCH_ARGS)
 
 $(VENV)/.torch:
@@ -74,9 +78,8 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install $(TORCH)
 	@touch $@
 
-$(VENV)-vllm/.vllm-$(VLLM): scripts/stacks/vllm_environment.py $(VENV)/.test
-	@rm -f $(@D)/.vllm-*
-	$(BIN)/python -m scripts.stacks.vllm_environment $(@D) $(VLLM)
+$(VENV)-vllm-%/.vllm: scripts/stacks/vllm_environment.py $(VENV)/.test
+	$(BIN)/python -m scripts.stacks.vllm_environment $(@D) $*
 	@touch $@
 
 $(VENV)-jits/.jits: scripts/jits/jit_environment.py $(VENV)/.test

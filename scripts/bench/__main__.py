@@ -1,7 +1,6 @@
 """Measures each way to start each job, in turns, and prints the results."""
 
 import argparse
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 from scripts import redis_server
 from scripts.bench import import_cost, results, tables
 from scripts.bench.bench_jobs import JOBS, QUICK_ROWS
-from scripts.bench.rows import ROWS, Sample, measure
-from scripts.bench.starts import Starts, has_a_card
+from scripts.bench.rows import ROWS, measure_in_turns
+from scripts.bench.starts import has_a_card
 from scripts.machines import PROJECT
 
 
@@ -40,19 +39,8 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
     repeats |= dict.fromkeys(
         ("cold", "cachekit, cold"), max(options.cold_repeats, job.cold_repeats)
     )
-    samples: dict[str, list[Sample]] = {row: [] for row in names}
-    with contextlib.ExitStack() as stack:
-        # A virtual environment's Python is a link, which must not be followed.
-        python = Path(options.vllm_python if name == "vllm" else sys.executable).absolute()
-        starts = Starts(stack, job, str(python))
-        for turn in range(
-            max(repeats.values())
-        ):  # In turns, so that a busy moment slows every row.
-            for row in (row for row in names if turn < repeats[row]):
-                print(f"{name}: {row}: ", end="", file=sys.stderr, flush=True)
-                samples[row].append(sample := measure(starts, ROWS[row]))
-                print(f"{sample['first_step_seconds']:.2f} s", file=sys.stderr)
-        return {"samples": samples, "bytes": starts.stored_bytes()}
+    python = options.vllm_python if name == "vllm" else sys.executable
+    return measure_in_turns(job, Path(python), {row: repeats[row] for row in names})
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ class Job(NamedTuple):
     ranks: int = 1
     cold_repeats: int = 1
     needs_a_card: bool = False
+    untraced_rows: tuple[str, ...] = ()  # Dynamo must not run in these, although traces are off.
 
 
 def _job(title: str, arguments: str, *more_rows: str) -> Job:
@@ -48,7 +49,9 @@ JOBS = {
     "llama-autotune": _on_gpu(
         _LLAMA._replace(title="Llama-32, `max-autotune`", needs_a_card=True), "--mode=max-autotune"
     ),
-    "vllm": Job("vLLM", "vllm_job.py 32", _USUAL[:-1], on_gpu=True),
+    "vllm": Job(
+        "vLLM", "vllm_job.py 32", _USUAL[:-1], on_gpu=True, untraced_rows=("cachekit, empty",)
+    ),
     "edit": Job("whole model", "workload.py llama-32 inference", _EDITED),
     "edit-blocks": Job("each block", "workload.py llama-32 inference --compile=blocks", _EDITED),
     "edit-regions": Job("regions", "workload.py llama-32 inference --compile=regions", _EDITED),

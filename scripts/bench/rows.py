@@ -1,8 +1,12 @@
 """The ways to start a job. Each run is checked before it counts."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from scripts.bench.bench_jobs import Job
 from scripts.bench.starts import Starts
 from scripts.machines import Run
 
@@ -43,6 +47,23 @@ ROWS = {
         lambda s: s.empty(traces=True, program="own_share.py"), traces=False, once=True
     ),
 }
+
+
+def measure_in_turns(job: Job, python: Path, repeats: Mapping[str, int]) -> dict[str, Any]:
+    """The rows take turns, so that a busy moment slows each of them."""
+    samples: dict[str, list[Sample]] = {name: [] for name in repeats}
+    with contextlib.ExitStack() as stack:
+        # A virtual environment's Python is a link, which must not be followed.
+        starts = Starts(stack, job, str(python.absolute()))
+        for turn in range(max(repeats.values())):
+            for name in (name for name, times in repeats.items() if turn < times):
+                print(f"{job.title}: {name}: ", end="", file=sys.stderr, flush=True)
+                row = ROWS[name]
+                if name in job.untraced_rows:
+                    row = row._replace(traces=False)
+                samples[name].append(sample := measure(starts, row))
+                print(f"{sample['first_step_seconds']:.2f} s", file=sys.stderr)
+        return {"samples": samples, "bytes": starts.stored_bytes()}
 
 
 def measure(starts: Starts, row: Row) -> Sample:

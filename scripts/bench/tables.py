@@ -97,7 +97,7 @@ def _table(corner: str, cases: list[Case], rows: Iterable[tuple[str, list[str]]]
     return table([corner, *(case.title for case in cases)], body)
 
 
-def _seconds(case: Case, row: str, figure: str) -> str:
+def seconds(case: Case, row: str, figure: str) -> str:
     if row not in case.samples:
         return ""
     values = case.values(row, figure)
@@ -130,15 +130,15 @@ def _import_cost(imports: Mapping[str, list[list[float]]]) -> str:
 def summary(results: Mapping[str, Any]) -> str:
     """The manual's main table."""
     cases = cases_of(results)
-    rows = [(title, [_seconds(case, *of) for case in cases]) for title, of in _SECONDS.items()]
-    seconds = _table("seconds to the first step", cases, rows)
-    return f"Measured on {results['machine']}.\n\n{seconds}\n"
+    rows = [(title, [seconds(case, *of) for case in cases]) for title, of in _SECONDS.items()]
+    shown = _table("seconds to the first step", cases, rows)
+    return f"Measured on {results['machine']}.\n\n{shown}\n"
 
 
 def edits(results: Mapping[str, Any]) -> str:
     cases = cases_of(results, _EDITED)
     titles = {"cold": "stock torch, cold", _EDITED: "cachekit, one block edited"}
-    rows = [(titles[row], [_seconds(case, row, FIRST) for case in cases]) for row in titles]
+    rows = [(titles[row], [seconds(case, row, FIRST) for case in cases]) for row in titles]
     return _table("seconds, by what is compiled", cases, rows) + "\n" if cases else ""
 
 

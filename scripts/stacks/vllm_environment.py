@@ -1,7 +1,7 @@
 """Makes a virtual environment with vLLM, on top of the one that runs this.
 
-vLLM pins its own torch and several GB of kernel libraries, none of which the null GPU can use. So
-it gets our torch, and only the rest of what it requires.
+vLLM pins its own torch and several GB of kernel libraries, most of which the null GPU cannot use.
+So it gets our torch, FlashInfer, and what it requires beside such libraries.
 """
 
 import argparse
@@ -14,9 +14,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 _LEFT_OUT = (
-    *("torch", "pynvvideocodec", "flashinfer", "apache-tvm", "tilelang", "nvidia-", "quack"),
-    *("tokenspeed", "humming", "fastsafetensors", "instanttensor"),
+    *("torch", "pynvvideocodec", "tilelang", "nvidia-", "quack", "tokenspeed", "humming"),
+    *("fastsafetensors", "instanttensor"),
 )
+# These would bring the rest of the kernel libraries with them.
+_WITHOUT_REQUIREMENTS = ("flashinfer-python", "nvidia-cutlass-dsl")
+_FOR_FLASHINFER = ("nvidia-ml-py", "tabulate")
 
 
 def create(folder: Path) -> tuple[list[str], Path]:
@@ -36,13 +39,23 @@ def main() -> None:
     install, packages = create(options.folder.resolve())
     subprocess.run([*install, "--no-deps", f"vllm=={options.release}"], check=True)
     (vllm,) = importlib.metadata.distributions(name="vllm", path=[str(packages)])
-    wanted = [
-        str(requirement)
+    required = [
+        requirement
         for requirement in map(Requirement, vllm.requires or ())
-        if not requirement.name.lower().startswith(_LEFT_OUT)
-        and (not requirement.marker or requirement.marker.evaluate({"extra": ""}))
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""})
     ]
-    subprocess.run([*install, "--no-warn-conflicts", *wanted], check=True)
+    alone = [f"{it.name}{it.specifier}" for it in required if it.name in _WITHOUT_REQUIREMENTS]
+    alone += [
+        f"{it.name}-libs-{part}{it.specifier}"
+        for it in required
+        if it.name == "nvidia-cutlass-dsl"
+        for part in ("base", "core", "cu13")
+    ]
+    others = (it for it in required if not it.name.lower().startswith((*_LEFT_OUT, "flashinfer")))
+    subprocess.run([*install, "--no-deps", *alone], check=True)
+    subprocess.run(
+        [*install, "--no-warn-conflicts", *map(str, others), *_FOR_FLASHINFER], check=True
+    )
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from probe import report  # type: ignore[import-not-found]
 
 OFFLINE = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
+    "FLASHINFER_NO_DOWNLOAD": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -36,8 +36,24 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
     "lora": ({}, {"enable_lora": True, "max_lora_rank": 8}),
     "fp8": ({}, {"quantization": "fp8"}),
+    "flashinfer": ({}, {}),  # Its sampler builds kernels with nvcc.
     "transformers": ({}, {"model_impl": "transformers"}),
 }
+
+
+def start_as_replica(index: int) -> None:
+    """`vllm serve --data-parallel-size` sets this in each engine, which then takes that GPU."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_engine_config
+
+    def create_for_the_replica(*args: Any, **kwargs: Any) -> Any:
+        config = create(*args, **kwargs)
+        config.parallel_config.data_parallel_index = index
+        config.parallel_config.data_parallel_rank_local = index
+        return config
+
+    EngineArgs.create_engine_config = create_for_the_replica
 
 
 def main() -> None:
@@ -48,8 +64,10 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1, help="of tensor parallelism")
     parser.add_argument("--variant", choices=VARIANTS, default="llama")
     parser.add_argument("--folder", type=Path, default=Path("llama"), help="of the model")
+    parser.add_argument("--gpu", type=int, default=0, help="as for a data-parallel replica")
     options = parser.parse_args()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(options.child))
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = str(int(options.variant == "flashinfer"))
     from torch._dynamo.utils import counters
     from vllm import LLM
 
@@ -57,6 +75,8 @@ def main() -> None:
     config = LLAMA | changes | {"num_hidden_layers": options.layers}
     options.folder.mkdir(exist_ok=True)
     (options.folder / "config.json").write_text(json.dumps(config))
+    if options.gpu:
+        start_as_replica(options.gpu)
     started = time.perf_counter()
     engine = LLM(
         str(options.folder),
@@ -78,10 +98,12 @@ def main() -> None:
     seconds, log = time.perf_counter() - started, device_log.path()
     before = len(device_log.read(log)) if log else 0
     engine.collective_rpc("execute_dummy_batch")
+    events = device_log.read(log) if log else []
     report(
         first_step_seconds=seconds,
         calls_traced=counters["stats"]["calls_captured"],
-        launches=device_log.work_in(device_log.read(log)[before:], {}) if log else [],
+        launches=device_log.work_in(events[before:], {}),
+        contexts=sorted({event["device"] for event in events if event["event"] == "context"}),
     )
 
 

@@ -33,17 +33,6 @@ UNSEEN = """
 def shift():
     return int(open("shift").read())
 """
-ANOTHER_RANK = """
-import plugin
-from vllm.engine.arg_utils import EngineArgs
-
-def as_rank_one(self, *args, create=EngineArgs.create_engine_config, **kwargs):
-    config = create(self, *args, **kwargs)
-    config.parallel_config.data_parallel_index = 1
-    return config
-
-EngineArgs.create_engine_config = as_rank_one
-"""
 # Each replica wins the lease of one rank. The collective stands where the all-reduce fusion has it.
 SPLIT_LEASES = """
 import os, pathlib, time, cachekit
@@ -121,9 +110,8 @@ def test_an_empty_machine_traces_and_builds_nothing(replica, first_start, flags)
         ({"devices": "80"}, "gpu: "),
         ({"CACHEKIT_SECRET": "the secret of another fleet"}, "signer"),
         ({"module": "import plugin; plugin.SHIFT = 2"}, "a global of plugin"),
-        ({"module": ANOTHER_RANK}, "rank_0_0 -> rank_0_1"),
     ],
-    ids=["source", "code", "field", "GPU", "secret", "global", "rank"],
+    ids=["source", "code", "field", "GPU", "secret", "global"],
 )
 def test_a_change_misses(replica, first_start, tmp_path, change, cause):
     module = change.pop("module", "import plugin")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from scripts.jits import jit_machines
 from tests.gpu.runs import builds
 
 # The null GPU has no NCCL, so these stand in for the collectives on a device.
@@ -115,3 +116,17 @@ def test_repeated_encoder_blocks_all_hit_at_the_second_start(plain_replica, tmp_
         machine = plain_replica(tmp_path, BLOCKS)
         run = machine.run(["plugin.py"])
         assert (run.report["results"], run.report["compiles"]) == ([2, 2, 3, 2], compiles)
+
+
+def test_with_flashinfer_an_empty_machine_builds_nothing(plain_replica, tmp_path, need):
+    need("nvcc", jit_machines.toolkit())
+
+    def start(**env):
+        machine = jit_machines.equip(plain_replica(tmp_path, **env))
+        return machine.run(["vllm_job.py", "2", "--variant", "flashinfer"])
+
+    writer, reader = start(), start(CACHEKIT_REQUIRE_WARM="1")
+    assert reader.count("native", "hits") == writer.count("native", "uploads") > 0
+    assert jit_machines.builds(reader) == builds(reader) == reader.warnings == []
+    assert reader.report["calls_traced"] == 0
+    assert reader.report["launches"] == writer.report["launches"] != []

@@ -22,6 +22,10 @@ from cachekit_plugins.fingerprints.live_objects import ATOMS, NATIVE_CALLABLES
 _ASKS = re.compile(
     r"device(?!_types?$).|.device|^cuda$|stream|generator|pin_memory|^format|^__", re.IGNORECASE
 )
+# Dynamo cannot turn a tensor into text, so traced code reaches an index only by these.
+_ASKS_WHEN_TRACED = re.compile(
+    r"(get|current|default)_?(device|stream)|^device_(of|index)$|^(cuda|accelerator)$|Stream|Generator"
+)
 _COMPUTES = re.compile(
     r"""
     builtins\.(abs|all|any|bool|divmod|enumerate|float|int|isinstance|len|list|max|min|pow|range)
@@ -31,6 +35,7 @@ _COMPUTES = re.compile(
     re.VERBOSE,
 )
 _NAMES_THE_ATTRIBUTE = re.compile(r"(\w+\.)*device(\.\w+)*|.*\{[\w.]*\.device.*")
+_OF_GPUS = ("torch.cuda", "torch.accelerator")
 _TAKE_A_DEVICE = frozenset(("device", "to"))
 _NO_INDEX = (None, "cpu", "cuda", "meta")
 _NOT_FOLLOWED = (ast.Global, ast.Nonlocal, ast.Try, ast.With, ast.FormattedValue, ast.ClassDef)
@@ -39,11 +44,13 @@ _Function = ast.FunctionDef | ast.Lambda
 
 def is_telling_text(text: str) -> bool:
     """It holds an index, or could format one, or names a field or a keyword that leads to one."""
-    return (
-        "%" in text
-        or ("device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text)))
-        or ("cuda" in text and gpu_text.has_an_index(text))
-    )
+    has_an_index = "cuda" in text and gpu_text.has_an_index(text)
+    return "%" in text or has_an_index or names_the_attribute(text)
+
+
+def names_the_attribute(text: str) -> bool:
+    """Such text can fetch a tensor's device, through `getattr` or `format`."""
+    return "device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text))
 
 
 def is_telling(held: Any) -> bool:
@@ -78,15 +85,37 @@ def only_computes(named: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def may_ask(code: types.CodeType) -> bool:
+    return _mentions(code, _ASKS) or not _uses_are_harmless(code, _Uses)
+
+
+def may_ask_when_traced(code: types.CodeType) -> bool:
+    """Where such code puts its tensors shows in the graph, which is checked by itself."""
+    nested = references.nested_code(code)
+    words = (word for it in nested for word in (*it.co_names, *_texts_in(it.co_consts)))
+    return _mentions(code, _ASKS_WHEN_TRACED) or (
+        any(map(names_the_attribute, words)) and not _uses_are_harmless(code, _TracedUses)
+    )
+
+
+def asks_when_traced(function: Any) -> bool:
+    """Whether this function or class of torch's gives traced code a device or an index."""
+    name = function.__name__
+    is_of_gpus = str(getattr(function, "__module__", "")).startswith(_OF_GPUS)
+    return name == "device" or is_of_gpus or bool(_ASKS_WHEN_TRACED.search(name))
+
+
+def _mentions(code: types.CodeType, pattern: re.Pattern[str]) -> bool:
     nested = list(references.nested_code(code))
     names = {name for it in nested for name in it.co_names}
     texts = {text for it in nested for text in _texts_in(it.co_consts)}
     words = {text for text in texts if text.isidentifier()} - {"cuda"}
-    if any(map(_ASKS.search, names | words)) or any(map(gpu_text.has_an_index, texts)):
-        return True
+    return any(map(pattern.search, names | words)) or any(map(gpu_text.has_an_index, texts))
+
+
+def _uses_are_harmless(code: types.CodeType, uses: type["_Uses"]) -> bool:
     functions = _functions_of("".join(linecache.getlines(code.co_filename)))
     own = functions.get(code.co_firstlineno, [])
-    return not own or not all(_Uses(function).are_harmless() for function in own)
+    return bool(own) and all(uses(function).are_harmless() for function in own)
 
 
 def _texts_in(constants: tuple[Any, ...]) -> Iterator[str]:
@@ -179,6 +208,18 @@ class _Uses:
             callee = ast.unparse(getattr(self._parents[parent], "func", parent))
             return bool(re.fullmatch(r"torch\.[\w.]+|.+\.(to|new_\w+)", callee))
         return getattr(parent, "attr", "") == "type"
+
+
+class _TracedUses(_Uses):
+    """What one function that Dynamo has traced does with devices."""
+
+    def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
+        is_in_the_graph = isinstance(node, ast.keyword) or getattr(node, "attr", "") == "to"
+        if is_in_the_graph or isinstance(node, ast.Try | ast.With | ast.FormattedValue):
+            return True
+        if isinstance(node, ast.Constant):
+            return not (type(node.value) is str and names_the_attribute(node.value))
+        return super()._is_harmless(parent, node)
 
 
 def _children_that_count(node: ast.AST) -> list[ast.AST]:

@@ -70,7 +70,8 @@ class Observation:
 
     def may_have_asked_for_the_gpu(self) -> bool:
         """Only rules and untraced calls get mere tensors. A pass sees the device in each node."""
-        ran = {name: self._readings[name][0] for name in self.what_ran}
+        firsts = ((name, self._readings[name][0]) for name in self.what_ran)
+        ran = {name: it for name, it in firsts if not it.has_run_only_known_code()}
         of_tensors = (OP, LOWERING, untraced_calls.ROOT)
         others = (it for name, it in ran.items() if not name.startswith(of_tensors))
         return any(it.codes for it in others) or any(it.may_know_the_gpu() for it in ran.values())

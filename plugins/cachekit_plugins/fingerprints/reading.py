@@ -177,6 +177,12 @@ class Reading(Walker):
         imports = ((number, it) for number, it in self.leaves.items() if type(it) is LocalImport)
         return {number for number, it in imports if it.is_loaded()}
 
+    def has_run_only_known_code(self) -> bool:
+        """Whether all that ran is of the package that the inventory trusts."""
+        return (
+            bool(self._in_the_key) and not self.is_unwatchable and self.packages <= self._in_the_key
+        )
+
     def may_know_the_gpu(self) -> bool:
         """Whether what ran could tell one GPU from another, or has run without being read."""
         if self.is_unwatchable or self.packages & self.vouched:

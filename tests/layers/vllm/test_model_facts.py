@@ -79,3 +79,20 @@ def test_weights_and_what_differs_between_replicas_do_not_count(state):
 def test_what_cannot_be_read_is_refused(state):
     with pytest.raises(Unaccounted, match=r"user_model\.Net\.counter reaches the native state"):
         state("self.counter = iter([1])", "next(self.counter)")
+
+
+@pytest.mark.parametrize(
+    ("setup", "read", "more", "way"),
+    [
+        ("self.device = torch.device('cuda:1')", "self.device", "", ""),
+        ("self.at = torch.device('cpu')", "self.at", "", ""),
+        ("self.at = torch.device('cuda:1')", "self.at.index", "", "user_model.Net.at"),
+        ("self.at = [torch.device('cuda:1')]", "self.at[0].index", "", "user_model.Net.at"),
+        ("self.name = 'device'", "getattr(x, self.name).index", "", "user_model.Net.name"),
+        ("pass", "ask()", "ask = torch.cuda.current_device", "a global of user_model"),
+        ("pass", "ask()", "ask = torch.compiler.assume_constant_result(lambda: 1)", "a global of"),
+    ],
+)
+def test_what_may_tell_the_index_of_the_gpu_is_named(state, setup, read, more, way):
+    found = state(setup, read, more).way_to_the_gpu
+    assert way in found and bool(found) is bool(way)

@@ -1,21 +1,17 @@
 """A graph as an entry, and the search for a stored variant that is right for this process."""
 
-import importlib
-import io
 import json
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cachekit import Entry, Files, Key, Lookup, Miss
 from cachekit_plugins.layers.cpp import vector_isa
-from cachekit_plugins.layers.graphs import any_gpu, graph_checks, graph_conditions, graph_inputs
+from cachekit_plugins.layers.graphs import any_gpu, graph_conditions, graph_inputs, graph_pickles
 from cachekit_plugins.layers.graphs.relocation import Relocation
 
 GRAPH_FILE, CONDITIONS_FILE = "graph.pickle", "conditions.json"
 GPU_FILE = "gpu.txt"  # A graph for any GPU has the index of its writer's in here.
-_CHOOSES_DECOMPOSITIONS = ("torch._inductor.decomposition", "select_decomp_table")
 
 
 class Found(NamedTuple):
@@ -23,24 +19,6 @@ class Found(NamedTuple):
 
     artifact: Any
     content: bytes
-
-
-class _Unpickler(pickle.Unpickler):
-    """A graph names the function that chose its decompositions, and a hit never calls that."""
-
-    relocation: Relocation | None = None
-
-    def find_class(self, module: str, name: str) -> Any:
-        if self.relocation and (stand_in := self.relocation.stand_in_for(module, name)):
-            return stand_in
-        if (module, name) == _CHOOSES_DECOMPOSITIONS and module not in sys.modules:
-            return _decompositions
-        return super().find_class(module, name)
-
-
-def _decompositions() -> Any:
-    module, name = _CHOOSES_DECOMPOSITIONS
-    return getattr(importlib.import_module(module), name)()
 
 
 class Search:
@@ -108,20 +86,8 @@ class Search:
 
 
 def _load(files: Files, gpu: int | None) -> Found:
-    from torch._inductor.codecache import get_hash
-
-    content, relocation = files[GRAPH_FILE], None
-    if gpu is not None and (writers := int(files[GPU_FILE])) != gpu:
-        relocation = Relocation(writers, gpu)
-        content = relocation.of_texts(content)
-    unpickler = _Unpickler(io.BytesIO(content))
-    unpickler.relocation = relocation
-    artifact = unpickler.load()
-    for graph in graph_checks.compiled_graphs(artifact):
-        # torch writes the source under this name and trusts what it finds there later, so the name
-        # must follow from the source and not from the entry's say-so.
-        graph.cache_key = get_hash(graph.source_code.strip())
-    if relocation:
-        relocation.of_numbers(artifact)
-        content = pickle.dumps(artifact)  # Mega-Cache passes this on.
-    return Found(artifact, content)
+    content = files[GRAPH_FILE]
+    if gpu is None or (writers := int(files[GPU_FILE])) == gpu:
+        return Found(graph_pickles.loads(content), content)
+    artifact = graph_pickles.loads(content, Relocation(writers, gpu))
+    return Found(artifact, pickle.dumps(artifact))  # Mega-Cache passes this on.

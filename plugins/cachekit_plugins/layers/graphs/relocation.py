@@ -3,13 +3,11 @@
 import ast
 import dataclasses
 import io
-import pickle
-import pickletools
 import re
 from collections.abc import Callable
 from typing import Any
 
-from cachekit_plugins.common import gpu_text
+from cachekit_plugins.common import gpu_text, pickle_steps
 from cachekit_plugins.handles import autotuners
 from cachekit_plugins.layers.graphs import graph_checks
 
@@ -17,38 +15,33 @@ _KERNEL = re.compile(r"async_compile\.triton\('\w+', ('''.*?''')", re.DOTALL)
 
 
 class Relocation:
-    """Texts are rewritten in the pickle, devices while it is loaded, and plain numbers after."""
+    """Texts and devices are rewritten in the pickle, storages as it loads, and numbers after."""
 
     def __init__(self, old: int, new: int) -> None:
         self._old, self._new = old, new
 
-    def of_texts(self, pickled: bytes) -> bytes:
-        """A pickle need not be divided into frames, so their lengths are left out."""
-        steps = list(pickletools.genops(pickled))
-        ends = [start for _, _, start in steps[1:]]
+    def of_pickle(
+        self,
+        pickled: bytes,
+        of_nested: Callable[[bytes], bytes] | None = None,
+        *,
+        with_texts: bool = True,
+    ) -> bytes:
+        """`of_nested` rewrites each pickle that this one holds as bytes."""
         parts = []
-        for (operation, value, start), end in zip(steps, [*ends, None], strict=True):
-            if "BINUNICODE" in operation.name and gpu_text.ANY_INDEX.search(text := str(value)):
-                encoded = gpu_text.moved(text, self._old, self._new).encode(
-                    "utf-8", "surrogatepass"
-                )
-                parts += [pickle.BINUNICODE, len(encoded).to_bytes(4, "little"), encoded]
-            elif operation.name != "FRAME":
-                parts.append(pickled[start:end])
+        for step in pickle_steps.of(pickled):
+            value, code = step.value, step.code
+            if type(value) is str and with_texts and gpu_text.ANY_INDEX.search(value):
+                code = pickle_steps.pushing(gpu_text.moved(value, self._old, self._new))
+            elif step.before == (("torch", "device"), "cuda") and value == self._old:
+                code = pickle_steps.pushing(self._new)
+            elif of_nested and pickle_steps.is_a_pickle(value):
+                code = pickle_steps.pushing(of_nested(value))
+            parts.append(code)
         return b"".join(parts)
 
     def stand_in_for(self, module: str, name: str) -> Callable[..., Any] | None:
-        stand_ins: dict[tuple[str, str], Callable[..., Any]] = {
-            ("torch", "device"): self._device,
-            ("torch.storage", "_load_from_bytes"): self._storage,
-        }
-        return stand_ins.get((module, name))
-
-    def _device(self, *arguments: Any) -> Any:
-        import torch
-
-        is_old = arguments == ("cuda", self._old)
-        return torch.device("cuda", self._new) if is_old else torch.device(*arguments)
+        return self._storage if (module, name) == ("torch.storage", "_load_from_bytes") else None
 
     def _storage(self, saved: bytes) -> Any:
         import torch

@@ -8,7 +8,7 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -33,7 +33,6 @@ from cachekit import (
 from cachekit.provisional import messages
 from cachekit_plugins.common import auditing, folders, switches
 from cachekit_plugins.common.context import setting
-from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -46,21 +45,13 @@ from cachekit_plugins.layers.vllm import (
     release,
     transformers_backend,
 )
-from cachekit_plugins.layers.vllm.model_entries import CONDITIONS_FILE, GRAPHS_FILE, MODEL_FILE
+from cachekit_plugins.layers.vllm.model_entries import GRAPHS_FILE, MODEL_FILE, Compile
 
 PATCHES, _IN_TORCH = Patches(), Patches()
 MODEL = Kind("vllm", ("aot_graph",), Stage.TRACING, rank_sync.may_wait)
 
 
-@dataclass
-class _Compile:
-    """What is noted while vLLM compiles one model."""
-
-    codes: list[types.CodeType] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)  # These show its graphs, for the audit.
-
-
-_compiling: ContextVar[_Compile | None] = ContextVar("cachekit_vllm", default=None)
+_compiling: ContextVar[Compile | None] = ContextVar("cachekit_vllm", default=None)
 
 
 class _Slot(NamedTuple):
@@ -87,7 +78,8 @@ def _slot_of(cache: Cache, model: Any, path: str) -> _Slot | None:
     facts = cache.state(_State).facts
     if facts is None or switches.caches_disabled():
         return None
-    vllms_hash, rank = Path(path).parts[-3:-1]
+    # Replicas of a dense model share it. Those that share their experts differ in their groups.
+    vllms_hash, rank = Path(path).parts[-3], str(model.vllm_config.parallel_config.rank)
     classes = sorted({type(module).__qualname__ for module in model.modules()})
     inputs = {"vLLM's settings": vllms_hash[:12], "vLLM's rank": rank, "modules": " ".join(classes)}
     name = type(model).__name__
@@ -103,9 +95,9 @@ def _is_audited(cache: Cache, model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _watched(slot: _Slot, model: Any) -> Iterator[tuple[_Compile, Observation]]:
+def _watched(slot: _Slot, model: Any) -> Iterator[tuple[Compile, Observation]]:
     observation = Observation(slot.inventory, is_traced=True)
-    noted = _Compile()
+    noted = Compile()
     # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
     in_pieces = graph_keys.as_one_compile(model)
     with setting(_compiling, noted), foreign_code.stage(), in_pieces as records:
@@ -117,33 +109,30 @@ def _watched(slot: _Slot, model: Any) -> Iterator[tuple[_Compile, Observation]]:
 
 
 def _compile_and_store(
-    cache: Cache, compile_model: Callable[[], Any], model: Any, slot: _Slot
+    cache: Cache, compile_model: functools.partial[Any], model: Any, slot: _Slot
 ) -> Any:
-    started, name = time.monotonic(), slot.key.name
+    started = time.monotonic()
     with _watched(slot, model) as (noted, observation):
         model.aot_compiled_fn = compile_model()
-    conditions = None
+    noted.arguments = compile_model.args, compile_model.keywords
+    draft = None
     with cache.suppress_errors("vllm", "store a compiled model"):
-        traced = nodes_of(model.aot_compiled_fn._artifacts.compiled_fn.graph_module)
-        noted.lines[:0] = audit_text.lines_of("\n".join(it.format_node() or "" for it in traced))
         try:
-            conditions = model_entries.conditions_of(model, noted.codes, observation.conditions())
+            draft = model_entries.draft(slot.key, model, noted, observation)
         except Unaccounted as error:
-            reason = Miss.UNACCOUNTED_CODE.value
-            cache.emit(Event("skip", "vllm", str(slot.key), name, reason, str(error)), explain=True)
+            key, why = slot.key, Miss.UNACCOUNTED_CODE.value
+            cache.emit(Event("skip", "vllm", str(key), key.name, why, str(error)), explain=True)
     Path(slot.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
     with transformers_backend.without_its_closure(model):
         model.save_aot_compiled_function()
     if slot.audited:
-        _finish_audit(cache, *slot.audited, noted.lines)
-    elif conditions:
-        files = {
-            CONDITIONS_FILE: conditions,
-            GRAPHS_FILE: "\n".join(noted.lines).encode(),
-        }
+        with cache.suppress_errors("vllm", "audit a compiled model"):
+            _finish_audit(cache, *slot.audited, model_entries.lines_of(model, noted))
+    elif draft:
+        key, files, inputs = draft.key, draft.files, slot.inputs | draft.inputs
         cache.save(
-            model_entries.variant(slot.key, conditions),
-            lambda: Snapshot(folders.read_files({MODEL_FILE: slot.path}) | files, {}, slot.inputs),
+            key,
+            lambda: Snapshot(folders.read_files({MODEL_FILE: slot.path}) | files, {}, inputs),
             time.monotonic() - started,
         )
     return model.aot_compiled_fn
@@ -187,9 +176,12 @@ def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
     # Under a name of its own, the file is never taken for one that vLLM has checked itself.
     path = f"{slot.path}.{os.getpid()}.fetched"
     try:
-        folders.write_file(path, lookup.entry.files[MODEL_FILE])
+        folders.write_file(path, model_entries.file_for_this_gpu(lookup.entry.files))
         with transformers_backend.without_its_closure(model):
             loaded = cache.state(_State).stock_load(model, path)
+    except Exception as error:  # noqa: BLE001 - the model is compiled instead
+        lookup.reject(Miss.UNLOADABLE, error)
+        return None
     finally:
         Path(path).unlink(missing_ok=True)
     if loaded is None:
@@ -239,7 +231,7 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
     return transformers_backend.compile_as_stock(self, args, kwargs)
 
 
-def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) -> Any:
+def _compile_once(cache: Cache, compile_model: functools.partial[Any], model: Any) -> Any:
     if (slot := cache.state(_State).missed.pop(id(model), None)) is None:
         with foreign_code.stage(), graph_keys.as_one_compile(model):
             return compile_model()
@@ -260,9 +252,9 @@ def _load_piece(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @_IN_TORCH.wrap("torch._inductor.output_code:CompiledFxGraph.post_compile")
 def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Notes each graph for the audit."""
+    """Notes each graph that is compiled for the model."""
     if noted := _compiling.get():
-        noted.lines += audit_text.after_passes(self)
+        noted.graphs.append(self)
     return original(self, *args, **kwargs)
 
 

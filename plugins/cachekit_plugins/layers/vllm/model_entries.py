@@ -1,32 +1,87 @@
 """A compiled model as an entry: what it holds, and whether a stored one is right here."""
 
 import json
-from collections.abc import Sequence
+import sys
+from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachekit import Entry, Files, Key, Lookup, Miss, digest
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import observation
+from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
-from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Conditions
+from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
+from cachekit_plugins.layers.graphs import audit_text
+from cachekit_plugins.layers.graphs.graph_search import GPU_FILE
+from cachekit_plugins.layers.vllm import model_gpu
 from cachekit_plugins.layers.vllm.model_facts import ModelState, Traced
 
 MODEL_FILE, CONDITIONS_FILE, GRAPHS_FILE = "model", "conditions.json", "graphs.txt"
 
 
-def conditions_of(model: Any, codes: Sequence[CodeType], foreign_code: Conditions) -> bytes:
+@dataclass
+class Compile:
+    """What is noted while vLLM compiles one model."""
+
+    codes: list[CodeType] = field(default_factory=list)  # Dynamo has traced these.
+    graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
+    arguments: Any = ()  # The model was called with these.
+
+
+class Draft(NamedTuple):
+    """An entry without vLLM's own file."""
+
+    key: Key
+    files: dict[str, bytes]
+    inputs: dict[str, str]
+
+
+def draft(key: Key, model: Any, noted: Compile, observed: Observation) -> Draft:
     """It raises `Unaccounted` if a reader could not check all that the compile depends on."""
-    if UNACCOUNTED in foreign_code:
+    if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
-    traced = Traced.of(codes)
-    state = ModelState(model, traced).summary()
-    return json.dumps({"traced": traced, "state": state, "foreign code": foreign_code}).encode()
+    traced, gpu = Traced.of(noted.codes), model_gpu.index()
+    state = ModelState(model, traced, gpu)
+    conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
+    files = {
+        CONDITIONS_FILE: json.dumps(conditions).encode(),
+        GRAPHS_FILE: "\n".join(lines_of(model, noted)).encode(),
+    }
+    inputs = {}
+    if own_key := key_of_this_gpu(key):
+        if why := _why_tied(model, noted, state, observed):
+            key, inputs = own_key, {"tie to one GPU": f"GPU {gpu}, since {why}"}
+        files[GPU_FILE] = str(gpu).encode()
+    # Each edit of the model is a variant, so two releases do not displace each other.
+    return Draft(key.for_guards(digest(files[CONDITIONS_FILE])), files, inputs)
 
 
-def variant(key: Key, conditions: bytes) -> Key:
-    """Each edit of the model is a variant, so two releases do not displace each other."""
-    return key.for_guards(digest(conditions))
+def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observation) -> str | None:
+    torch = sys.modules["torch"]
+    if state.way_to_the_gpu:
+        return f"{state.way_to_the_gpu} may tell the index"
+    if any(type(it) is torch.device for it in torch.utils._pytree.tree_leaves(noted.arguments)):
+        return "it is given a device"
+    if observed.may_have_asked_for_the_gpu():
+        return "foreign code in its compile may have read the index"
+    traced_graph = model.aot_compiled_fn._artifacts.compiled_fn
+    return model_gpu.why_tied(traced_graph, noted.codes, noted.graphs)
+
+
+def lines_of(model: Any, noted: Compile) -> list[str]:
+    """Its graphs, as the audit compares them."""
+    nodes = nodes_of(model.aot_compiled_fn._artifacts.compiled_fn.graph_module)
+    lines = audit_text.lines_of("\n".join(node.format_node() or "" for node in nodes))
+    lines += [line for graph in noted.graphs for line in audit_text.after_passes(graph)]
+    return gpu_text.without_index("\n".join(lines), model_gpu.index()).splitlines()
+
+
+def key_of_this_gpu(key: Key) -> Key | None:
+    """A model that is tied to its GPU has a key of its own, since one key has few variants."""
+    gpu = model_gpu.index()
+    return None if gpu is None else replace(key, digest=digest(key.digest, f"GPU {gpu}"))
 
 
 def find(lookup: Lookup, key: Key, model: Any, inventory: Inventory) -> Entry | None:
@@ -37,7 +92,7 @@ def find(lookup: Lookup, key: Key, model: Any, inventory: Inventory) -> Entry | 
         changed.extend([difference] if difference else [])
         return not difference
 
-    if lookup.find_variant(key, accept) is None and changed:
+    if lookup.find_variant(key, accept, fallback=key_of_this_gpu(key)) is None and changed:
         lookup.miss(Miss.CHANGED, changed[0])
     return lookup.entry
 
@@ -45,10 +100,18 @@ def find(lookup: Lookup, key: Key, model: Any, inventory: Inventory) -> Entry | 
 def first_difference(files: Files, model: Any, inventory: Inventory) -> str | None:
     stored = json.loads(files[CONDITIONS_FILE])
     try:
-        difference = ModelState(model, Traced(*stored["traced"])).first_difference(stored["state"])
+        state = ModelState(model, Traced(*stored["traced"]), model_gpu.index())
+        difference = state.first_difference(stored["state"])
     except Unaccounted as error:
         return str(error)
     foreign_code = stored["foreign code"]
     if difference or not foreign_code:
         return difference
     return observation.first_changed(foreign_code, inventory)
+
+
+def file_for_this_gpu(files: Files) -> bytes:
+    gpu = model_gpu.index()
+    if gpu is None or (writers := int(files.get(GPU_FILE, gpu))) == gpu:
+        return files[MODEL_FILE]
+    return model_gpu.moved(files[MODEL_FILE], writers, gpu)

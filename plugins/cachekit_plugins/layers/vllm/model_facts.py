@@ -11,7 +11,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cachekit_plugins.fingerprints import distributed, libraries, on_request, tripwires
+from cachekit_plugins.common import gpu_text
+from cachekit_plugins.fingerprints import device_use, distributed, libraries, on_request, tripwires
 from cachekit_plugins.fingerprints.code import MISSING, Origin, Walker
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, without_order
@@ -70,8 +71,11 @@ def _stays_with_itself(code: types.CodeType) -> bool:
 class ModelState(Walker):
     """The state of a model, as far as the traced code names it. It may raise `Unaccounted`."""
 
-    def __init__(self, model: Any, traced: Traced) -> None:
+    def __init__(self, model: Any, traced: Traced, gpu: int | None = None) -> None:
+        """The index `gpu` is left out of its devices."""
         super().__init__()
+        self._gpu = gpu
+        self.way_to_the_gpu = ""  # This names something by which traced code may read the index.
         self._traced, self._codes = traced, set(traced.codes)
         self._computes_names = not _COMPUTE_A_NAME.isdisjoint(traced.names)
         # `getattr(self, f"scale_{n}")` shows only a part of the name.
@@ -104,12 +108,26 @@ class ModelState(Walker):
 
     def parts_of(self, obj: Any) -> Iterator[Any]:
         for part in self._parts(obj):
+            if not self.way_to_the_gpu and self._leads_to_the_gpu(obj, part):
+                self.way_to_the_gpu = self._label(obj).rstrip(",")
             if type(part) is Fields:
                 self._owners[id(part)] = self._label(obj)
             elif type(part) is str and self._computes_names:
                 self.mention([part])
             yield part
         self._mark(self._label(obj))
+
+    def _leads_to_the_gpu(self, holder: Any, part: Any) -> bool:
+        """What code does with an attribute named `device` is checked where that code is read."""
+        if type(part) is sys.modules["torch"].device:
+            is_checked = type(holder) is _Field and holder.label.endswith(".device")
+            return part.index is not None and (self._traced.takes_every_field or not is_checked)
+        if type(part) is str:
+            return type(holder) is not Fields and device_use.names_the_attribute(part)
+        if type(part) is types.FunctionType and "_dynamo_marked_constant" in vars(part):
+            # Dynamo has run it untraced. Those of transformers ask which packages are installed.
+            return not libraries.module_of(part).startswith("transformers.")
+        return _is_named_in_a_library(part) and device_use.asks_when_traced(part)
 
     def attribute(self, module: Any, name: str) -> Any:
         """Dynamo has called a module's `__getattr__`, such as that of vLLM's variables."""
@@ -134,8 +152,11 @@ class ModelState(Walker):
         elif issubclass(kind, torch.Tensor):
             # Its values are an input of the graph.
             strides = obj.layout is torch.strided and obj.stride()
-            yield from (kind, f"{obj.dtype} {obj.device} {obj.shape} {strides} {obj.requires_grad}")
+            device = gpu_text.without_index(str(obj.device), self._gpu)
+            yield from (kind, f"{obj.dtype} {device} {obj.shape} {strides} {obj.requires_grad}")
             yield Fields(fields_of(obj))
+        elif kind is torch.device:
+            yield gpu_text.without_index(str(obj), self._gpu)
         elif kind is types.FunctionType and not libraries.is_library_function(obj):
             code = tripwires.real_code(obj)
             yield from super().parts_of(obj) if code_digest(code) in self._codes else [code]

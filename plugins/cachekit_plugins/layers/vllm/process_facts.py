@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from cachekit import Cache, digest
+from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import custom_ops, distributed, gpu, inventory
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.fingerprints.unaccounted import RegisteredUnseen
+from cachekit_plugins.layers.vllm import model_gpu
 
 
 def of_process(cache: Cache, vllm_config: Any) -> dict[str, str]:
@@ -21,11 +23,11 @@ def of_process(cache: Cache, vllm_config: Any) -> dict[str, str]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     facts = cache.facts("aot", GraphSubject(None, [on_device := torch.empty(0, device=device)]))
     sources = sorted(map(str, Path(sys.modules["vllm"].__path__[0]).rglob("*.py")))
+    facts["device"] = str(on_device.device)
     return {
-        **facts,
+        **{name: gpu_text.without_index(text, model_gpu.index()) for name, text in facts.items()},
         **({"signer": cache.signer} if cache.signer else {}),
         **(_of_fusion() if fuses_all_reduce(vllm_config) else {}),
-        "device": str(on_device.device),
         distributed.PLACEMENT: distributed.placement(),
         "vllm": sys.modules["vllm"].__version__,
         "vllm_source": digest(*map(file_digest, sources)),

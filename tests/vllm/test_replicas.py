@@ -1,0 +1,100 @@
+"""A model that vLLM has compiled on one GPU warms the replicas on the others."""
+
+import json
+import random
+
+import pytest
+
+from scripts.machines import PROJECT
+from tests.gpu.runs import counts, launches
+
+DEVICES = ",".join(["90"] * 8)
+STEPS = (
+    "x = (x @ self.weight).relu()",
+    "x = x + torch.arange(32, device=x.device)",
+    "x = x * torch.tensor([1.0, 2.0] * 16, device=x.device)",
+    "x = x + torch.eye(32).to(x.device)[0]",
+    "where = x.device; x = x * torch.ones(32, device=where)",
+    "x = F.softmax(x, -1) if x.device.type == 'cuda' else x",
+)
+MOVE = {
+    "a field named device": """
+def setup(self): self.device = DEVICE
+def f(self, x): return x + torch.arange(32, device=self.device)""",
+    "devices are compared": "def f(self, x): return x + (x.device == self.weight.device)",
+    "the current GPU": "def f(self, x): return x + torch.arange(32, device='cuda')",
+}
+STAY = {
+    "index": "def f(self, x): return x + 1, x.device.index",
+    "getattr": "def f(self, x): return x + 1, getattr(x, 'device').index",
+    "get_device": "def f(self, x): return x + 1, x.get_device()",
+    "text": "def f(self, x): return x + 1, f'{x.device}'",
+    "a helper": "def of(it): return it.index\ndef f(self, x): return x + 1, of(x.device)",
+    "an alias": "ask = torch.cuda.current_device\ndef f(self, x): return x + 1, ask()",
+    "a global": "def f(self, x): return x + 1, DEVICE.index",
+    "a number": "def f(self, x): return x + 1, INDEX",
+    "a field": "def setup(self): self.at = DEVICE\ndef f(self, x): return x + 1, self.at.index",
+    "a constant function": """
+ask = torch.compiler.assume_constant_result(lambda: torch.empty(0, device='cuda').get_device())
+def f(self, x): return x + 1, ask()""",
+    "an untraced call": """
+scale = torch._dynamo.allow_in_graph(lambda x: x[:, : x.device.index + 2] * 2)
+def f(self, x): return scale(x + 1)""",
+    # These open the writer's GPU, and so come last.
+    "by text": "def f(self, x): return x + 1, torch.zeros(32, device='cuda:WRITER')",
+    "by number": "def f(self, x): return x + 1, torch.zeros(32, device=WRITER)",
+}
+
+
+@pytest.fixture
+def play(plain_replica, tmp_path):
+    def one(programs, index, **env):
+        env |= {"DEVICE": str(index), "NULLGPU_SEED": "all"}
+        machine = plain_replica(tmp_path / "store", devices=DEVICES, **env)
+        (machine.root / "work" / "programs.json").write_text(json.dumps(programs))
+        machine.copy_in(PROJECT / "tests/programs/gpu_steps.py")
+        return machine.run([machine.copy_in(PROJECT / "tests/programs/vllm_modules.py")])
+
+    return one
+
+
+def test_a_module_on_another_index_equals_stock_vllm_there(play):
+    draw = random.Random(0)
+    first, second = draw.sample(range(8), 2)
+    generated = {
+        f"generated {n}": "\n    ".join(["def f(self, x):", *draw.sample(STEPS, 4), "return x"])
+        for n in range(3)
+    }
+    every = generated | MOVE | STAY
+    programs = {name: it.replace("WRITER", str(first)) for name, it in every.items()}
+    play(programs, first)
+    stock = play(programs, second, CACHEKIT_URL="")
+    reader = play(programs, second, CACHEKIT_MODE="read-only")
+
+    assert list(counts(reader, "calls traced")) == list(STAY) and reader.warnings == []
+    assert launches(reader, without=["cubin"]) == launches(stock, without=["cubin"])
+    assert counts(reader, "contexts") == counts(stock, "contexts")
+    assert stock.report["cases"]["an untraced call"]["contexts"] == [str(second)]
+    assert counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced") == {}
+
+
+def test_the_audit_compares_across_indices(play):
+    programs = {"constant": f"def f(self, x):\n    {STEPS[2]}\n    return x"}
+    play(programs, 1)
+    auditor = play(programs, 2, CACHEKIT_AUDIT="1")
+    assert auditor.count("vllm", "bypass_reasons") == {"audited": 1} and auditor.warnings == []
+
+
+@pytest.mark.parametrize("variant", ["llama", "experts"])
+def test_an_engine_on_another_index_equals_stock_vllm_there(plain_replica, tmp_path, variant):
+    def start(index, **env):
+        machine = plain_replica(tmp_path, devices=DEVICES, NULLGPU_SEED="all", **env)
+        run = machine.run(["vllm_job.py", "2", "--variant", variant, "--gpu", str(index)])
+        work = [{k: v for k, v in it.items() if k != "cubin"} for it in run.report["launches"]]
+        return run, work
+
+    start(0)
+    reader, work = start(3, CACHEKIT_REQUIRE_WARM="1", CACHEKIT_MODE="read-only")
+    stock, expected = start(3, CACHEKIT_URL="")
+    assert work == expected != [] and reader.report["contexts"] == stock.report["contexts"]
+    assert reader.compiler_runs == reader.warnings == [] and reader.report["calls_traced"] == 0
