@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +31,7 @@ class PluginManager:
         self._hooks = self._manager.hook
         self._broken: list[str] = []
         for plugin in plugins:
-            self._register(plugin)
+            self._manager.register(plugin)
 
     def discover(self) -> PluginManager:
         """Load the installed plugins one at a time, since pluggy stops at the first broken one."""
@@ -42,22 +41,11 @@ class PluginManager:
             try:
                 plugin = point.load()
                 if not self._manager.is_registered(plugin):
-                    self._register(plugin, point.value)
+                    self._manager.register(plugin, point.value)
                     self._check_hook_names(plugin)
             except Exception as error:  # noqa: BLE001 - any plugin code may have failed
                 self._broken.append(f"the plugin {point.value} did not load ({describe(error)})")
         return self
-
-    def _register(self, plugin: object, name: str | None = None) -> None:
-        self._manager.register(plugin, name)
-        # Before 1.7, pluggy never passes an argument for which the plugin has a default.
-        for hook in self._manager.get_hookcallers(plugin) or ():
-            offered = hook.spec.argnames if hook.spec else ()
-            for function in hook.get_hookimpls() if offered else ():
-                names = dict.fromkeys((*function.argnames, *function.kwargnames))
-                passed = itertools.takewhile(offered.__contains__, names)
-                function.argnames = tuple(passed)  # type: ignore[misc]
-                function.kwargnames = tuple(names)[len(function.argnames) :]  # type: ignore[misc]
 
     def _check_hook_names(self, plugin: object) -> None:
         try:

@@ -213,11 +213,6 @@ def secret_in_file(value: object) -> bytes:
         raise ValueError(f"the file cannot be read: {error.strerror}") from None
     if len(content) > 65536:
         raise ValueError("the file is over 64 kB, so it is not a secret")
-    if content[:2] in (b"\xff\xfe", b"\xfe\xff"):  # PowerShell's `>` writes UTF-16.
-        try:
-            return secret(content.decode("utf-16"))
-        except UnicodeDecodeError:
-            pass  # Random bytes that happen to start like that.
     return secret(content)
 
 

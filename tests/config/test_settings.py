@@ -123,7 +123,7 @@ def test_a_misspelt_variable_gets_the_nearest_name(said):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_secret_is_the_same_in_a_file(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "my secret").write_bytes(f"{SECRET}\r\n".encode(encoding))
