@@ -75,7 +75,7 @@ def anchors_of(page):
 
 
 def test_every_link_between_pages_leads_somewhere():
-    pages = [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]
+    pages = [*PROJECT.glob("*.md"), *(PROJECT / "docs").glob("*.md")]
     links = [
         (page.parent / file if file else page, anchor)
         for page in pages
