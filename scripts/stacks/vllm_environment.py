@@ -17,8 +17,9 @@ _LEFT_OUT = (
     *("torch", "pynvvideocodec", "tilelang", "nvidia-", "quack", "tokenspeed", "humming"),
     *("fastsafetensors", "instanttensor"),
 )
-# These would bring the rest of the kernel libraries with them.
-_WITHOUT_REQUIREMENTS = ("flashinfer-python", "nvidia-cutlass-dsl")
+_NEEDS_CUTE = (
+    "0.34."  # It imports CuTe DSL for any model, and the others only use it if it is there.
+)
 _FOR_FLASHINFER = ("nvidia-ml-py", "tabulate")
 
 
@@ -44,13 +45,13 @@ def main() -> None:
         for requirement in map(Requirement, vllm.requires or ())
         if not requirement.marker or requirement.marker.evaluate({"extra": ""})
     ]
-    alone = [f"{it.name}{it.specifier}" for it in required if it.name in _WITHOUT_REQUIREMENTS]
-    alone += [
-        f"{it.name}-libs-{part}{it.specifier}"
-        for it in required
-        if it.name == "nvidia-cutlass-dsl"
-        for part in ("base", "core", "cu13")
-    ]
+    # With their requirements, these would bring the rest of the kernel libraries.
+    pins = {it.name: it.specifier for it in required}
+    alone = [f"flashinfer-python{pins['flashinfer-python']}"]
+    if options.release.startswith(_NEEDS_CUTE):
+        parts = ("", "-libs-base", "-libs-core", "-libs-cu13")
+        alone += [f"nvidia-cutlass-dsl{part}{pins['nvidia-cutlass-dsl']}" for part in parts]
+        alone += [f"quack-kernels{pins['quack-kernels']}"]
     others = (it for it in required if not it.name.lower().startswith((*_LEFT_OUT, "flashinfer")))
     subprocess.run([*install, "--no-deps", *alone], check=True)
     subprocess.run(

@@ -31,6 +31,10 @@ f = lambda x: checkpoint(lambda t: F.dropout(t @ t, 0.5).exp(), x, use_reentrant
     "a device is compared and returned": """
 ON_A_STREAM = True
 f = lambda x: (x + (x.device == DEVICE and x.device.type == 'cuda'), x.device)""",
+    "kernels are combined and tuned as it compiles": """
+OPTIONS = {'options': dict.fromkeys(
+    ['combo_kernels', 'benchmark_combo_kernel', 'triton.autotune_at_compile_time'], True)}
+f = lambda x: (x + 1, torch.arange(7, device=x.device))""",
     "a copy to the CPU": "f = lambda x: (x + 1).to('cpu', non_blocking=True)",
     "no input is on it": "f = lambda x: torch.ones(32, device='cuda') + 1",
     "the default device": "torch.set_default_device(DEVICE)\nf = lambda x: x + torch.ones(32)",

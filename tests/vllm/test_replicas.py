@@ -22,6 +22,11 @@ MOVE = {
 def setup(self): self.device = DEVICE
 def f(self, x): return x + torch.arange(32, device=self.device)""",
     "devices are compared": "def f(self, x): return x + (x.device == self.weight.device)",
+    "a branch is not taken": """
+def f(self, x):
+    if x.dim() > 2:
+        return x + x.device.index
+    return x + 1""",
     "the current GPU": "def f(self, x): return x + torch.arange(32, device='cuda')",
 }
 STAY = {
@@ -35,11 +40,14 @@ STAY = {
     "a number": "def f(self, x): return x + 1, INDEX",
     "a field": "def setup(self): self.at = DEVICE\ndef f(self, x): return x + 1, self.at.index",
     "a constant function": """
-ask = torch.compiler.assume_constant_result(lambda: torch.empty(0, device='cuda').get_device())
+@torch.compiler.assume_constant_result
+def ask(): return torch.empty(0, device='cuda').get_device()
 def f(self, x): return x + 1, ask()""",
-    "an untraced call": """
-scale = torch._dynamo.allow_in_graph(lambda x: x[:, : x.device.index + 2] * 2)
-def f(self, x): return scale(x + 1)""",
+    "a rule": """
+@torch.library.custom_op('replicas::cut', mutates_args=())
+def cut(x: torch.Tensor) -> torch.Tensor: return x[:, : x.device.index + 2] * 2
+cut.register_fake(lambda x: x.new_empty(x.size(0), x.device.index + 2))
+def f(self, x): return cut(x + 1) + 1""",
     # These open the writer's GPU, and so come last.
     "by text": "def f(self, x): return x + 1, torch.zeros(32, device='cuda:WRITER')",
     "by number": "def f(self, x): return x + 1, torch.zeros(32, device=WRITER)",
@@ -74,8 +82,10 @@ def test_a_module_on_another_index_equals_stock_vllm_there(play):
     assert list(counts(reader, "calls traced")) == list(STAY) and reader.warnings == []
     assert launches(reader, without=["cubin"]) == launches(stock, without=["cubin"])
     assert counts(reader, "contexts") == counts(stock, "contexts")
-    assert stock.report["cases"]["an untraced call"]["contexts"] == [str(second)]
-    assert counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced") == {}
+    assert stock.report["cases"]["a rule"]["contexts"] == [str(second)]
+    # vLLM cannot load a model with a constant function, not even from its own disk.
+    traced = counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced")
+    assert list(traced) == ["a constant function"]
 
 
 def test_the_audit_compares_across_indices(play):

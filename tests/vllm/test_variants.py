@@ -123,10 +123,14 @@ def test_with_flashinfer_an_empty_machine_builds_nothing(plain_replica, tmp_path
 
     def start(**env):
         machine = jit_machines.equip(plain_replica(tmp_path, **env))
+        # A small toolkit has no cuRAND, whose headers come with torch too.
+        machine.env["CPLUS_INCLUDE_PATH"] = machine.env["CUDA_INC_PATH"]
         return machine.run(["vllm_job.py", "2", "--variant", "flashinfer"])
 
     writer, reader = start(), start(CACHEKIT_REQUIRE_WARM="1")
     assert reader.count("native", "hits") == writer.count("native", "uploads") > 0
-    assert jit_machines.builds(reader) == builds(reader) == reader.warnings == []
+    # ctypes runs the linker with `-t` to find a library.
+    assert all(" -Wl,-t " in command for command in jit_machines.builds(reader))
+    assert builds(reader) == reader.warnings == []
     assert reader.report["calls_traced"] == 0
     assert reader.report["launches"] == writer.report["launches"] != []

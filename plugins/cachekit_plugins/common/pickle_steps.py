@@ -47,6 +47,6 @@ def pushing(value: str | bytes | int) -> bytes:
 
 
 def is_a_pickle(value: Any) -> bool:
-    """Python writes protocol 4 or 5 by default, and starts each such pickle with a frame."""
-    starts = tuple(pickle.PROTO + bytes([protocol]) + pickle.FRAME for protocol in (4, 5))
+    """Python writes protocol 4 or 5 by default."""
+    starts = tuple(pickle.PROTO + bytes([protocol]) for protocol in (4, 5))
     return type(value) is bytes and value.startswith(starts) and value.endswith(pickle.STOP)

@@ -12,7 +12,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from cachekit_plugins.common import gpu_text
@@ -85,16 +85,29 @@ def only_computes(named: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def may_ask(code: types.CodeType) -> bool:
-    return _mentions(code, _ASKS) or not _uses_are_harmless(code, _Uses)
+    nested = list(references.nested_code(code))
+    names = {name for it in nested for name in it.co_names}
+    texts = {text for it in nested for text in _texts_in(it.co_consts)}
+    words = {text for text in texts if text.isidentifier()} - {"cuda"}
+    if any(map(_ASKS.search, names | words)) or any(map(gpu_text.has_an_index, texts)):
+        return True
+    own = _source_of(code)
+    return not own or not all(_Uses(function).are_harmless() for function in own)
 
 
-def may_ask_when_traced(code: types.CodeType) -> bool:
-    """Where such code puts its tensors shows in the graph, which is checked by itself."""
-    nested = references.nested_code(code)
+def may_ask_when_traced(code: types.CodeType, lines: Set[int]) -> bool:
+    """`lines` are those of its file that Dynamo went through."""
+    nested = list(references.nested_code(code))
     words = (word for it in nested for word in (*it.co_names, *_texts_in(it.co_consts)))
-    return _mentions(code, _ASKS_WHEN_TRACED) or (
-        any(map(names_the_attribute, words)) and not _uses_are_harmless(code, _TracedUses)
-    )
+    if not any(_tells_traced_code(word) or word == "cuda" for word in words):
+        return False
+    own = _source_of(code)
+    return not own or not all(_TracedUses(function, lines).are_harmless() for function in own)
+
+
+def _tells_traced_code(text: str) -> bool:
+    is_a_name = text.isidentifier() and text != "cuda" and _ASKS_WHEN_TRACED.search(text)
+    return bool(is_a_name) or names_the_attribute(text) or gpu_text.has_an_index(text)
 
 
 def asks_when_traced(function: Any) -> bool:
@@ -104,18 +117,9 @@ def asks_when_traced(function: Any) -> bool:
     return name == "device" or is_of_gpus or bool(_ASKS_WHEN_TRACED.search(name))
 
 
-def _mentions(code: types.CodeType, pattern: re.Pattern[str]) -> bool:
-    nested = list(references.nested_code(code))
-    names = {name for it in nested for name in it.co_names}
-    texts = {text for it in nested for text in _texts_in(it.co_consts)}
-    words = {text for text in texts if text.isidentifier()} - {"cuda"}
-    return any(map(pattern.search, names | words)) or any(map(gpu_text.has_an_index, texts))
-
-
-def _uses_are_harmless(code: types.CodeType, uses: type["_Uses"]) -> bool:
+def _source_of(code: types.CodeType) -> list[_Function]:
     functions = _functions_of("".join(linecache.getlines(code.co_filename)))
-    own = functions.get(code.co_firstlineno, [])
-    return bool(own) and all(uses(function).are_harmless() for function in own)
+    return functions.get(code.co_firstlineno, [])
 
 
 def _texts_in(constants: tuple[Any, ...]) -> Iterator[str]:
@@ -146,9 +150,11 @@ class _Uses:
 
     def __init__(self, function: _Function) -> None:
         body = function.body if isinstance(function.body, list) else [function.body]
-        self._edges: list[tuple[ast.AST, ast.AST]] = [(function, it) for it in body]
+        self._edges: list[tuple[ast.AST, ast.AST]] = [
+            (function, it) for it in filter(self._may_run, body)
+        ]
         for _, node in self._edges:
-            self._edges += [(node, child) for child in _children_that_count(node)]
+            self._edges += [(node, it) for it in filter(self._may_run, _children_that_count(node))]
         self._parents = {node: parent for parent, node in self._edges}
         self._variables: set[str] = set()
         bound = [
@@ -163,6 +169,9 @@ class _Uses:
 
     def are_harmless(self) -> bool:
         return all(self._is_harmless(parent, node) for parent, node in self._edges)
+
+    def _may_run(self, node: ast.AST) -> bool:
+        return True
 
     def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
         if isinstance(node, _NOT_FOLLOWED):
@@ -211,15 +220,29 @@ class _Uses:
 
 
 class _TracedUses(_Uses):
-    """What one function that Dynamo has traced does with devices."""
+    """What Dynamo has traced of one function. Where it puts its tensors shows in the graph."""
+
+    def __init__(self, function: _Function, lines: Set[int]) -> None:
+        self._lines = lines
+        self._is_whole = not self._has_a_traced_line(function)
+        super().__init__(function)
+
+    def _has_a_traced_line(self, node: ast.stmt | ast.expr) -> bool:
+        return not self._lines.isdisjoint(range(node.lineno, (node.end_lineno or 0) + 1))
+
+    def _may_run(self, node: ast.AST) -> bool:
+        has_code = isinstance(node, ast.stmt) and not isinstance(node, ast.Global | ast.Nonlocal)
+        return self._is_whole or not has_code or self._has_a_traced_line(node)  # type: ignore[arg-type]
 
     def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
-        is_in_the_graph = isinstance(node, ast.keyword) or getattr(node, "attr", "") == "to"
-        if is_in_the_graph or isinstance(node, ast.Try | ast.With | ast.FormattedValue):
-            return True
         if isinstance(node, ast.Constant):
-            return not (type(node.value) is str and names_the_attribute(node.value))
-        return super()._is_harmless(parent, node)
+            return not (type(node.value) is str and _tells_traced_code(node.value))
+        names = (getattr(node, field, None) for field in ("attr", "id", "name", "module"))
+        if any(_ASKS_WHEN_TRACED.search(name) for name in names if type(name) is str):
+            return False
+        is_in_the_graph = isinstance(node, ast.keyword) or getattr(node, "attr", "") == "to"
+        is_followed = isinstance(node, ast.Try | ast.With | ast.FormattedValue)
+        return is_in_the_graph or is_followed or super()._is_harmless(parent, node)
 
 
 def _children_that_count(node: ast.AST) -> list[ast.AST]:

@@ -89,7 +89,7 @@ def test_what_cannot_be_read_is_refused(state):
         ("self.at = torch.device('cuda:1')", "self.at.index", "", "user_model.Net.at"),
         ("self.at = [torch.device('cuda:1')]", "self.at[0].index", "", "user_model.Net.at"),
         ("self.name = 'device'", "getattr(x, self.name).index", "", "user_model.Net.name"),
-        ("pass", "ask()", "ask = torch.cuda.current_device", "a global of user_model"),
+        ("pass", "ask(None)", "ask = torch.cuda.current_stream", "a global of user_model"),
         ("pass", "ask()", "ask = torch.compiler.assume_constant_result(lambda: 1)", "a global of"),
     ],
 )

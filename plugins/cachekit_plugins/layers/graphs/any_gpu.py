@@ -14,6 +14,9 @@ from cachekit_plugins.common import gpu_text
 _APPENDIX = re.compile(r"_gpu(\d+)$")
 # A kernel is a string, and from torch 2.16 on a decorated function.
 _KERNEL = re.compile(r"(?ms)'''.*?'''|\"\"\".*?\"\"\"|^@triton.*?^def .*?(?=^[^\s)])")
+# Neither of these is run: the record of tuning at compile time, and a kernel's own benchmark.
+_TUNING_RECORD = re.compile(r'\Ar?"""\nCompile-time auto-tuning block:.*?"""', re.DOTALL)
+_BENCHMARK = re.compile(r"(?ms)^def get_args\(\):$.*^if __name__ == '__main__':$")
 _REMARK = re.compile(r"(?m)^\s*#.*|  # .*")
 _CALLEE = re.compile(r"(?<![\w.])(?<!def )([A-Za-z_][\w.]*)\(")
 _DEFINED = re.compile(r"def (\w+)\(")
@@ -66,7 +69,8 @@ def can_be_moved(graphs: Iterable[Any]) -> bool:
 
 
 def _is_understood(source: str) -> bool:
-    for kernel in _KERNEL.findall(source):
+    source = _TUNING_RECORD.sub("", source)
+    for kernel in (_BENCHMARK.sub("", it) for it in _KERNEL.findall(source)):
         # Any other form in a kernel is text of the user's.
         if len(gpu_text.ANY_INDEX.findall(kernel)) > kernel.count("DeviceProperties(type='cuda'"):
             return False

@@ -23,6 +23,7 @@ from cachekit import (
     Lookup,
     Miss,
     Patches,
+    Refused,
     Seams,
     Snapshot,
     Stage,
@@ -129,13 +130,16 @@ def _compile_and_store(
         with cache.suppress_errors("vllm", "audit a compiled model"):
             _finish_audit(cache, *slot.audited, model_entries.lines_of(model, noted))
     elif draft:
-        key, files, inputs = draft.key, draft.files, slot.inputs | draft.inputs
-        cache.save(
-            key,
-            lambda: Snapshot(folders.read_files({MODEL_FILE: slot.path}) | files, {}, inputs),
-            time.monotonic() - started,
-        )
+        snapshot = functools.partial(_snapshot, slot, draft)
+        cache.save(draft.key, snapshot, time.monotonic() - started)
     return model.aot_compiled_fn
+
+
+def _snapshot(slot: _Slot, draft: model_entries.Draft) -> Snapshot:
+    if not os.path.exists(slot.path):
+        raise Refused("vLLM could not save the model, and its log says why")
+    files = folders.read_files({MODEL_FILE: slot.path}) | draft.files
+    return Snapshot(files, {}, slot.inputs | draft.inputs)
 
 
 def _finish_audit(cache: Cache, key: Key, stored: list[str], fresh: list[str]) -> None:
@@ -264,6 +268,14 @@ def _add_code(original: Any, self: Any, code: types.CodeType) -> None:
     if noted := _compiling.get():
         noted.codes.append(code)
     original(self, code)
+
+
+@_IN_TORCH.wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line")
+def _starts_line(original: Any, self: Any, lineno: int) -> None:
+    """Notes the lines that were traced."""
+    if noted := _compiling.get():
+        noted.lines.setdefault(self.f_code.co_filename, set()).add(lineno)
+    original(self, lineno)
 
 
 def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:

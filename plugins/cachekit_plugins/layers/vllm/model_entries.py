@@ -26,6 +26,7 @@ class Compile:
     """What is noted while vLLM compiles one model."""
 
     codes: list[CodeType] = field(default_factory=list)  # Dynamo has traced these.
+    lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
     arguments: Any = ()  # The model was called with these.
 
@@ -67,7 +68,7 @@ def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observati
     if observed.may_have_asked_for_the_gpu():
         return "foreign code in its compile may have read the index"
     traced_graph = model.aot_compiled_fn._artifacts.compiled_fn
-    return model_gpu.why_tied(traced_graph, noted.codes, noted.graphs)
+    return model_gpu.why_tied(traced_graph, noted.codes, noted.lines, noted.graphs)
 
 
 def lines_of(model: Any, noted: Compile) -> list[str]:

@@ -123,10 +123,11 @@ class ModelState(Walker):
             is_checked = type(holder) is _Field and holder.label.endswith(".device")
             return part.index is not None and (self._traced.takes_every_field or not is_checked)
         if type(part) is str:
-            return type(holder) is not Fields and device_use.names_the_attribute(part)
-        if type(part) is types.FunctionType and "_dynamo_marked_constant" in vars(part):
-            # Dynamo has run it untraced. Those of transformers ask which packages are installed.
-            return not libraries.module_of(part).startswith("transformers.")
+            return type(holder) in _HOLD_VALUES and device_use.names_the_attribute(part)
+        if type(part) is types.FunctionType and not libraries.is_library_function(part):
+            # Dynamo runs such a function untraced. Those of transformers ask what is installed.
+            is_constant = "_dynamo_marked_constant" in vars(part)
+            return is_constant and not libraries.module_of(part).startswith("transformers.")
         return _is_named_in_a_library(part) and device_use.asks_when_traced(part)
 
     def attribute(self, module: Any, name: str) -> Any:
@@ -209,6 +210,9 @@ class _Field(NamedTuple):
 
     label: str
     value: Any
+
+
+_HOLD_VALUES = (_Field, list, tuple, dict, set, frozenset)
 
 
 def _is_named_in_a_library(obj: Any) -> bool:

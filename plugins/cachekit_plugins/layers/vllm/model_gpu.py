@@ -5,7 +5,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,15 @@ def index() -> int | None:
 
 
 def why_tied(
-    traced_graph: Any, codes: Sequence[types.CodeType], compiled: Sequence[Any]
+    traced_graph: Any,
+    codes: Sequence[types.CodeType],
+    lines: Mapping[str, Set[int]],
+    compiled: Sequence[Any],
 ) -> str | None:
-    """What keeps a model on the current GPU, as far as its code and its graphs show."""
-    if asking := next(filter(device_use.may_ask_when_traced, codes), None):
-        return f"{asking.co_name} in {Path(asking.co_filename).name} may read the index"
+    """What keeps a model on the current GPU. `lines` are those that were traced, by their file."""
+    for code in codes:
+        if device_use.may_ask_when_traced(code, lines.get(code.co_filename, set())):
+            return f"{code.co_name} in {Path(code.co_filename).name} may read the index"
     subject = graph_facts.GraphSubject(traced_graph.graph_module, traced_graph.example_inputs)
     if graph_facts.only_gpu(subject)[0] != index():
         return "its graph names an index, or uses another GPU"
@@ -55,12 +59,16 @@ def _passes_read_an_index() -> bool:
 
 def moved(file: bytes, old: int, new: int) -> bytes:
     """vLLM's file is a pickle of pickles, whose innermost are the compiled pieces."""
-    relocation = Relocation(old, new)
+    relocation, marks = Relocation(old, new), []
 
     def of_part(pickled: bytes) -> bytes:
-        if any(step.value == _OF_A_PIECE for step in pickle_steps.of(pickled)):
-            return pickle.dumps(graph_pickles.loads(pickled, relocation))
-        return relocation.of_pickle(pickled, of_part)
+        if not any(step.value == _OF_A_PIECE for step in pickle_steps.of(pickled)):
+            return relocation.of_pickle(pickled, of_part)
+        marks.append(pickled.count(_OF_A_PIECE.encode()))
+        return pickle.dumps(graph_pickles.loads(pickled, relocation))
 
     # The outermost holds the text of each traced file, which vLLM compares with the file here.
-    return relocation.of_pickle(file, of_part, with_texts=False)
+    result = relocation.of_pickle(file, of_part, with_texts=False)
+    if not marks or sum(marks) != file.count(_OF_A_PIECE.encode()):
+        raise ValueError("not all of its compiled pieces were found, so it cannot be moved")
+    return result
