@@ -1,11 +1,13 @@
 """Has vLLM compile the modules in `programs.json` on the GPU that `DEVICE` names.
 
-A program defines `f(self, x)`, and may define `setup(self)`. `INDEX` and `DEVICE` are its GPU.
+A program defines `f(self, x)`, or a whole `FORWARD` with its `ARGUMENTS`, and may define
+`setup(self)`. `INDEX` and `DEVICE` are its GPU.
 """
 
 import importlib
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,16 +22,18 @@ import torch.nn.functional as F
 from vllm.compilation.decorators import support_torch_compile
 INDEX = int(os.environ["DEVICE"])
 DEVICE = torch.device("cuda", INDEX)
+ARGUMENTS = ()
 def setup(self): pass
+def FORWARD(self, x: torch.Tensor): return f(self, x)
 {source}
+FORWARD.__qualname__ = 'Model{number}.forward'  # vLLM tells its models apart by this.
 @support_torch_compile(dynamic_arg_dims={{"x": 0}})
 class Model{number}(torch.nn.Module):
     def __init__(self, prefix: str = ""):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(32, 32).to(DEVICE))
         setup(self)
-    def forward(self, x: torch.Tensor):
-        return f(self, x)
+    forward = FORWARD
 """
 INDEX = int(os.environ["DEVICE"])
 torch.cuda.set_device(INDEX)
@@ -40,13 +44,13 @@ def allocations():
     return [stats[f"{what}.all.allocated"] for what in ("allocation", "requested_bytes")]
 
 
-def play(model_class):
+def play(model_class, arguments):
     config = VllmConfig(compilation_config=CompilationConfig(mode=3, cudagraph_mode="NONE"))
     x, last = torch.ones(8, 32).to(INDEX), {}
 
     def step():
         before = allocations()
-        results = torch.utils._pytree.tree_leaves(model(x))
+        results = torch.utils._pytree.tree_leaves(model(x, *arguments))
         last["results"] = [str(it.device if torch.is_tensor(it) else it) for it in results]
         last["allocations"] = [now - was for now, was in zip(allocations(), before, strict=True)]
 
@@ -59,7 +63,7 @@ cases = {}
 for number, (name, source) in enumerate(json.loads(Path("programs.json").read_text()).items()):
     Path(f"program{number}.py").write_text(MODULE.format(source=source, number=number))
     importlib.invalidate_caches()
-    model_class = getattr(importlib.import_module(f"program{number}"), f"Model{number}")
-    cases[name] = measure(lambda: play(model_class))  # noqa: B023
+    module = importlib.import_module(f"program{number}")
+    cases[name] = measure(partial(play, getattr(module, f"Model{number}"), module.ARGUMENTS))
     cases[name]["contexts"] = [it["device"] for it in events() if it["event"] == "context"]
 report(cases=cases)

@@ -27,6 +27,21 @@ def f(self, x):
     if x.dim() > 2:
         return x + x.device.index
     return x + 1""",
+    "a hand-written kernel": """
+import triton, triton.language as tl
+@triton.jit
+def add(source, target):
+    places = tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(target + places, tl.load(source + places) + 1)
+def f(self, x):
+    add[(x.size(0),)](x, y := torch.empty(x.shape, device=x.device))
+    return y""",
+    "a global tensor": "T = torch.ones(32).to(DEVICE)\ndef f(self, x): return x + T",
+    "a default and a closure": """
+def make(held):
+    def forward(self, x: torch.Tensor, bias=torch.ones(32).to(DEVICE)): return x * held + bias
+    return forward
+FORWARD = make(torch.ones(32).to(DEVICE))""",
     "the current GPU": "def f(self, x): return x + torch.arange(32, device='cuda')",
 }
 STAY = {
@@ -43,6 +58,24 @@ STAY = {
 @torch.compiler.assume_constant_result
 def ask(): return torch.empty(0, device='cuda').get_device()
 def f(self, x): return x + 1, ask()""",
+    "an argument": """
+ARGUMENTS = (INDEX,)
+def FORWARD(self, x: torch.Tensor, rank): return x + 1, rank""",
+    "a device in an argument": """
+ARGUMENTS = (__import__('argparse').Namespace(at=DEVICE),)
+def FORWARD(self, x: torch.Tensor, given): return x + 1, given.at.index""",
+    "a pattern": """
+class Place: device = DEVICE
+def setup(self): self.place = Place()
+def f(self, x):
+    match self.place:
+        case Place(device=found): return x + 1, found.index""",
+    "a caught error": """
+def f(self, x):
+    try:
+        raise ValueError(f'on {x.device}')
+    except ValueError as error:
+        return x + 1, error.args[0]""",
     "a rule": """
 @torch.library.custom_op('replicas::cut', mutates_args=())
 def cut(x: torch.Tensor) -> torch.Tensor: return x[:, : x.device.index + 2] * 2

@@ -12,7 +12,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from cachekit_plugins.common import gpu_text
@@ -154,7 +154,7 @@ class _Uses:
             (function, it) for it in filter(self._may_run, body)
         ]
         for _, node in self._edges:
-            self._edges += [(node, it) for it in filter(self._may_run, _children_that_count(node))]
+            self._edges += [(node, it) for it in filter(self._may_run, self._children(node))]
         self._parents = {node: parent for parent, node in self._edges}
         self._variables: set[str] = set()
         bound = [
@@ -171,10 +171,15 @@ class _Uses:
         return all(self._is_harmless(parent, node) for parent, node in self._edges)
 
     def _may_run(self, node: ast.AST) -> bool:
-        return True
+        """The message of an error is in no result, since nothing here catches one."""
+        return not isinstance(node, ast.Raise)
+
+    @staticmethod
+    def _children(node: ast.AST) -> Iterable[ast.AST]:
+        return [node.test] if isinstance(node, ast.Assert) else ast.iter_child_nodes(node)
 
     def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
-        if isinstance(node, _NOT_FOLLOWED):
+        if isinstance(node, _NOT_FOLLOWED) or "device" in getattr(node, "kwd_attrs", ()):
             return False
         if isinstance(node, ast.Attribute) and node.attr == "device":
             owner = re.split(r"\W", ast.unparse(node))[0]  # A global's could be any number.
@@ -243,10 +248,3 @@ class _TracedUses(_Uses):
         is_in_the_graph = isinstance(node, ast.keyword) or getattr(node, "attr", "") == "to"
         is_followed = isinstance(node, ast.Try | ast.With | ast.FormattedValue)
         return is_in_the_graph or is_followed or super()._is_harmless(parent, node)
-
-
-def _children_that_count(node: ast.AST) -> list[ast.AST]:
-    """The message of an error is in no result, since nothing here catches one."""
-    if isinstance(node, ast.Raise):
-        return []
-    return [node.test] if isinstance(node, ast.Assert) else list(ast.iter_child_nodes(node))

@@ -25,7 +25,9 @@ ABOUT_THE_SOURCE = {
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    return {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+    """Those in a tuple may be the attributes of a class pattern, or be looped over."""
+    constants = [it for held in code.co_consts for it in (held if type(held) is tuple else [held])]
+    return {*code.co_names, *(constant for constant in constants if type(constant) is str)}
 
 
 class Offer(NamedTuple):

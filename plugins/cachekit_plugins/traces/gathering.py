@@ -67,6 +67,8 @@ def dependencies_of(
     calls = locating.calls_to_account_for(recording)
     run_names = locating.names_of_what_ran(recording, calls)
     names = _names(recording, recipe)
+    for tried in (attempt, *recording.earlier):
+        gpu_reads.require_no_card(tried, {*names, *tried.names})
     dependencies = Dependencies(
         recipe=pickling.dumps(recipe, refer_in_guards, BypassReason.UNPORTABLE_GUARD),
         made_kinds=[generated.kind for generated in made.values()],

@@ -7,7 +7,7 @@ trace to its writer's index.
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,15 @@ import torch
 
 from cachekit import Seams
 from cachekit_plugins.common import gpu_text
+from cachekit_plugins.fingerprints.instances import is_device_properties
 from cachekit_plugins.traces import trackers
+from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import is_a_gpu
 from cachekit_plugins.traces.recording import Attempt, current
 from cachekit_plugins.traces.variable_kinds import name_of
 
 _DEPTH = 4
+_OF_ONE_CARD = frozenset(("uuid", "pci_bus_id", "pci_device_id", "pci_domain_id"))
 _HOLDS_AN_INDEX = re.compile(r"Stream|Device(?!Mesh)")  # These are the names of trackers.
 
 
@@ -51,11 +54,22 @@ def may_know_the_index(attempt: Attempt) -> bool:
     return attempt.names_a_gpu or any(_HOLDS_AN_INDEX.search(name_of(it)) for it in attempt.kinds)
 
 
+def require_no_card(attempt: Attempt, names: Set[str]) -> None:
+    """A reader compares the properties of a GPU by its model, and has another card."""
+    if attempt.has_gpu_properties and (field := min(names & _OF_ONE_CARD, default=None)):
+        raise UncacheableTrace(
+            BypassReason.CONSTANT_RESULT,
+            f"it may read the {field} of a GPU",
+            "Read that outside the compiled function",
+        )
+
+
 def _noting_constants(original: Any) -> Any:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         value = vars(self).get("value")
-        if type(value) in (str, torch.device) and (recording := current.get()):
+        is_noted = type(value) in (str, torch.device) or is_device_properties(value)
+        if is_noted and (recording := current.get()):
             _note_constant(recording.attempt, self, value)
 
     return __init__
@@ -64,6 +78,9 @@ def _noting_constants(original: Any) -> Any:
 def _note_constant(attempt: Attempt, tracker: Any, value: Any) -> None:
     if type(value) is str:
         attempt.names_a_gpu |= gpu_text.has_an_index(value)
+        attempt.names.update(["uuid"] if "uuid=" in value else ())  # It is their text.
+    elif is_device_properties(value):
+        attempt.has_gpu_properties = True
     elif is_a_gpu(value) and id(value) not in attempt.given_devices:
         attempt.given_devices[id(value)] = value
         attempt.names_a_gpu |= tracker.source is None and not _comes_from_a_tensor()

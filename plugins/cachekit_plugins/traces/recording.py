@@ -87,6 +87,7 @@ class Attempt:
         self.folded: dict[int, Any] = {}
         self.addresses: set[int] = set()
         self.given_devices: dict[int, Any] = {}  # These are GPUs, by their ids.
+        self.has_gpu_properties = False
         self.names_a_gpu = False  # It has made a GPU up, or has read the index of one.
         # These are what Dynamo has made.
         self.resumes: dict[int, tuple[types.CodeType, tuple[Any, ...]]] = {}

@@ -38,6 +38,16 @@ READ = {
     "callee": ("pass", "helper(x)", "helper = lambda x: x * EDIT"),
     "hook": ("self.linear.register_forward_hook(lambda m, i, o: o * EDIT)", "1", ""),
     "shape of a weight": ("self.linear = torch.nn.Linear(2, EDIT)", "1", ""),
+    "name in a tuple": (
+        "self.gain = EDIT",
+        "[getattr(self, it) for it in ('gain', 'training')]",
+        "",
+    ),
+    "class pattern": (
+        "self.spec = SpeculativeConfig(EDIT)",
+        "helper(self.spec)",
+        "def helper(spec):\n  match spec:\n    case SpeculativeConfig(found): return found",
+    ),
     "variable": ("os.environ['GAIN'] = 'EDIT'", "int(os.environ['GAIN'])", ""),
 }
 

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 import time
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -40,13 +42,14 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import audit, audit_text, graph_keys
 from cachekit_plugins.layers.safety import foreign_code, rank_reads, rank_sync
 from cachekit_plugins.layers.vllm import (
+    live_values,
     model_entries,
     model_info,
     process_facts,
     release,
     transformers_backend,
 )
-from cachekit_plugins.layers.vllm.model_entries import GRAPHS_FILE, MODEL_FILE, Compile
+from cachekit_plugins.layers.vllm.model_entries import GRAPHS_FILE, MODEL_FILE, Call, Compile
 
 PATCHES, _IN_TORCH = Patches(), Patches()
 MODEL = Kind("vllm", ("aot_graph",), Stage.TRACING, rank_sync.may_wait)
@@ -62,6 +65,7 @@ class _Slot(NamedTuple):
     inputs: dict[str, str]
     path: str
     inventory: Inventory
+    call: Call
     audited: tuple[Key, list[str]] | None = None  # It would have been served, with these graphs.
 
 
@@ -86,7 +90,17 @@ def _slot_of(cache: Cache, model: Any, path: str) -> _Slot | None:
     name = type(model).__name__
     key = cache.make_key("vllm", name, [vllms_hash, digest_facts(facts | inputs)], facts)
     inventory = process_facts.inventory_of(model.vllm_config)
-    return _Slot(replace(key, family=digest(name, rank)[:16]), inputs, path, inventory)
+    return _Slot(
+        replace(key, family=digest(name, rank)[:16]), inputs, path, inventory, _call_of(model)
+    )
+
+
+def _call_of(model: Any) -> Call:
+    """vLLM looks for its file in the model's `__call__`, and passes no argument of that on."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is model:
+            return Call(model, frame.f_locals["args"], frame.f_locals["kwargs"])
+    raise LookupError("the model's arguments were not found")
 
 
 def _is_audited(cache: Cache, model: Any) -> bool:
@@ -110,21 +124,20 @@ def _watched(slot: _Slot, model: Any) -> Iterator[tuple[Compile, Observation]]:
 
 
 def _compile_and_store(
-    cache: Cache, compile_model: functools.partial[Any], model: Any, slot: _Slot
+    cache: Cache, compile_model: Callable[[], Any], model: Any, slot: _Slot
 ) -> Any:
     started = time.monotonic()
     with _watched(slot, model) as (noted, observation):
         model.aot_compiled_fn = compile_model()
-    noted.arguments = compile_model.args, compile_model.keywords
     draft = None
     with cache.suppress_errors("vllm", "store a compiled model"):
         try:
-            draft = model_entries.draft(slot.key, model, noted, observation)
+            draft = model_entries.draft(slot.key, slot.call, noted, observation)
         except Unaccounted as error:
             key, why = slot.key, Miss.UNACCOUNTED_CODE.value
             cache.emit(Event("skip", "vllm", str(key), key.name, why, str(error)), explain=True)
     Path(slot.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
-    with transformers_backend.without_its_closure(model):
+    with live_values.of(model):
         model.save_aot_compiled_function()
     if slot.audited:
         with cache.suppress_errors("vllm", "audit a compiled model"):
@@ -139,6 +152,7 @@ def _snapshot(slot: _Slot, draft: model_entries.Draft) -> Snapshot:
     if not os.path.exists(slot.path):
         raise Refused("vLLM could not save the model, and its log says why")
     files = folders.read_files({MODEL_FILE: slot.path}) | draft.files
+    live_values.require_no_tensor(files[MODEL_FILE])
     return Snapshot(files, {}, slot.inputs | draft.inputs)
 
 
@@ -181,7 +195,8 @@ def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
     path = f"{slot.path}.{os.getpid()}.fetched"
     try:
         folders.write_file(path, model_entries.file_for_this_gpu(lookup.entry.files))
-        with transformers_backend.without_its_closure(model):
+        # What torch adds to its own tables as it loads is no patch of the program's.
+        with live_values.of(model), foreign_code.stage():
             loaded = cache.state(_State).stock_load(model, path)
     except Exception as error:  # noqa: BLE001 - the model is compiled instead
         lookup.reject(Miss.UNLOADABLE, error)
@@ -202,7 +217,7 @@ def _try_load(cache: Cache, original: Any, model: Any, aot_compilation_path: str
             aot_compilation_path = f"{aot_compilation_path}.unchecked"
             with cache.lookup("vllm") as lookup:
                 lookup.key_inputs = slot.inputs.copy
-                found = model_entries.find(lookup, slot.key, model, slot.inventory)
+                found = model_entries.find(lookup, slot.key, slot.call, slot.inventory)
                 if found and lookup.key and _is_audited(cache, model):
                     lines = found.files[GRAPHS_FILE].decode().splitlines()
                     slot, lookup.key_inputs = slot._replace(audited=(lookup.key, lines)), None
@@ -215,7 +230,7 @@ def _try_load(cache: Cache, original: Any, model: Any, aot_compilation_path: str
 
 def _wait_for_a_replica(cache: Cache, model: Any, slot: _Slot) -> Any:
     with cache.lookup("vllm") as lookup:
-        look = functools.partial(model_entries.find, lookup, slot.key, model, slot.inventory)
+        look = functools.partial(model_entries.find, lookup, slot.key, slot.call, slot.inventory)
         lookup.find_or_lease(slot.key, look)
         lookup.defer_miss()  # It has been counted.
         return _restore(cache, lookup, model, slot) if lookup.entry else None
@@ -235,7 +250,7 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
     return transformers_backend.compile_as_stock(self, args, kwargs)
 
 
-def _compile_once(cache: Cache, compile_model: functools.partial[Any], model: Any) -> Any:
+def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) -> Any:
     if (slot := cache.state(_State).missed.pop(id(model), None)) is None:
         with foreign_code.stage(), graph_keys.as_one_compile(model):
             return compile_model()
@@ -282,7 +297,7 @@ def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
     release.require_known()
     cache.state(_State).stock_load = decorators._try_load_aot_compiled_fn
     _IN_TORCH.attach(cache, seams)
-    transformers_backend.IN_TORCH.attach(cache, seams)
+    live_values.PATCHES.attach(cache, seams)
 
 
 PATCHES += model_info.PATCHES

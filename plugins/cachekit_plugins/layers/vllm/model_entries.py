@@ -1,7 +1,6 @@
 """A compiled model as an entry: what it holds, and whether a stored one is right here."""
 
 import json
-import sys
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NamedTuple
@@ -21,6 +20,17 @@ from cachekit_plugins.layers.vllm.model_facts import ModelState, Traced
 MODEL_FILE, CONDITIONS_FILE, GRAPHS_FILE = "model", "conditions.json", "graphs.txt"
 
 
+class Call(NamedTuple):
+    """The first call of a model. vLLM takes each argument that is no tensor for a constant."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def state(self, traced: Traced) -> ModelState:
+        return ModelState(self.model, traced, model_gpu.index(), [self.args, self.kwargs])
+
+
 @dataclass
 class Compile:
     """What is noted while vLLM compiles one model."""
@@ -28,7 +38,6 @@ class Compile:
     codes: list[CodeType] = field(default_factory=list)  # Dynamo has traced these.
     lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
-    arguments: Any = ()  # The model was called with these.
 
 
 class Draft(NamedTuple):
@@ -39,12 +48,12 @@ class Draft(NamedTuple):
     inputs: dict[str, str]
 
 
-def draft(key: Key, model: Any, noted: Compile, observed: Observation) -> Draft:
+def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     """It raises `Unaccounted` if a reader could not check all that the compile depends on."""
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
     traced, gpu = Traced.of(noted.codes), model_gpu.index()
-    state = ModelState(model, traced, gpu)
+    model, state = call.model, call.state(traced)
     conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
     files = {
         CONDITIONS_FILE: json.dumps(conditions).encode(),
@@ -60,11 +69,8 @@ def draft(key: Key, model: Any, noted: Compile, observed: Observation) -> Draft:
 
 
 def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observation) -> str | None:
-    torch = sys.modules["torch"]
     if state.way_to_the_gpu:
         return f"{state.way_to_the_gpu} may tell the index"
-    if any(type(it) is torch.device for it in torch.utils._pytree.tree_leaves(noted.arguments)):
-        return "it is given a device"
     if observed.may_have_asked_for_the_gpu():
         return "foreign code in its compile may have read the index"
     traced_graph = model.aot_compiled_fn._artifacts.compiled_fn
@@ -85,11 +91,11 @@ def key_of_this_gpu(key: Key) -> Key | None:
     return None if gpu is None else replace(key, digest=digest(key.digest, f"GPU {gpu}"))
 
 
-def find(lookup: Lookup, key: Key, model: Any, inventory: Inventory) -> Entry | None:
+def find(lookup: Lookup, key: Key, call: Call, inventory: Inventory) -> Entry | None:
     changed: list[str] = []
 
     def accept(entry: Entry) -> bool:
-        difference = first_difference(entry.files, model, inventory)
+        difference = first_difference(entry.files, call, inventory)
         changed.extend([difference] if difference else [])
         return not difference
 
@@ -98,10 +104,10 @@ def find(lookup: Lookup, key: Key, model: Any, inventory: Inventory) -> Entry | 
     return lookup.entry
 
 
-def first_difference(files: Files, model: Any, inventory: Inventory) -> str | None:
+def first_difference(files: Files, call: Call, inventory: Inventory) -> str | None:
     stored = json.loads(files[CONDITIONS_FILE])
     try:
-        state = ModelState(model, Traced(*stored["traced"]), model_gpu.index())
+        state = call.state(Traced(*stored["traced"]))
         difference = state.first_difference(stored["state"])
     except Unaccounted as error:
         return str(error)

@@ -5,7 +5,9 @@ neither a value that a constructor has set, nor a function that was replaced at 
 all that the traced code could have reached from the model, and refuses what it cannot read.
 """
 
+import dis
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -30,6 +32,7 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made 
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
 _COMPUTE_A_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
 _FETCH_A_FIELD = ("__getattr__", "__getattribute__")
+_IS_A_MARK = re.compile(r"_(has_)?dynamo_|_specialize_on")
 _STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
@@ -58,7 +61,13 @@ class Traced(NamedTuple):
                 takes_every_field |= id(code) not in harmless and bool(
                     mentioned & _TAKE_EVERY_FIELD
                 )
+            takes_every_field |= _matches_by_position(code)
         return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field)
+
+
+def _matches_by_position(code: types.CodeType) -> bool:
+    """A pattern such as `case Config(scale)` reads fields that the code does not name."""
+    return any(it.opname == "MATCH_CLASS" and it.arg for it in dis.get_instructions(code))
 
 
 def _stays_with_itself(code: types.CodeType) -> bool:
@@ -71,7 +80,9 @@ def _stays_with_itself(code: types.CodeType) -> bool:
 class ModelState(Walker):
     """The state of a model, as far as the traced code names it. It may raise `Unaccounted`."""
 
-    def __init__(self, model: Any, traced: Traced, gpu: int | None = None) -> None:
+    def __init__(
+        self, model: Any, traced: Traced, gpu: int | None = None, arguments: Any = ()
+    ) -> None:
         """The index `gpu` is left out of its devices."""
         super().__init__()
         self._gpu = gpu
@@ -95,6 +106,7 @@ class ModelState(Walker):
             self._mark(f"the source of {name}")
         self.walk([model])
         self._mark("the model")
+        self.walk([_Field("an argument of its first call", arguments)])
 
     def summary(self) -> str:
         return "".join(self._steps) + self.digest()
@@ -155,7 +167,8 @@ class ModelState(Walker):
             strides = obj.layout is torch.strided and obj.stride()
             device = gpu_text.without_index(str(obj.device), self._gpu)
             yield from (kind, f"{obj.dtype} {device} {obj.shape} {strides} {obj.requires_grad}")
-            yield Fields(fields_of(obj))
+            # vLLM marks sizes as dynamic between its lookup and its compile.
+            yield Fields(it for it in fields_of(obj).items() if not _IS_A_MARK.match(it[0]))
         elif kind is torch.device:
             yield gpu_text.without_index(str(obj), self._gpu)
         elif kind is types.FunctionType and not libraries.is_library_function(obj):
