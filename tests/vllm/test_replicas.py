@@ -76,6 +76,17 @@ def f(self, x):
         raise ValueError(f'on {x.device}')
     except ValueError as error:
         return x + 1, error.args[0]""",
+    "a method that only looks like torch's": """
+class Table:
+    def to(self, *where): return where[0].index
+def setup(self): self.table = Table()
+def f(self, x): return x + 1, self.table.to(x.device)""",
+    "the text of an object": """
+def setup(self): self.config = __import__('argparse').Namespace(device=DEVICE)
+def f(self, x): return x + 1, str(self.config)""",
+    "a name in a field": """
+def setup(self): self.how = 'get_device'
+def f(self, x): return x + 1, getattr(x, self.how)()""",
     "a rule": """
 @torch.library.custom_op('replicas::cut', mutates_args=())
 def cut(x: torch.Tensor) -> torch.Tensor: return x[:, : x.device.index + 2] * 2

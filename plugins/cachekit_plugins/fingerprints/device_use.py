@@ -45,10 +45,10 @@ _Function = ast.FunctionDef | ast.Lambda
 def is_telling_text(text: str) -> bool:
     """It holds an index, or could format one, or names a field or a keyword that leads to one."""
     has_an_index = "cuda" in text and gpu_text.has_an_index(text)
-    return "%" in text or has_an_index or names_the_attribute(text)
+    return "%" in text or has_an_index or _names_the_attribute(text)
 
 
-def names_the_attribute(text: str) -> bool:
+def _names_the_attribute(text: str) -> bool:
     """Such text can fetch a tensor's device, through `getattr` or `format`."""
     return "device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text))
 
@@ -99,15 +99,16 @@ def may_ask_when_traced(code: types.CodeType, lines: Set[int]) -> bool:
     """`lines` are those of its file that Dynamo went through."""
     nested = list(references.nested_code(code))
     words = (word for it in nested for word in (*it.co_names, *_texts_in(it.co_consts)))
-    if not any(_tells_traced_code(word) or word == "cuda" for word in words):
+    if not any(tells_traced_code(word) or word == "cuda" for word in words):
         return False
     own = _source_of(code)
     return not own or not all(_TracedUses(function, lines).are_harmless() for function in own)
 
 
-def _tells_traced_code(text: str) -> bool:
+def tells_traced_code(text: str) -> bool:
+    """Whether it holds an index, or names something that leads traced code to one."""
     is_a_name = text.isidentifier() and text != "cuda" and _ASKS_WHEN_TRACED.search(text)
-    return bool(is_a_name) or names_the_attribute(text) or gpu_text.has_an_index(text)
+    return bool(is_a_name) or _names_the_attribute(text) or gpu_text.has_an_index(text)
 
 
 def asks_when_traced(function: Any) -> bool:
@@ -241,7 +242,7 @@ class _TracedUses(_Uses):
 
     def _is_harmless(self, parent: ast.AST, node: ast.AST) -> bool:
         if isinstance(node, ast.Constant):
-            return not (type(node.value) is str and _tells_traced_code(node.value))
+            return not (type(node.value) is str and tells_traced_code(node.value))
         names = (getattr(node, field, None) for field in ("attr", "id", "name", "module"))
         if any(_ASKS_WHEN_TRACED.search(name) for name in names if type(name) is str):
             return False

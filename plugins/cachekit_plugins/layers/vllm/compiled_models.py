@@ -7,9 +7,7 @@ import os
 import sys
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -35,7 +33,6 @@ from cachekit import (
 )
 from cachekit.provisional import messages
 from cachekit_plugins.common import auditing, folders, switches
-from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.observation import Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -47,15 +44,14 @@ from cachekit_plugins.layers.vllm import (
     model_info,
     process_facts,
     release,
+    tracing_notes,
     transformers_backend,
 )
-from cachekit_plugins.layers.vllm.model_entries import GRAPHS_FILE, MODEL_FILE, Call, Compile
+from cachekit_plugins.layers.vllm.model_entries import GRAPHS_FILE, MODEL_FILE, Call
+from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
-PATCHES, _IN_TORCH = Patches(), Patches()
+PATCHES = Patches()
 MODEL = Kind("vllm", ("aot_graph",), Stage.TRACING, rank_sync.may_wait)
-
-
-_compiling: ContextVar[Compile | None] = ContextVar("cachekit_vllm", default=None)
 
 
 class _Slot(NamedTuple):
@@ -115,7 +111,7 @@ def _watched(slot: _Slot, model: Any) -> Iterator[tuple[Compile, Observation]]:
     noted = Compile()
     # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
     in_pieces = graph_keys.as_one_compile(model)
-    with setting(_compiling, noted), foreign_code.stage(), in_pieces as records:
+    with tracing_notes.taken(noted), foreign_code.stage(), in_pieces as records:
         foreign_code.observe(observation)
         yield noted, observation
     for record in records:
@@ -266,37 +262,13 @@ def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) ->
 @PATCHES.wrap("vllm.compilation.backends:CompilerManager.load")
 def _load_piece(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Keeps vLLM's own unchecked pieces out of a model that is about to be stored."""
-    return None if _compiling.get() else original(*args, **kwargs)
-
-
-@_IN_TORCH.wrap("torch._inductor.output_code:CompiledFxGraph.post_compile")
-def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Notes each graph that is compiled for the model."""
-    if noted := _compiling.get():
-        noted.graphs.append(self)
-    return original(self, *args, **kwargs)
-
-
-@_IN_TORCH.wrap("torch._dynamo.package:SourceInfo.add_code")
-def _add_code(original: Any, self: Any, code: types.CodeType) -> None:
-    """Notes the code that was traced."""
-    if noted := _compiling.get():
-        noted.codes.append(code)
-    original(self, code)
-
-
-@_IN_TORCH.wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line")
-def _starts_line(original: Any, self: Any, lineno: int) -> None:
-    """Notes the lines that were traced."""
-    if noted := _compiling.get():
-        noted.lines.setdefault(self.f_code.co_filename, set()).add(lineno)
-    original(self, lineno)
+    return None if tracing_notes.current.get() else original(*args, **kwargs)
 
 
 def _attach_models(cache: Cache, decorators: ModuleType, seams: Seams) -> None:
     release.require_known()
     cache.state(_State).stock_load = decorators._try_load_aot_compiled_fn
-    _IN_TORCH.attach(cache, seams)
+    tracing_notes.PATCHES.attach(cache, seams)
     live_values.PATCHES.attach(cache, seams)
 
 

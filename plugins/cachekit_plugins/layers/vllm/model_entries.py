@@ -1,8 +1,7 @@
 """A compiled model as an entry: what it holds, and whether a stored one is right here."""
 
 import json
-from dataclasses import dataclass, field, replace
-from types import CodeType
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cachekit import Entry, Files, Key, Lookup, Miss, digest
@@ -16,6 +15,7 @@ from cachekit_plugins.layers.graphs import audit_text
 from cachekit_plugins.layers.graphs.graph_search import GPU_FILE
 from cachekit_plugins.layers.vllm import model_gpu
 from cachekit_plugins.layers.vllm.model_facts import ModelState, Traced
+from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
 MODEL_FILE, CONDITIONS_FILE, GRAPHS_FILE = "model", "conditions.json", "graphs.txt"
 
@@ -31,15 +31,6 @@ class Call(NamedTuple):
         return ModelState(self.model, traced, model_gpu.index(), [self.args, self.kwargs])
 
 
-@dataclass
-class Compile:
-    """What is noted while vLLM compiles one model."""
-
-    codes: list[CodeType] = field(default_factory=list)  # Dynamo has traced these.
-    lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
-    graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
-
-
 class Draft(NamedTuple):
     """An entry without vLLM's own file."""
 
@@ -53,6 +44,8 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
     traced, gpu = Traced.of(noted.codes), model_gpu.index()
+    if noted.has_shown_an_object:
+        traced = traced._replace(takes_every_field=True)
     model, state = call.model, call.state(traced)
     conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
     files = {
@@ -69,6 +62,8 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
 
 
 def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observation) -> str | None:
+    if noted.way_to_the_gpu:
+        return noted.way_to_the_gpu
     if state.way_to_the_gpu:
         return f"{state.way_to_the_gpu} may tell the index"
     if observed.may_have_asked_for_the_gpu():

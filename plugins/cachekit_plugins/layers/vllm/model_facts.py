@@ -135,7 +135,7 @@ class ModelState(Walker):
             is_checked = type(holder) is _Field and holder.label.endswith(".device")
             return part.index is not None and (self._traced.takes_every_field or not is_checked)
         if type(part) is str:
-            return type(holder) in _HOLD_VALUES and device_use.names_the_attribute(part)
+            return type(holder) in _HOLD_VALUES and device_use.tells_traced_code(part)
         if type(part) is types.FunctionType and not libraries.is_library_function(part):
             # Dynamo runs such a function untraced. Those of transformers ask what is installed.
             is_constant = "_dynamo_marked_constant" in vars(part)
