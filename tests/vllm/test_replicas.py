@@ -78,7 +78,7 @@ def f(self, x):
         return x + 1, error.args[0]""",
     "a method that only looks like torch's": """
 class Table:
-    def to(self, *where): return where[0].index
+    def to(self, *where): return (lambda: where[0].index)()
 def setup(self): self.table = Table()
 def f(self, x): return x + 1, self.table.to(x.device)""",
     "the text of an object": """
@@ -87,6 +87,21 @@ def f(self, x): return x + 1, str(self.config)""",
     "a name in a field": """
 def setup(self): self.how = 'get_device'
 def f(self, x): return x + 1, getattr(x, self.how)()""",
+    "a global of a kernel": """
+import triton, triton.language as tl
+RANK = tl.constexpr(INDEX)
+@triton.jit
+def fill(target): tl.store(target + tl.arange(0, 32), RANK)
+def f(self, x):
+    fill[(1,)](y := torch.empty_like(x))
+    return y""",
+    "a variable that torch reads": """
+os.environ['LOCAL_RANK'] = str(INDEX)
+def f(self, x): return x + 1, torch.distributed.get_node_local_rank()""",
+    "a global of the standard library": """
+import multiprocessing
+multiprocessing.current_process().name = f'Worker-{INDEX}'
+def f(self, x): return x + 1, int(multiprocessing.current_process().name[7:])""",
     "a rule": """
 @torch.library.custom_op('replicas::cut', mutates_args=())
 def cut(x: torch.Tensor) -> torch.Tensor: return x[:, : x.device.index + 2] * 2

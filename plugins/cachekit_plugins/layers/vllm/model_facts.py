@@ -15,9 +15,15 @@ from typing import Any, NamedTuple
 
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import device_use, distributed, libraries, on_request, tripwires
-from cachekit_plugins.fingerprints.code import MISSING, Origin, Walker
+from cachekit_plugins.fingerprints.code import (
+    MISSING,
+    Origin,
+    Walker,
+    fingerprint,
+    fingerprint_if_known,
+)
 from cachekit_plugins.fingerprints.code_objects import code_digest
-from cachekit_plugins.fingerprints.instances import Fields, without_order
+from cachekit_plugins.fingerprints.instances import Fields, is_kernel, without_order
 from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, fields_of
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.references import nested_code
@@ -174,6 +180,12 @@ class ModelState(Walker):
         elif kind is types.FunctionType and not libraries.is_library_function(obj):
             code = tripwires.real_code(obj)
             yield from super().parts_of(obj) if code_digest(code) in self._codes else [code]
+        elif kind is types.FunctionType and self._has_traced_a_read_of_state(obj):
+            yield from self.function_parts(obj)
+        elif is_kernel(obj):
+            # Dynamo does not trace it. The key has the source of vLLM's own.
+            is_vllms = str(getattr(obj, "__module__", "")).startswith("vllm.")
+            yield fingerprint_if_known(obj) if is_vllms else fingerprint(obj, "a Triton kernel")
         elif issubclass(kind, types.ModuleType):
             yield obj.__name__
             yield from () if libraries.is_library(obj.__name__) else [Fields(vars(obj))]
@@ -188,6 +200,12 @@ class ModelState(Walker):
             if not libraries.is_library(str(kind.__module__)) and not issubclass(kind, type):
                 self.origin = Origin(f"{kind.__module__}.{kind.__qualname__}")
             yield from super().parts_of(obj)
+
+    def _has_traced_a_read_of_state(self, function: types.FunctionType) -> bool:
+        """Such a function of a library may read a variable or a global, like any other."""
+        code = tripwires.real_code(function)
+        name = f"{libraries.module_of(function)}.{code.co_name}"
+        return code_digest(code) in self._codes and not libraries.is_self_contained(name)
 
     def _offer_each(self, fields: Fields) -> None:
         number = self.number_of(fields)

@@ -1,7 +1,6 @@
 """Notes what Dynamo and Inductor do while vLLM compiles one model."""
 
 import contextlib
-import inspect
 import re
 import sys
 import types
@@ -53,25 +52,26 @@ def _add_code(original: Any, self: Any, code: types.CodeType) -> None:
 
 @PATCHES.wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line")
 def _starts_line(original: Any, self: Any, lineno: int) -> None:
-    """Notes the lines that were traced, and a function that was given a GPU."""
+    """Notes the lines that were traced."""
     if noted := current.get():
-        code = self.f_code
-        noted.lines.setdefault(code.co_filename, set()).add(lineno)
-        names, rest, keywords = inspect.getargs(code)
-        given = (self.symbolic_locals.get(name) for name in (*names, rest, keywords))
-        if any(_holds_a_gpu(tracker) for tracker in given if tracker is not None):
-            noted.way_to_the_gpu = f"{code.co_name} is given a device"
+        noted.lines.setdefault(self.f_code.co_filename, set()).add(lineno)
     original(self, lineno)
 
 
-def _holds_a_gpu(tracker: Any, depth: int = 1) -> bool:
+@PATCHES.wrap("torch._dynamo.symbolic_convert:InliningInstructionTranslator.build_inline_tracer")
+def _build_inline_tracer(
+    original: Any, parent: Any, func: Any, args: Any, kwargs: Any, *more: Any, **options: Any
+) -> Any:
+    """Notes a traced function that is given a GPU."""
+    if (noted := current.get()) and any(map(_holds_a_gpu, (*args, *kwargs.values()))):
+        noted.way_to_the_gpu = f"{parent.f_code.co_name} passes a device to a function"
+    return original(parent, func, args, kwargs, *more, **options)
+
+
+def _holds_a_gpu(tracker: Any) -> bool:
     """It must not realize a lazy tracker, which would add a guard."""
-    fields = vars(tracker.unwrap()) if tracker.is_realized() else {"value": tracker.peek_value()}
-    value, items = fields.get("value"), fields.get("items") if depth else None
-    if type(value) is sys.modules["torch"].device:
-        return getattr(value, "index", None) is not None
-    items = list(items.values()) if isinstance(items, dict) else items
-    return type(items) is list and any(_holds_a_gpu(item, 0) for item in items)
+    value = vars(tracker.unwrap()).get("value") if tracker.is_realized() else tracker.peek_value()
+    return type(value) is sys.modules["torch"].device and bool(value.type == "cuda")
 
 
 @PATCHES.wrap("torch._dynamo.variables.constant:ConstantVariable.__init__")
