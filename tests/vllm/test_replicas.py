@@ -102,6 +102,14 @@ def f(self, x): return x + 1, torch.distributed.get_node_local_rank()""",
 import multiprocessing
 multiprocessing.current_process().name = f'Worker-{INDEX}'
 def f(self, x): return x + 1, int(multiprocessing.current_process().name[7:])""",
+    "a computed name": """
+def setup(self): self.offset0 = INDEX
+def f(self, x): return x + getattr(self, f'offset{x.dim() - 2}')""",
+    "a field of a format": """
+def setup(self): self.slot = INDEX
+def f(self, x): return x + int('{0.slot}'.format(self))""",
+    "a name among others": """
+def f(self, x): return x + [getattr(x, it) for it in 'dtype device'.split()][1].index""",
     "a rule": """
 @torch.library.custom_op('replicas::cut', mutates_args=())
 def cut(x: torch.Tensor) -> torch.Tensor: return x[:, : x.device.index + 2] * 2

@@ -108,7 +108,7 @@ def may_ask_when_traced(code: types.CodeType, lines: Set[int]) -> bool:
 def tells_traced_code(text: str) -> bool:
     """Whether it holds an index, or names something that leads traced code to one."""
     is_a_name = text.isidentifier() and text != "cuda" and _ASKS_WHEN_TRACED.search(text)
-    return bool(is_a_name) or _names_the_attribute(text) or gpu_text.has_an_index(text)
+    return bool(is_a_name or re.search(r"\bdevice\b", text)) or gpu_text.has_an_index(text)
 
 
 def asks_when_traced(function: Any) -> bool:

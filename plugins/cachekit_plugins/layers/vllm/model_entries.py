@@ -43,7 +43,7 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     """It raises `Unaccounted` if a reader could not check all that the compile depends on."""
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
-    traced, gpu = Traced.of(noted.codes), model_gpu.index()
+    traced, gpu = Traced.of(noted.codes, noted.names), model_gpu.index()
     if noted.has_shown_an_object:
         traced = traced._replace(takes_every_field=True)
     model, state = call.model, call.state(traced)

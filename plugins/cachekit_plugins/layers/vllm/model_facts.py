@@ -10,7 +10,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachekit_plugins.common import gpu_text
@@ -51,8 +51,8 @@ class Traced(NamedTuple):
     takes_every_field: bool
 
     @staticmethod
-    def of(codes: Sequence[types.CodeType]) -> "Traced":
-        digests, names, modules = set(), set(_OF_A_MODULE), set()
+    def of(codes: Sequence[types.CodeType], computed_names: Iterable[str]) -> "Traced":
+        digests, names, modules = set(), {*_OF_A_MODULE, *computed_names}, set()
         takes_every_field = False
         harmless = {
             id(it) for code in filter(_stays_with_itself, codes) for it in nested_code(code)
@@ -95,13 +95,6 @@ class ModelState(Walker):
         self.way_to_the_gpu = ""  # This names something by which traced code may read the index.
         self._traced, self._codes = traced, set(traced.codes)
         self._computes_names = not _COMPUTE_A_NAME.isdisjoint(traced.names)
-        # `getattr(self, f"scale_{n}")` shows only a part of the name.
-        self._prefixes = tuple(
-            name for name in traced.names if name.endswith("_") and name[0] != "_"
-        )
-        self._suffixes = tuple(
-            name for name in traced.names if name.startswith("_") and name[-1] != "_"
-        )
         self._labels: list[str] = []
         self._steps: list[str] = []
         self._owners: dict[int, str] = {}
@@ -214,10 +207,7 @@ class ModelState(Walker):
             is_special &= name not in _CONSTRUCTORS
             if name.endswith("_hooks") and isinstance(value, dict):
                 value = list(value.values())  # Their keys count all hooks of the process.
-            is_spelt = name.startswith(self._prefixes) or name.endswith(self._suffixes)
-            always = (
-                is_special or self._traced.takes_every_field or (is_spelt and self._computes_names)
-            )
+            always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
             self.offer(number, on_request.Offer.of(name, field, () if always else [name]))
 

@@ -13,7 +13,7 @@ from cachekit_plugins.common import gpu_text
 from cachekit_plugins.common.context import setting
 
 PATCHES = Patches()
-_SHOWS_FIELDS = re.compile(r"\b[A-Z]\w*\(\w+=")
+_SHOWS_FIELDS = re.compile(r"\w\(\w+=")
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Compile:
 
     codes: list[types.CodeType] = field(default_factory=list)  # Dynamo has traced these.
     lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
+    names: set[str] = field(default_factory=set)  # Its texts held these, as for `getattr`.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
     way_to_the_gpu: str = ""  # This says how the traced code may have learnt the index.
     has_shown_an_object: bool = False  # Dynamo has made its text, from fields that no code names.
@@ -76,8 +77,10 @@ def _holds_a_gpu(tracker: Any) -> bool:
 
 @PATCHES.wrap("torch._dynamo.variables.constant:ConstantVariable.__init__")
 def _init_constant(original: Any, self: Any, value: Any, **kwargs: Any) -> None:
-    """Notes the texts that Dynamo makes by running real code."""
+    """Notes the texts of a trace, of which some are computed and stand in no code."""
     if type(value) is str and (noted := current.get()):
+        if value.isidentifier() or "{" in value:
+            noted.names.update(re.findall(r"\w+", value))
         noted.has_shown_an_object |= bool(_SHOWS_FIELDS.search(value))
         if gpu_text.has_an_index(value):
             noted.way_to_the_gpu = "a text in its trace holds an index"
