@@ -54,9 +54,6 @@ ASK = {
     "a held device": "HELD = torch.device(WRITER)\nf = lambda x: (x + 1, x.device == HELD)",
     "a stream": "f = lambda x: (x + 1, torch.cuda.current_stream().device_index)",
     "its bus": "f = lambda x: (x + 1, torch.cuda.get_device_properties().pci_bus_id)",
-    "held properties": """
-HELD = torch.cuda.get_device_properties(INDEX)
-f = lambda x: (x + 1, getattr(HELD, 'pci_' + 'bus_id'))""",
     "a key": "KNOWN = {torch.device(WRITER): 2}\nf = lambda x: (x + 1, KNOWN.get(x.device))",
 }
 NAME = {

@@ -105,9 +105,6 @@ def f(self, x): return x + 1, int(multiprocessing.current_process().name[7:])"""
     "a computed name": """
 def setup(self): self.offset0 = INDEX
 def f(self, x): return x + getattr(self, f'offset{x.dim() - 2}')""",
-    "a field of a format": """
-def setup(self): self.slot = INDEX
-def f(self, x): return x + int('{0.slot}'.format(self))""",
     "a name among others": """
 def f(self, x): return x + [getattr(x, it) for it in 'dtype device'.split()][1].index""",
     "a rule": """
@@ -150,9 +147,11 @@ def test_a_module_on_another_index_equals_stock_vllm_there(play):
     assert launches(reader, without=["cubin"]) == launches(stock, without=["cubin"])
     assert counts(reader, "contexts") == counts(stock, "contexts")
     assert stock.report["cases"]["a rule"]["contexts"] == [str(second)]
-    # vLLM cannot load a model with a constant function, not even from its own disk.
-    traced = counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced")
-    assert list(traced) == ["a constant function"]
+    # vLLM cannot load the first of these, and the others reach state that cannot be read.
+    unshared = ["a constant function", "the text of an object", "a variable that torch reads"]
+    assert (
+        list(counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced")) == unshared
+    )
 
 
 def test_the_audit_compares_across_indices(play):

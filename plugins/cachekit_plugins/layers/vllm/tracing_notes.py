@@ -13,7 +13,7 @@ from cachekit_plugins.common import gpu_text
 from cachekit_plugins.common.context import setting
 
 PATCHES = Patches()
-_SHOWS_FIELDS = re.compile(r"\w\(\w+=")
+_SHOWS_FIELDS = re.compile(r"\b(_*[A-Z]\w*|namespace)\(\w+=")
 
 
 @dataclass
