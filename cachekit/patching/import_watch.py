@@ -64,14 +64,13 @@ class _Watcher:
     def __init__(self) -> None:
         self.waiting: dict[object, tuple[str, Callback]] = {}
         self.before: dict[object, Callable[[], None]] = {}
-        self.scopes: dict[object, ImportScope] = {}
         self.prefixes: tuple[str, ...] = (*COMPILER_PACKAGES, _AUTOGRAD_PACKAGE)
         self.thread = threading.local()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not (self.waiting or self.before or self.scopes) or not name.startswith(self.prefixes):
+        if not (self.waiting or self.before) or not name.startswith(self.prefixes):
             return None
         if getattr(self.thread, "busy", False):
             return None
@@ -113,10 +112,7 @@ class _NotifyingLoader(_WrappedLoader):
             return
         _watcher.thread.busy = True
         try:
-            with contextlib.ExitStack() as stack:
-                for scope in list(_watcher.scopes.values()):
-                    stack.enter_context(scope())
-                self._loader.exec_module(module)
+            self._loader.exec_module(module)
         finally:
             _watcher.thread.busy = False
         _watcher.run_ready(module)
@@ -185,11 +181,6 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
 def before_compiler_import(callback: Callable[[], None]) -> Callable[[], None]:
     """Call `callback` once, just before a compiler is imported. Returns a function that cancels."""
     return _register(_watcher.before, callback)
-
-
-def around_compiler_imports(scope: ImportScope) -> Callable[[], None]:
-    """Run each outermost watched import inside `scope()`. Returns a function that cancels."""
-    return _register(_watcher.scopes, scope)
 
 
 def around_imports(is_wanted: Callable[[str], bool], scope: ImportScope) -> Callable[[], None]:

@@ -12,25 +12,7 @@ def usual_collector():
     threshold = gc.get_threshold()
     gc.set_threshold(700)
     yield
-    gc.unfreeze()
-    gc.enable()
     gc.set_threshold(*threshold)
-
-
-@pytest.mark.parametrize("enabled", [True, False])
-def test_a_pause_ends_as_it_began_even_by_an_error(enabled):
-    gc.enable() if enabled else gc.disable()
-    with pytest.raises(ImportError), gc_tuning.paused():
-        assert not gc.isenabled()
-        raise ImportError
-    assert gc.isenabled() is enabled
-
-
-def test_what_the_user_froze_stays_frozen():
-    gc.freeze()
-    with gc_tuning.paused():
-        imported = [[] for _ in range(50_000)]
-    assert gc.get_freeze_count() > 10_000 and imported
 
 
 class Trainer:
@@ -42,14 +24,6 @@ def dropped_long_ago():
     trainer = Trainer()
     gc.collect()
     return weakref.ref(trainer)
-
-
-def test_what_a_large_import_would_have_freed_is_freed():
-    trainer = dropped_long_ago()
-    with gc_tuning.paused():
-        imported = [[] for _ in range(200_000)]
-        assert trainer()
-    assert trainer() is None and imported
 
 
 @pytest.mark.parametrize("why", ["a miss", "much memory"])
@@ -86,17 +60,3 @@ def test_a_threshold_that_the_user_sets_meanwhile_stays():
     with gc_tuning.Threshold().raised():
         gc.set_threshold(5)
     assert gc.get_threshold()[0] == 5
-
-
-@pytest.mark.parametrize("disabled", ["", "gc_tuning"])
-def test_the_first_import_of_the_compiler_runs_without_collections(machine, disabled):
-    program = (
-        "import gc, sys, torch, probe\n"
-        "seen = []\n"
-        "sys.addaudithook(lambda event, about: event == 'import' and "
-        "about[0] == 'torch._dynamo.guards' and seen.append(gc.isenabled()))\n"
-        "import torch._dynamo\n"
-        "probe.report(during=seen, after=gc.isenabled())"
-    )
-    run = machine(CACHEKIT_DISABLE_LAYERS=disabled).run(["-c", program])
-    assert set(run.report["during"]) == {bool(disabled)} and run.report["after"]

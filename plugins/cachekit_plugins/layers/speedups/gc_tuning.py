@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from cachekit import Cache, Layer, Patches, Seams, provisional
+from cachekit import Cache, Layer, Patches, Seams
 from cachekit_plugins.common.dynamo_frames import backend_of, is_inductor
 from cachekit_plugins.common.graph_activity import GraphActivity
 
@@ -22,28 +22,10 @@ _RAISED_THRESHOLD = 100_000
 _LARGE_PROCESS_KB = 2_000_000
 
 
-def _is_collecting() -> bool:
-    return gc.isenabled() and gc.get_threshold()[0] > 0
-
-
 def _holds_much_memory() -> bool:
     is_large = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE_PROCESS_KB
     torch = sys.modules["torch"]
     return is_large or torch.cuda.is_initialized() or torch.xpu.is_initialized()
-
-
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    if not _is_collecting():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        if gc.get_count()[0] > max(_RAISED_THRESHOLD, gc.get_threshold()[0]):
-            gc.collect()
-        gc.enable()
 
 
 class Threshold:
@@ -81,8 +63,7 @@ class Threshold:
                 gc.collect()
 
 
-def _attach_imports(cache: Cache, _: ModuleType, seams: Seams) -> None:
-    seams.on_undo(provisional.import_watch.around_compiler_imports(paused))
+def _attach(cache: Cache, _: ModuleType, seams: Seams) -> None:
     cache.state(GraphActivity).on_miss(seams, cache.state(Threshold).restore)
 
 
@@ -105,4 +86,4 @@ def _compile_frame(
         return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
 
 
-LAYER = Layer("gc_tuning", {"gc": _attach_imports}, patches=PATCHES, needs=("graphs",))
+LAYER = Layer("gc_tuning", {"gc": _attach}, patches=PATCHES, needs=("graphs",))
