@@ -38,6 +38,11 @@ def timings():
     return len(_real_timings) + sum(event["event"] == "timing" for event in events())
 
 
+def allocations(index):
+    stats = torch.cuda.memory_stats(index)
+    return [stats[f"{what}.all.allocated"] for what in ("allocation", "requested_bytes")]
+
+
 def check(step, expected, tolerance=1e-3, **tensors):
     """On a real GPU it compares with `expected`. On a null one it returns what a step launches."""
     for _ in range(3):  # CUDA graphs warm up, record, and then replay.

@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 import torch
-from gpu_steps import check, events, measure
+from gpu_steps import allocations, check, events, measure
 from probe import report
 
 HEADER = """\
@@ -32,23 +32,20 @@ INDEX = int(os.environ["DEVICE"])
 torch.cuda.set_device(int(os.environ.get("CURRENT", INDEX)))
 
 
-def allocations():
-    stats = torch.cuda.memory_stats(INDEX)
-    return [stats[f"{what}.all.allocated"] for what in ("allocation", "requested_bytes")]
-
-
 def play(module):
     trains = getattr(module, "TRAINS", False)
     x = torch.ones(32, 32).to(module.DEVICE).requires_grad_(trains)
     compiled, last = torch.compile(module.f, **getattr(module, "OPTIONS", {})), {}
 
     def step():
-        before, x.grad = allocations(), None
+        before, x.grad = allocations(INDEX), None
         results = torch.utils._pytree.tree_leaves(compiled(x))
         if trains:
             results[0].sum().backward()
         last["results"] = [str(it.device if torch.is_tensor(it) else it) for it in results]
-        last["allocations"] = [now - was for now, was in zip(allocations(), before, strict=True)]
+        last["allocations"] = [
+            now - was for now, was in zip(allocations(INDEX), before, strict=True)
+        ]
 
     is_on_a_stream = getattr(module, "ON_A_STREAM", False)
     with (

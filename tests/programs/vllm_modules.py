@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from gpu_steps import check, events, measure
+from gpu_steps import allocations, check, events, measure
 from probe import report
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -39,20 +39,17 @@ INDEX = int(os.environ["DEVICE"])
 torch.cuda.set_device(INDEX)
 
 
-def allocations():
-    stats = torch.cuda.memory_stats(INDEX)
-    return [stats[f"{what}.all.allocated"] for what in ("allocation", "requested_bytes")]
-
-
 def play(model_class, arguments):
     config = VllmConfig(compilation_config=CompilationConfig(mode=3, cudagraph_mode="NONE"))
     x, last = torch.ones(8, 32).to(INDEX), {}
 
     def step():
-        before = allocations()
+        before = allocations(INDEX)
         results = torch.utils._pytree.tree_leaves(model(x, *arguments))
         last["results"] = [str(it.device if torch.is_tensor(it) else it) for it in results]
-        last["allocations"] = [now - was for now, was in zip(allocations(), before, strict=True)]
+        last["allocations"] = [
+            now - was for now, was in zip(allocations(INDEX), before, strict=True)
+        ]
 
     with set_current_vllm_config(config), set_forward_context(None, config), torch.no_grad():
         model = model_class()

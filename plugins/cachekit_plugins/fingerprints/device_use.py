@@ -44,13 +44,11 @@ _Function = ast.FunctionDef | ast.Lambda
 
 def is_telling_text(text: str) -> bool:
     """It holds an index, or could format one, or names a field or a keyword that leads to one."""
-    has_an_index = "cuda" in text and gpu_text.has_an_index(text)
-    return "%" in text or has_an_index or _names_the_attribute(text)
-
-
-def _names_the_attribute(text: str) -> bool:
-    """Such text can fetch a tensor's device, through `getattr` or `format`."""
-    return "device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text))
+    return (
+        "%" in text
+        or ("device" in text and bool(_NAMES_THE_ATTRIBUTE.fullmatch(text)))
+        or ("cuda" in text and gpu_text.has_an_index(text))
+    )
 
 
 def is_telling(held: Any) -> bool:

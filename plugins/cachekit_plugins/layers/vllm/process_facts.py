@@ -23,9 +23,9 @@ def of_process(cache: Cache, vllm_config: Any) -> dict[str, str]:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     facts = cache.facts("aot", GraphSubject(None, [on_device := torch.empty(0, device=device)]))
     sources = sorted(map(str, Path(sys.modules["vllm"].__path__[0]).rglob("*.py")))
-    facts["device"] = str(on_device.device)
+    facts["device"], index = str(on_device.device), model_gpu.index()
     return {
-        **{name: gpu_text.without_index(text, model_gpu.index()) for name, text in facts.items()},
+        **{name: gpu_text.without_index(text, index) for name, text in facts.items()},
         **({"signer": cache.signer} if cache.signer else {}),
         **(_of_fusion() if fuses_all_reduce(vllm_config) else {}),
         distributed.PLACEMENT: distributed.placement(),
