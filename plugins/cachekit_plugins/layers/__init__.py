@@ -36,7 +36,7 @@ def cachekit_layers() -> list[Layer]:
         torch_redis,
         workers,
     )
-    from cachekit_plugins.layers.speedups import cpp_header, graph_breaks, idle_workers
+    from cachekit_plugins.layers.speedups import cpp_header, graph_breaks, idle_workers, vllm_start
     from cachekit_plugins.layers.triton import (
         inductor_kernels,
         kernel_order,
@@ -63,7 +63,7 @@ def cachekit_layers() -> list[Layer]:
         *_layers_of(triton_files, triton_modules, inductor_kernels, kernel_order),
         *_layers_of(best_configs, first_launch, timings, multi_kernel, triton_autotune),
         *_layers_of(helion_configs, flashinfer_tactics),
-        *_layers_of(compiled_models, graph_breaks, deep_gemm, tilelang),
+        *_layers_of(compiled_models, vllm_start, graph_breaks, deep_gemm, tilelang),
         *(replace(layer, group="native") for layer in ninja_layers.LAYERS),
     ]
 
