@@ -59,6 +59,14 @@ EDITS = {
     "type hints": "import typing\nclass C: n: EDIT\ndef f(): return typing.get_type_hints(C)",
     "docstring": "class C: 'EDIT'\ndef f(): return int(C.__doc__)",
     "variable": "import os\nos.environ['POWER'] = 'EDIT'\ndef f(x): return os.getenv('POWER')",
+    "variable with a default": "import os\nos.environ['POWER'] = 'EDIT'\n"
+    "def f(x): return os.getenv('POWER', default='1')",
+    "variable with no default": "import os\nos.environ['POWER'] = 'EDIT'\n"
+    "def f(x): return os.environ.get('POWER', default=None)",
+    "silenced warnings": "import warnings\ndef f(x):\n with warnings.catch_warnings(): return EDIT",
+    "named tuple": "import typing\nclass P(typing.NamedTuple): n: int = EDIT\nf = P",
+    "local class": "def f():\n class C: n = EDIT\n return C.n",
+    "local class with a method": "def f():\n class C:\n  def m(self): return EDIT\n return C().m()",
 }
 
 
@@ -96,6 +104,11 @@ def test_a_value_that_is_hung_on_a_librarys_object_counts(owner, read, monkeypat
 def test_a_logger_that_is_looked_up_as_the_code_runs_is_not_accounted_for():
     with pytest.raises(Unaccounted, match="the level of a logger"):
         digest_of("import logging\ndef f(x): return x * logging.getLogger().level")
+
+
+def test_a_default_that_comes_first_is_not_taken_for_the_variable():
+    with pytest.raises(Unaccounted, match="getenv"):
+        digest_of("import os\ndef f(): return os.getenv(default='1', key='POWER')")
 
 
 def test_a_module_that_is_passed_on_is_not_accounted_for():

@@ -1,5 +1,6 @@
 """Code objects, apart from where their source stands."""
 
+import dis
 import re
 import weakref
 from collections.abc import Iterator
@@ -21,15 +22,28 @@ def code_digest(code: CodeType) -> str:
         name = _RESUME_LINE.sub("", name)
     shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
+    instructions, constants = code.co_code, code.co_consts
+    if "__firstlineno__" in code.co_names:
+        instructions, constants = b"", _without_first_line(code)
     result = digest(
-        code.co_code,
+        instructions,
         getattr(code, "co_exceptiontable", b""),
         repr((shape, names)),
-        constant_text(code.co_consts),
+        constant_text(constants),
     )
     address = id(code)
     _digests[address] = (weakref.ref(code, lambda _: _digests.pop(address, None)), result)
     return result
+
+
+def _without_first_line(class_body: CodeType) -> tuple[object, ...]:
+    """From Python 3.13 on, a class body loads its own line number and stores it."""
+    steps = list(dis.get_instructions(class_body))
+    return tuple(
+        (step.opname, step.argval)
+        for step, following in zip(steps, [*steps[1:], steps[0]], strict=True)
+        if (following.opname, following.argval) != ("STORE_NAME", "__firstlineno__")
+    )
 
 
 def constant_text(value: object) -> str:

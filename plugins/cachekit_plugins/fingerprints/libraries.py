@@ -20,7 +20,7 @@ _SELF_CONTAINED = re.compile(
     builtins\.(?!(open|input|eval|exec|compile|__import__|globals|breakpoint|id|hash)$).*
     | _?(abc|bisect|cmath|collections|contextlib|contextvars|copy|dataclasses|enum)\..*
     | _?(fractions|functools|heapq|itertools|json|math|numbers|operator|re|reprlib|string)\..*
-    | _?(struct|textwrap|types|typing|typing_extensions|warnings|sympy)\..*
+    | _?(struct|textwrap|types|typing|typing_extensions|(py_)?warnings|sympy)\..*
     | namedtuple_\w+\.<lambda>
     | argparse\.(Namespace|_AttributeHolder) | _thread\._local | datetime\.timedelta
     | inspect\.(Signature|Parameter|BoundArguments|_empty|_ParameterKind|is[a-z]+)

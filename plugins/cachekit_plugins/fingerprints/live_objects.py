@@ -20,7 +20,7 @@ BOOKKEEPING = frozenset(
     """__dict__ __weakref__ __module__ __doc__ __firstlineno__ __static_attributes__ __slotnames__
     __annotations__ __annotate_func__ __annotations_cache__ _abc_impl _autograd_function_id
     ___needs_generation_tag_patch ___needs_mutation_patch _dynamo_static_input_type
-    _torchdynamo_wrapper_id __dynamo_disable""".split()  # noqa: SIM905
+    _torchdynamo_wrapper_id __dynamo_disable __classdictcell__""".split()  # noqa: SIM905
 )
 # These attributes are the whole state of each of these classes.
 HOLDERS: dict[type, tuple[str, ...]] = {

@@ -17,7 +17,7 @@ _SHIFT_OF_A_GLOBAL = {
     for name in _GLOBALS
     if name in dis.opmap
 }
-_NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP")
+_NO_EFFECT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP")
 _UNORDERED = ("add", "discard", "remove", "update", "isdisjoint", "issubset", "issuperset")
 _TESTS = re.compile(r"CONTAINS_OP|TO_BOOL|UNARY_NOT|POP_JUMP_\w*IF_(TRUE|FALSE)")
 _ADD = ("append", "add", "extend", "update")
@@ -208,8 +208,15 @@ def assigned_free_variables(code: types.CodeType) -> frozenset[str]:
 
 
 def _steps(code: types.CodeType) -> list[dis.Instruction]:
-    steps = (step for nested in nested_code(code) for step in dis.get_instructions(nested))
-    return [step for step in steps if step.opname not in _NO_EFFECT]
+    # Only Python 3.11 and 3.12 have an instruction of its own for the keywords of a call.
+    return [
+        step._replace(opname="LOAD_CONST", argval=nested.co_consts[step.arg or 0])
+        if step.opname == "KW_NAMES"
+        else step
+        for nested in nested_code(code)
+        for step in dis.get_instructions(nested)
+        if step.opname not in _NO_EFFECT
+    ]
 
 
 def _names(step: dis.Instruction) -> tuple[str, ...]:
@@ -268,7 +275,9 @@ def _literal(use: Sequence[dis.Instruction]) -> str | None:
     count = next((n for n, step in enumerate(use) if step.opname not in _CONSTANTS), 0)
     if not count or type(use[0].argval) is not str:
         return None
-    end = use[count]
-    is_call = end.opname.startswith("CALL") and end.arg == count
+    end, last = use[count], use[count - 1].argval
+    has_keywords = end.arg == count - 1 and type(last) is tuple
+    is_positional = len(last) < count - 1 if has_keywords else end.arg == count
+    is_call = end.opname.startswith("CALL") and is_positional
     is_index = count == 1 and (end.opname == "BINARY_SUBSCR" or end.argrepr == "[]")
     return use[0].argval if is_call or is_index else None
