@@ -1,7 +1,7 @@
 """Has vLLM compile the modules in `programs.json` on the GPU that `DEVICE` names.
 
 A program defines `f(self, x)`, or a whole `FORWARD` with its `ARGUMENTS`, and may define
-`setup(self)`. `INDEX` and `DEVICE` are its GPU.
+`setup(self)` and the `DYNAMIC` dimensions of `x`. `INDEX` and `DEVICE` are its GPU.
 """
 
 import importlib
@@ -22,12 +22,12 @@ import torch.nn.functional as F
 from vllm.compilation.decorators import support_torch_compile
 INDEX = int(os.environ["DEVICE"])
 DEVICE = torch.device("cuda", INDEX)
-ARGUMENTS = ()
+ARGUMENTS, DYNAMIC = (), 0
 def setup(self): pass
 def FORWARD(self, x: torch.Tensor): return f(self, x)
 {source}
 FORWARD.__qualname__ = 'Model{number}.forward'  # vLLM tells its models apart by this.
-@support_torch_compile(dynamic_arg_dims={{"x": 0}})
+@support_torch_compile(dynamic_arg_dims={{"x": DYNAMIC}})
 class Model{number}(torch.nn.Module):
     def __init__(self, prefix: str = ""):
         super().__init__()

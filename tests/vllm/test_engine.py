@@ -28,10 +28,10 @@ class Shifted(llama.LlamaMLP):
 
 llama.LlamaMLP = Shifted
 """
+# The constant functions of transformers are taken on trust, and this one poses as one of them.
 UNSEEN = """
-@__import__("torch").compiler.assume_constant_result
-def shift():
-    return int(open("shift").read())
+exec("def shift(): return int(open('shift').read())", scope := {"__name__": "transformers.unseen"})
+shift = __import__("torch").compiler.assume_constant_result(scope["shift"])
 """
 # Each replica wins the lease of one rank. The collective stands where the all-reduce fusion has it.
 SPLIT_LEASES = """
@@ -136,7 +136,6 @@ def test_its_own_file_does_not_overrule_a_miss(replica, first_start, tmp_path):
 
 
 def test_the_audit_withdraws_a_model_that_differs(replica, tmp_path):
-    # A function whose result Dynamo takes for a constant is not traced, and this one reads a file.
     source = PLUGIN.replace("+ SHIFT", "+ shift()") + UNSEEN
 
     def run(shift, **env):

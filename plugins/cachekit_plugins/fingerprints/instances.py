@@ -142,6 +142,7 @@ def parts(obj: Any) -> Iterator[Any]:
         yield from _tensor_parts(obj)
     elif package == "numpy" and hasattr(obj, "tobytes") and not obj.dtype.hasobject:
         yield from (str(obj.dtype), obj.shape, hashlib.sha256(obj.tobytes()).digest())
+        yield from () if obj.flags.c_contiguous else obj.strides
     elif package == "numpy" and callable(obj):
         name = f"numpy.{getattr(obj, '__module__', '')}.{obj.__name__}"
         if not libraries.is_self_contained(name):

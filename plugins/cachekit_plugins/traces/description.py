@@ -27,7 +27,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from cachekit_plugins.fingerprints import custom_ops, distributed
+from cachekit_plugins.fingerprints import custom_ops, distributed, dynamo_tables
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.libraries import (
@@ -45,7 +45,6 @@ from cachekit_plugins.fingerprints.live_objects import (
 from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces import dynamo_tables
 from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import (
     ATOMS,

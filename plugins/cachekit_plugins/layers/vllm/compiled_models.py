@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -95,8 +95,18 @@ def _call_of(model: Any) -> Call:
     """vLLM looks for its file in the model's `__call__`, and passes no argument of that on."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is model:
-            return Call(model, frame.f_locals["args"], frame.f_locals["kwargs"])
+            call = Call(model, frame.f_locals["args"], frame.f_locals["kwargs"])
+            _mark_dynamic_sizes(call, frame.f_locals)
+            return call
     raise LookupError("the model's arguments were not found")
+
+
+def _mark_dynamic_sizes(call: Call, of_vllm: Mapping[str, Any]) -> None:
+    """vLLM does this only after a miss, and a reader must have the same marks as the writer."""
+    of_vllm["_mark_dynamic_inputs"](call.model, of_vllm["ds_type"], *call.args, **call.kwargs)
+    context = sys.modules["vllm.forward_context"]._forward_context
+    if context is not None and context.is_padding is not None:
+        sys.modules["torch"]._dynamo.mark_dynamic(context.is_padding, 0)
 
 
 def _is_audited(cache: Cache, model: Any) -> bool:

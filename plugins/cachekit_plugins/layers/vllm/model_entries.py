@@ -1,5 +1,6 @@
 """A compiled model as an entry: what it holds, and whether a stored one is right here."""
 
+import inspect
 import json
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 from cachekit import Entry, Files, Key, Lookup, Miss, digest
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import observation
+from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import audit_text
@@ -47,6 +50,7 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     if noted.has_shown_an_object:
         traced = traced._replace(takes_every_field=True)
     model, state = call.model, call.state(traced)
+    _require_all_reached(noted, state)
     conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
     files = {
         CONDITIONS_FILE: json.dumps(conditions).encode(),
@@ -59,6 +63,14 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
         files[GPU_FILE] = str(gpu).encode()
     # Each edit of the model is a variant, so two releases do not displace each other.
     return Draft(key.for_guards(digest(files[CONDITIONS_FILE])), files, inputs)
+
+
+def _require_all_reached(noted: Compile, state: ModelState) -> None:
+    """Traced code that the walk has not met may have read anything."""
+    for code in noted.codes:
+        module = inspect.getmodule(code)
+        if module and not is_library(module.__name__) and code_digest(code) not in state.reached:
+            raise Unaccounted(f"nothing in the model leads to {module.__name__}.{code.co_name}")
 
 
 def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observation) -> str | None:

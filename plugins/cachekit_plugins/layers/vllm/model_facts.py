@@ -24,10 +24,11 @@ from cachekit_plugins.fingerprints.code import (
 )
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, is_kernel, without_order
-from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, fields_of
+from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
+from cachekit_plugins.layers.vllm import untraced_reads
 
 # Dynamo reads these of a module without tracing any code that names them.
 _OF_A_MODULE = (
@@ -38,7 +39,8 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made 
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
 _COMPUTE_A_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
 _FETCH_A_FIELD = ("__getattr__", "__getattribute__")
-_IS_A_MARK = re.compile(r"_(has_)?dynamo_|_specialize_on")
+# The keys of these tables count all hooks of the process.
+_HOOKS_OF_TORCH = re.compile(r"_(forward|backward|(load_)?state_dict)(_pre|_post)?_hooks")
 _STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
@@ -98,6 +100,9 @@ class ModelState(Walker):
         self._labels: list[str] = []
         self._steps: list[str] = []
         self._owners: dict[int, str] = {}
+        self._storages: dict[int, int] = {}
+        self._uses_pytrees = any(name.startswith("tree_") for name in traced.names)
+        self.reached: set[str] = set()  # These are the digests of the code whose state counts.
         self.mention(traced.names)
         for name in traced.modules:
             path = getattr(sys.modules.get(name), "__file__", None)
@@ -105,6 +110,7 @@ class ModelState(Walker):
             self._mark(f"the source of {name}")
         self.walk([model])
         self._mark("the model")
+        self.walk([_Field("a hook of all modules", untraced_reads.global_hooks())])
         self.walk([_Field("an argument of its first call", arguments)])
 
     def summary(self) -> str:
@@ -136,9 +142,7 @@ class ModelState(Walker):
         if type(part) is str:
             return type(holder) in _HOLD_VALUES and device_use.tells_traced_code(part)
         if type(part) is types.FunctionType and not libraries.is_library_function(part):
-            # Dynamo runs such a function untraced. Those of transformers ask what is installed.
-            is_constant = "_dynamo_marked_constant" in vars(part)
-            return is_constant and not libraries.module_of(part).startswith("transformers.")
+            return untraced_reads.is_run_untraced(part)
         return _is_named_in_a_library(part) and device_use.asks_when_traced(part)
 
     def attribute(self, module: Any, name: str) -> Any:
@@ -154,6 +158,11 @@ class ModelState(Walker):
 
     def _parts(self, obj: Any) -> Iterator[Any]:
         kind, torch = type(obj), sys.modules["torch"]
+        if issubclass(kind, (type, types.FunctionType, *NATIVE_CALLABLES)):
+            yield from untraced_reads.registered_for(obj, with_pytrees=self._uses_pytrees)
+            self.mention(
+                untraced_reads.members_of_a_protocol(obj) if issubclass(kind, type) else ()
+            )
         if kind is Fields:
             self._offer_each(obj)
         elif kind is _Field:
@@ -162,17 +171,11 @@ class ModelState(Walker):
         elif kind is set and all(issubclass(type(it), type) for it in obj):
             yield from without_order(obj)  # Its order follows their addresses.
         elif issubclass(kind, torch.Tensor):
-            # Its values are an input of the graph.
-            strides = obj.layout is torch.strided and obj.stride()
-            device = gpu_text.without_index(str(obj.device), self._gpu)
-            yield from (kind, f"{obj.dtype} {device} {obj.shape} {strides} {obj.requires_grad}")
-            # vLLM marks sizes as dynamic between its lookup and its compile.
-            yield Fields(it for it in fields_of(obj).items() if not _IS_A_MARK.match(it[0]))
+            yield from self._tensor_parts(obj)
         elif kind is torch.device:
             yield gpu_text.without_index(str(obj), self._gpu)
         elif kind is types.FunctionType and not libraries.is_library_function(obj):
-            code = tripwires.real_code(obj)
-            yield from super().parts_of(obj) if code_digest(code) in self._codes else [code]
+            yield from self._foreign_function_parts(obj)
         elif kind is types.FunctionType and self._has_traced_a_read_of_state(obj):
             yield from self.function_parts(obj)
         elif is_kernel(obj):
@@ -194,6 +197,33 @@ class ModelState(Walker):
                 self.origin = Origin(f"{kind.__module__}.{kind.__qualname__}")
             yield from super().parts_of(obj)
 
+    def _tensor_parts(self, tensor: Any) -> Iterator[Any]:
+        """Its values do not count, since it is an input of the graph."""
+        marks, fields = untraced_reads.split_fields(tensor)
+        yield from (type(tensor), gpu_text.without_index(str(tensor.device), self._gpu))
+        yield from (untraced_reads.layout_of(tensor, self._storages), *marks)
+        if untraced_reads.dispatches(tensor):
+            self.mention(fields)
+            yield self._in_full(type(tensor))
+        yield Fields(fields)
+
+    def _foreign_function_parts(self, function: types.FunctionType) -> Iterator[Any]:
+        code = tripwires.real_code(function)
+        if untraced_reads.is_run_untraced(function):
+            yield self._in_full(function)
+        if code_digest(code) not in self._codes:
+            yield code
+            return
+        self.reached.update(map(code_digest, nested_code(code)))
+        yield from super().parts_of(function)
+
+    def _in_full(self, untraced: Any) -> str:
+        """Nothing tells which branches untraced code has taken, so all that it can reach counts."""
+        walker = Walker()
+        walker.walk([untraced])
+        self.mention(walker.names)
+        return walker.digest()
+
     def _has_traced_a_read_of_state(self, function: types.FunctionType) -> bool:
         """Such a function of a library may read a variable or a global, like any other."""
         code = tripwires.real_code(function)
@@ -205,8 +235,8 @@ class ModelState(Walker):
         for name, value in fields.items():
             is_special = name.startswith("__") and type(value) is types.FunctionType
             is_special &= name not in _CONSTRUCTORS
-            if name.endswith("_hooks") and isinstance(value, dict):
-                value = list(value.values())  # Their keys count all hooks of the process.
+            if _HOOKS_OF_TORCH.fullmatch(name) and isinstance(value, dict):
+                value = list(value.values())
             always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
             self.offer(number, on_request.Offer.of(name, field, () if always else [name]))

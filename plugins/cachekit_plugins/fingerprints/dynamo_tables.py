@@ -1,9 +1,8 @@
 """What Dynamo's tables say about a callable. Only those that a trace has met count."""
 
+import sys
 import types
 from typing import Any
-
-import torch
 
 _BY_ID = (
     *("_allowed_callable_ids", "_disallowed_callable_ids", "_polyfilled_function_ids"),
@@ -14,6 +13,7 @@ _HASHED_BY_IDENTITY = (types.FunctionType, types.BuiltinFunctionType, type)
 
 def marks_of(obj: Any) -> list[Any]:
     """The tables that list it, its rule, and the function that is traced in its place."""
+    torch = sys.modules["torch"]
     rules = torch._dynamo.trace_rules
     if type(obj) in _HASHED_BY_IDENTITY:
         rules._maybe_init_lazy_module(obj)  # Some packages get their entries only now.

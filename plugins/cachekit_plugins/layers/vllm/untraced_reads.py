@@ -1,0 +1,78 @@
+"""What Dynamo and AOTAutograd read of an object by themselves, so that no traced code names it."""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from cachekit_plugins.fingerprints import dynamo_tables, libraries
+from cachekit_plugins.fingerprints.live_objects import fields_of
+
+# Dynamo runs these methods, and does not trace them.
+_RUN_AS_THEY_ARE = ("__instancecheck__", "__subclasscheck__", "__subclasshook__")
+_RUN_BY_AOT = {"_allowed_callable_ids", "_nonstrict_trace_callable_ids", "_leaf_function_ids"}
+_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+_SET_BY_DYNAMO = "_dynamo_static_input_type"
+
+
+def layout_of(tensor: Any, storages: dict[int, int]) -> str:
+    """`storages` numbers those met so far, since code for tensors that share one differs."""
+    text = f"{tensor.dtype} {tensor.shape} {tensor.requires_grad} {tensor.layout}"
+    if tensor.layout is not sys.modules["torch"].strided:
+        return text
+    storage = storages.setdefault(tensor.untyped_storage()._cdata, len(storages))
+    view = (tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg())
+    return f"{text} {view} in storage {storage}"
+
+
+def split_fields(tensor: Any) -> tuple[list[str], dict[str, Any]]:
+    """Return what `mark_dynamic` and its like have said of a tensor, and its other fields."""
+    fields = fields_of(tensor)
+    marks = [
+        f"{name} {sorted(map(str, value)) if type(value) is set else value}"
+        for name, value in sorted(fields.items())
+        if name.startswith(_MARKS) and name != _SET_BY_DYNAMO
+    ]
+    return marks, {name: it for name, it in fields.items() if not name.startswith(_MARKS)}
+
+
+def dispatches(tensor: Any) -> bool:
+    """Whether its class gives operators a meaning of its own, as a quantised weight does."""
+    torch = sys.modules["torch"]
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def registered_for(obj: Any, *, with_pytrees: bool) -> Iterator[Any]:
+    """What torch's tables hold for a function or a class, and what a class keeps for Dynamo."""
+    for mark in dynamo_tables.marks_of(obj):
+        yield mark if type(mark) is str or libraries.has_user_code(mark) else "torch's own"
+    if not issubclass(type(obj), type):
+        return
+    if issubclass(obj, tuple):
+        yield getattr(obj.__new__, "__defaults__", None)
+    node = sys.modules["torch"].utils._pytree.SUPPORTED_NODES.get(obj)
+    if node and with_pytrees and not libraries.is_library_class(obj):
+        yield from (node.flatten_fn, node.unflatten_fn)
+
+
+def members_of_a_protocol(cls: type) -> list[str]:
+    """`isinstance` asks an object for each of these."""
+    protocols = [vars(base) for base in cls.__mro__ if vars(base).get("_is_protocol")]
+    names = (name for it in protocols for name in (*it, *it.get("__annotations__", ())))
+    public = [name for name in names if not name.startswith(("__", "_is_", "_abc_"))]
+    return [*public, *vars(cls).get("__protocol_attrs__", ())]
+
+
+def is_run_untraced(function: types.FunctionType) -> bool:
+    """Whether a compile calls this foreign function for real."""
+    if "_dynamo_marked_constant" in vars(function):
+        # Those of transformers ask what is installed, which takes more than can be followed.
+        return not libraries.module_of(function).startswith("transformers.")
+    is_in_the_graph = any(it in _RUN_BY_AOT for it in dynamo_tables.marks_of(function))
+    return is_in_the_graph or function.__name__ in _RUN_AS_THEY_ARE
+
+
+def global_hooks() -> list[Any]:
+    """These run around the call of every module."""
+    module = sys.modules["torch.nn.modules.module"]
+    return [[*module._global_forward_pre_hooks.values()], [*module._global_forward_hooks.values()]]

@@ -1,0 +1,120 @@
+"""State that shapes a compiled model, although no traced code names it. `N` is 2 or 3."""
+
+import json
+
+from scripts.machines import PROJECT
+from tests.gpu.runs import counts, launches
+
+SHARED = {
+    "overlapping views": """
+def setup(self):
+    self.cache = torch.ones(256).to(DEVICE)
+    self.mine = self.cache[N * 32 : N * 32 + 32]
+def f(self, x):
+    self.cache.mul_(2)
+    return x + self.mine""",
+    "one storage or two": """
+def setup(self):
+    self.k = torch.ones(32).to(DEVICE)
+    self.v = torch.ones(32).to(DEVICE) if N == 2 else self.k.view(32)
+def f(self, x):
+    self.k.add_(1)
+    return x + self.v""",
+    "a misaligned view": """
+def setup(self): self.register_buffer('bias', torch.ones(1024).to(DEVICE)[N * 34 : N * 34 + 32])
+def f(self, x): return x + self.bias""",
+    "the order of an array": """
+import numpy
+def setup(self): self.table = numpy.ones((32, 32), numpy.float32, order='CF'[N - 2])
+def f(self, x): return x @ torch.from_numpy(self.table).to(x.device)""",
+    "the keys of a user's hooks": """
+def setup(self): self.layer_hooks = {N: torch.tanh}
+def f(self, x): return self.layer_hooks[2](x) if 2 in self.layer_hooks else x + 1""",
+    "a named tuple's default": """
+Options = __import__('collections').namedtuple('Options', 'h k', defaults=[N])
+def f(self, x): return x + Options(x).k""",
+    "a pytree's node": """
+class Batch:
+    def __init__(self, items): self.items = items
+torch.utils._pytree.register_pytree_node(Batch, lambda b: (b.items[:N], None), lambda c, _: c)
+def f(self, x): return sum(torch.utils._pytree.tree_leaves(Batch([x, x + 1, x + 2])))""",
+    "a class that becomes a node": """
+@__import__('dataclasses').dataclass
+class Out: h: torch.Tensor
+if N == 3: torch.utils._pytree.register_dataclass(Out)
+def f(self, x): return torch.utils._pytree.tree_map_only(torch.Tensor, torch.sin, Out(x + 1)).h""",
+    "a substitute": """
+import binascii
+@torch.compiler.substitute_in_graph(binascii.crc32, skip_signature_check=True)
+def crc(data, value=0): return N
+def f(self, x): return x + binascii.crc32(b'a')""",
+    "a dynamic buffer": """
+def setup(self):
+    self.table = torch.ones(16, 32).to(DEVICE)
+    if N == 3: torch._dynamo.mark_dynamic(self.table, 0)
+def f(self, x): return x + self.table.sum(0)""",
+    "the decorator's dynamic sizes": "DYNAMIC = [0, 1][: N - 1]\ndef f(self, x): return x.sum(-1)",
+    "a protocol": """
+import typing
+@typing.runtime_checkable
+class HasBias(typing.Protocol): bias: int
+class Config: pass
+def setup(self):
+    self.config = Config()
+    if N == 2: self.config.bias = 1
+def f(self, x): return x + 1 if isinstance(self.config, HasBias) else x * 2""",
+    "a constant function's global": """
+@torch.compiler.assume_constant_result
+def limit(): return N
+def f(self, x): return x + limit()""",
+    # The hook stays, so this comes last.
+    "a hook of all modules": """
+def setup(self):
+    self.act = torch.nn.ReLU()
+    if N == 3: torch.nn.modules.module.register_module_forward_hook(lambda m, a, out: out * 3)
+def f(self, x): return self.act(x) + 1""",
+}
+UNSHARED = {
+    "a constant function's file": """
+open('limit', 'w').write(str(N))
+@torch.compiler.assume_constant_result
+def limit(): return int(open('limit').read())
+def f(self, x): return x + limit()""",
+}
+MAY_BE_SHARED = {
+    "a quantised weight": """
+from torch.utils._pytree import tree_map_only
+class Q(torch.Tensor):
+    def __new__(cls, q, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, q.shape, dtype=torch.float, device=q.device)
+    def __init__(self, q, scale): self.q, self.scale = q, scale
+    def __repr__(self): return 'Q'
+    def __tensor_flatten__(self): return ['q'], self.scale
+    @staticmethod
+    def __tensor_unflatten__(inner, scale, size, stride): return Q(inner['q'], scale)
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        if op is torch.ops.aten.detach.default: return Q(args[0].q, args[0].scale)
+        return op(*tree_map_only(Q, lambda t: t.q.float() * t.scale, args), **(kwargs or {}))
+def setup(self): self.w = Q(torch.ones(32, dtype=torch.int8).to(DEVICE), N)
+def f(self, x): return x + self.w""",
+}
+
+
+def test_a_reader_is_served_only_where_that_state_is_the_writers(plain_replica, tmp_path):
+    every = UNSHARED | MAY_BE_SHARED | SHARED
+    programs = {name: f"N = int(os.environ['N'])\n{source}" for name, source in every.items()}
+
+    def start(n, **env):
+        machine = plain_replica(tmp_path, DEVICE="0", NULLGPU_SEED="all", N=str(n), **env)
+        (machine.root / "work" / "programs.json").write_text(json.dumps(programs))
+        machine.copy_in(PROJECT / "tests/programs/gpu_steps.py")
+        return machine.run([machine.copy_in(PROJECT / "tests/programs/vllm_modules.py")])
+
+    writer, stock = start(2), start(3, CACHEKIT_URL="")
+    same, changed = (start(n, CACHEKIT_MODE="read-only") for n in (2, 3))
+    assert counts(same, "calls traced").keys() - MAY_BE_SHARED.keys() == UNSHARED.keys()
+    assert counts(changed, "calls traced").keys() == every.keys()
+    for reader, expected in ((same, writer), (changed, stock)):
+        assert launches(reader, without=["cubin"]) == launches(expected, without=["cubin"])
