@@ -17,8 +17,8 @@ def on_torch_import() -> None:
         runtime.start_from_environment()
     except Exception as error:  # noqa: BLE001 - torch would turn it into a failed import
         from cachekit.errors import NoCache
-        from cachekit.util.messages import describe, warn_once
+        from cachekit.util.messages import error_text, warn_once
 
         if isinstance(error, NoCache):  # torch would wrap an error in advice to stop loading us.
             raise SystemExit(f"cachekit: {error}") from None
-        warn_once("off", f"could not start ({describe(error)}). The cache is off.")
+        warn_once("off", f"could not start ({error_text(error)}). The cache is off.")

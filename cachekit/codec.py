@@ -8,7 +8,7 @@ from cachekit.config import settings
 from cachekit.errors import EntryError
 from cachekit.format import entry, seal
 from cachekit.format.header import make_header
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 from cachekit.util.reasons import Miss
 
 _KEY = "cachekit:object"
@@ -40,7 +40,7 @@ def loads(blob: bytes) -> Any:
     try:
         return handles.rehydrate(files[handles.STATE_FILE], _plugins(), seal.signer_id(secret))
     except Exception as error:
-        raise EntryError(f"cannot load this blob: {describe(error)}", Miss.UNLOADABLE) from error
+        raise EntryError(f"cannot load this blob: {error_text(error)}", Miss.UNLOADABLE) from error
 
 
 def _plugins() -> plugin_manager.PluginManager:

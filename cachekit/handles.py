@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cachekit.errors import CachekitError, Refused
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 
 STATE_FILE = "state.pickle"
 _PROTOCOL = 5
@@ -52,7 +52,7 @@ def strip(obj: object, rules: Rules) -> tuple[bytes, dict[str, int]]:
     except RecursionError:
         raise Refused(f"{type(obj).__name__} is nested too deeply to be stored") from None
     except Exception as error:
-        cause = str(error) if isinstance(error, Refused) else describe(error)
+        cause = str(error) if isinstance(error, Refused) else error_text(error)
         raise Refused(f"{_path_to(pickler.current, obj, rules)}: {cause}") from error
     return stream.getvalue(), dict(pickler.stripped)
 

@@ -12,7 +12,7 @@ import pluggy
 from cachekit import hookspecs
 from cachekit.api.kind import Kind
 from cachekit.errors import CachekitError, SettingsError
-from cachekit.util.messages import describe, redact_url, warn_once
+from cachekit.util.messages import error_text, redact_url, warn_once
 
 if TYPE_CHECKING:
     from cachekit.api.events import Event
@@ -44,7 +44,7 @@ class PluginManager:
                     self._manager.register(plugin, point.value)
                     self._check_hook_names(plugin)
             except Exception as error:  # noqa: BLE001 - any plugin code may have failed
-                self._broken.append(f"the plugin {point.value} did not load ({describe(error)})")
+                self._broken.append(f"the plugin {point.value} did not load ({error_text(error)})")
         return self
 
     def _check_hook_names(self, plugin: object) -> None:
@@ -130,7 +130,7 @@ class PluginManager:
                 _call(observer, event=event)
             except Exception as error:  # noqa: BLE001 - an observer must not cost anything else
                 name = observer.plugin_name
-                warn_once(name, f"the plugin {name} failed on an event: {describe(error)}")
+                warn_once(name, f"the plugin {name} failed on an event: {error_text(error)}")
 
 
 def _call(implementation: pluggy.HookImpl, **arguments: object) -> object:

@@ -209,7 +209,7 @@ def _start(chosen: Settings) -> None:
         cache = CacheFacade(chosen, found, _process.counters)
         layers = AttachedLayers(cache, found.layers)
     except Exception as error:  # noqa: BLE001 - this may run inside the user's import
-        cause = str(error) if isinstance(error, CachekitError) else messages.describe(error)
+        cause = str(error) if isinstance(error, CachekitError) else messages.error_text(error)
         _stay_off(cause, require_warm=chosen.require_warm, strict=chosen.strict)
         return
     cache.session.tiers.synchronous |= _process.forked
@@ -257,12 +257,12 @@ def _prepare_before_torch_compiles(*, is_late: bool) -> None:
 
 
 def _export(variables: Mapping[str, str]) -> None:
-    stand_ins = settings.stand_ins(variables, os.environ)
+    placeholders = settings.placeholders(variables, os.environ)
     try:
-        variables = withholding.withhold(variables, stand_ins)
+        variables = withholding.withhold(variables, placeholders)
     except OSError as error:
-        variables = {**variables, **stand_ins}
-        cause = f"cannot write a temporary file ({messages.describe(error)})"
+        variables = {**variables, **placeholders}
+        cause = f"cannot write a temporary file ({messages.error_text(error)})"
         messages.warn_once("export", f"{cause}, so child processes run without the cache.")
     for name, value in variables.items():
         _process.replaced_variables[name] = os.environ.get(name)

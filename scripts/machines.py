@@ -1,4 +1,4 @@
-"""Stand-ins for separate machines: new processes whose every folder starts empty."""
+"""Simulated machines: new processes whose every folder starts empty."""
 
 import importlib.util
 import json

@@ -14,7 +14,7 @@ from cachekit.cli import app
 from cachekit.cli.output import Exit
 from cachekit.config import settings
 from cachekit.util.reasons import Miss, Skip
-from cachekit_plugins.traces.bypass import BypassReason
+from cachekit_plugins.traces.skips import SkipReason
 from scripts.machines import PROJECT
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("cachekit_")]
@@ -46,7 +46,7 @@ DOCUMENTED_IN = {
         *Row._fields,
         *(str(code.value) for code in Exit),
     ],
-    "traces.md": [why.value for why in BypassReason],
+    "traces.md": [why.value for why in SkipReason],
     "architecture.md": [layer.name for layer in plugin_manager.installed().layers],
 }
 

@@ -1,4 +1,4 @@
-"""Checks a set-up from the settings to the seams in torch, and names the fix for each problem."""
+"""Checks a set-up from the settings to the patches of torch, and names the fix for each problem."""
 
 import contextlib
 import importlib
@@ -22,7 +22,7 @@ from cachekit.errors import CachekitError, SettingsError, StoreError
 from cachekit.format import hints, seal
 from cachekit.util import messages
 from cachekit.util.deadline import call_within
-from cachekit.util.messages import describe, format_size
+from cachekit.util.messages import error_text, format_size
 
 _STRANGER_SECONDS = 5.0
 
@@ -243,7 +243,7 @@ def _attach(chosen: Settings) -> tuple[AttachedLayers, dict[str, str], dict[str,
             for module in installed:
                 importlib.import_module(module)
         except Exception as error:  # noqa: BLE001 - the caller reports it
-            off[layer.name] = describe(error)
+            off[layer.name] = error_text(error)
     attached = AttachedLayers(CacheFacade(chosen, found), found.layers)
     attached.attach()
     attached.detach()

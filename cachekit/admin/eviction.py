@@ -24,8 +24,9 @@ class Plan:
     # Entries that others use too, with the labels to take off them.
     unlabel: list[tuple[Row, list[Label]]] = field(default_factory=list)
     revokes: bool = False  # Machines must also stop using their own copies.
-    absent: list[Key] = field(default_factory=list)  # These were named, and only disks have them.
-    is_all: bool = False  # That goes for every entry of the namespace.
+    # Keys that the user named and the store lacks. They are revoked for the disks that hold them.
+    absent: list[Key] = field(default_factory=list)
+    is_all: bool = False  # With `--all`, the revocation covers every entry of the namespace.
 
     @property
     def size(self) -> int:

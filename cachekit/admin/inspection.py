@@ -43,7 +43,7 @@ def open_entry(target: Target, key: Key, blob: bytes | None = None) -> Opened:
     return Opened(found, "other signer" if signer else "unsigned")
 
 
-def describe(target: Target, key: Key, opened: Opened) -> dict[str, Any]:
+def details_of(target: Target, key: Key, opened: Opened) -> dict[str, Any]:
     header = opened.entry.header
     row = next(rows_of(target, [key]), Row(str(key), key.kind, "", opened.entry.size))
     stripped = texts_in(header, "stripped")

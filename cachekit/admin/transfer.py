@@ -56,7 +56,8 @@ def copy(
                     raise EntryError(_UNTRUSTED)
                 if not include_revoked and _was_revoked(opened.entry.header, key, known):
                     if store.peek([name], 1)[0]:
-                        continue  # What the destination has got since then stays.
+                        # The destination has a newer entry under the revoked key, and keeps it.
+                        continue
                     raise EntryError("the destination has revoked it; see --include-revoked")
                 store.put(name, blob, ttl)
             except (EntryError, ValueTooLarge) as error:

@@ -14,7 +14,8 @@ from cachekit.util.reasons import Miss
 
 _BATCH_BYTES = 32 * 10**6
 _SETS_OF_ENTRIES = ("variants", "family", "recent", "needs")
-# These may be whole: it takes a newer cachekit, or a higher limit, to tell.
+# An entry that fails for one of these reasons may be intact. It takes a newer cachekit, or a higher
+# size limit, to tell.
 _NOT_DAMAGE = (Miss.NEWER_FORMAT, Miss.TOO_LARGE)
 
 
@@ -23,7 +24,7 @@ class Findings:
     """The result of a verification."""
 
     states: Counter[str] = field(default_factory=Counter)
-    damaged: dict[str, str] = field(default_factory=dict)  # Key -> what is wrong with it.
+    damaged: dict[str, str] = field(default_factory=dict)  # This maps each key to its damage.
     orphaned_hints: int = 0
 
 
@@ -77,7 +78,8 @@ def _orphans(target: Target, names: list[str], repair: bool) -> int:
     """A writer stores an entry before its hints, so one without its entry is not just early."""
     store = target.store
     sets = [name for name in names if hints.purpose_of(name) in _SETS_OF_ENTRIES]
-    # Each is (hint, member or None for all of it, the entry that it is about).
+    # Each item has a hint, one of its members or None for the whole hint, and the entry that this
+    # refers to.
     claims: list[tuple[str, str | None, Key | None]] = [
         (name, None, hints.subject_of(name)) for name in names if hints.purpose_of(name) == "use"
     ]

@@ -10,7 +10,7 @@ import typer
 from cachekit.cli import changing, checking, history, options, signing, viewing
 from cachekit.cli.output import Exit
 from cachekit.errors import CachekitError, SettingsError, StoreError
-from cachekit.util.messages import describe, say
+from cachekit.util.messages import error_text, say
 from cachekit.util.version import __version__
 
 app = typer.Typer(
@@ -73,4 +73,4 @@ def _explain(error: Exception) -> tuple[Exit, str]:
         return Exit.FINDING, str(error)
     if hasattr(error, "format_message"):  # typer's usage errors, whose base class is private.
         return Exit.USAGE, f"{error.format_message()} See --help."
-    return Exit.FINDING, describe(error)
+    return Exit.FINDING, error_text(error)

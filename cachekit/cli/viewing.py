@@ -99,7 +99,7 @@ def show(
         opened = inspection.open_entry(target, found)
     except EntryError as error:
         raise CachekitError(f"cannot show {found}: {error}. See `cachekit verify`.") from None
-    shown = inspection.describe(target, found, opened)
+    shown = inspection.details_of(target, found, opened)
     shown["extracted"] = inspection.extract(opened.entry, extract) if extract else []
     if json:
         output.as_json(shown)

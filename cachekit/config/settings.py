@@ -40,7 +40,8 @@ class Settings:
     explain: bool = False
     traces: str = "off"  # This is "off", "on" or "check".
     wait: float = 480.0  # NCCL gives up on a rank after ten minutes, so this must be less.
-    # A waiter's own build would take as long, and a holder that makes no progress loses its lease.
+    # Waiting hours for another JIT's build is safe: the waiter's own build would take as long, and
+    # a holder that makes no progress loses its lease.
     wait_for_long_builds: float = 4 * 3600.0
     # With the time to notice and report a fault, this keeps its whole cost under 2 s.
     timeout: float = 1.5
@@ -132,9 +133,11 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "tolerate": _reasons,
     "report": _report,
 }
-# A default in place of one of these would be weaker than what the user asked for.
+# If one of these settings is not understood, the cache stays off, since its default would be less
+# safe than what the user asked for.
 _PROTECTIVE = ("url", "mode", "secret", "secret_file", "namespace", "disable")
-# A default in place of one of these could delete what the user meant to keep, or pass a cold job.
+# These settings get a cautious value when they are not understood, since their defaults could
+# delete entries or let a cold job pass the gate.
 _WHEN_NOT_UNDERSTOOD = {
     "ttl": (None, "What this job uses does not expire"),
     "max_directory_size": (UNLIMITED_SIZE, "No size cap is applied"),
@@ -230,7 +233,8 @@ def load(environ: Mapping[str, str], arguments: Mapping[str, object] | None = No
         if value is not None:
             try:
                 if value == environ.get(variable(name)) and str(value).endswith(withholding.MARK):
-                    value = withholding.reveal(environ)[variable(name)]  # A child passes it on.
+                    # A child process may pass the placeholder from its environment to `enable`.
+                    value = withholding.reveal(environ)[variable(name)]
                 chosen[name] = PARSERS[name](value)
             except ValueError as error:
                 raise SettingsError(f"{name}: {error}") from None
@@ -284,7 +288,8 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
     """The variables that give a child process the URL, and each of the `arguments`."""
     names = {"url", *arguments}
     if os.environ.get(variable("secret")) == withholding.MARK:
-        names.add("secret")  # It came from a parent, whose pad a new one is about to replace.
+        # The parent's encrypted secret is about to be replaced, so it has to be exported again.
+        names.add("secret")
     if names & {"secret", "secret_file"}:
         names |= {"secret", "secret_file"}  # The one that was not given is cleared.
     file = arguments.get("secret_file")
@@ -312,14 +317,14 @@ def as_variables(settings: Settings, arguments: Mapping[str, object]) -> dict[st
     }
 
 
-def stand_ins(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+def placeholders(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
     """What the environment is to show for each of these variables that may hold a password."""
     shown = {variable("secret"): withholding.MARK} if variables.get(variable("secret")) else {}
     for name in map(variable, ("url", "report")):
         url = variables.get(name, "")
         if "password" in url.lower().partition("?")[2] or re.match(r"[^/~.].*@", url):
             shown[name] = f"{redact_url(url)} {withholding.MARK}"
-    # A value that its variable has already was put there by the user, who may read it again.
+    # A value that is in the environment already was put there by the user, so it is not hidden.
     return {
         name: text
         for name, text in shown.items()

@@ -11,18 +11,18 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 VARIABLE = "CACHEKIT_WITHHELD"
-MARK = "(withheld)"  # A variable that ends in this stands in for its real value.
+MARK = "(withheld)"  # A variable that ends in this is a placeholder for its real value.
 
 
-def withhold(values: Mapping[str, str], stand_ins: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that carry `values`, with the `stand_ins` in place of theirs."""
-    if not stand_ins:
+def withhold(values: Mapping[str, str], placeholders: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that carry `values`, with the `placeholders` in place of theirs."""
+    if not placeholders:
         return dict(values)
-    plain = json.dumps({name: values[name] for name in stand_ins}).encode()
+    plain = json.dumps({name: values[name] for name in placeholders}).encode()
     pad = os.urandom(len(plain))
     with tempfile.NamedTemporaryFile(prefix="cachekit-pad-", delete=False) as file:
         file.write(pad)
-    return {**values, **stand_ins, VARIABLE: f"{_xor(plain, pad).hex()}:{file.name}"}
+    return {**values, **placeholders, VARIABLE: f"{_xor(plain, pad).hex()}:{file.name}"}
 
 
 def reveal(environ: Mapping[str, str], unless: Collection[str] = ()) -> Mapping[str, str]:

@@ -13,7 +13,7 @@ from cachekit.config.parsing import did_you_mean
 from cachekit.errors import CachekitError, NoCache, Refused
 from cachekit.patching.import_watch import when_imported
 from cachekit.patching.seams import SeamMismatch, Seams
-from cachekit.util.messages import describe, warn_once
+from cachekit.util.messages import error_text, warn_once
 from cachekit.util.reasons import Miss, Skip
 
 _DISABLED = "CACHEKIT_DISABLE_LAYERS names it"
@@ -81,17 +81,17 @@ class AttachedLayers:
                 if patch.module == name:
                     patch.apply(self._cache, module, seams)
         except Exception as error:  # noqa: BLE001 - this runs inside the user's import
-            cause = str(error) if isinstance(error, SeamMismatch) else describe(error)
+            cause = str(error) if isinstance(error, SeamMismatch) else error_text(error)
             self._fail(layer.name, cause)
 
     def _fail_in_use(self, name: str, error: Exception) -> None:
         if self._cache.settings.strict:
-            raise CachekitError(f"the layer {name} failed: {describe(error)}") from error
+            raise CachekitError(f"the layer {name} failed: {error_text(error)}") from error
         if isinstance(error, Refused):  # That concerns one artifact, so the layer stays on.
             self._cache.emit(Event("skip", name, reason=Skip.REFUSED.value, detail=str(error)))
             warn_once("refused", f"the layer {name} did not cache an artifact: {error}.")
         else:
-            self._fail(name, describe(error))
+            self._fail(name, error_text(error))
 
     def _fail(self, name: str, cause: str) -> None:
         if names := self._turn_off(name, cause):

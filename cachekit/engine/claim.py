@@ -77,7 +77,7 @@ class FleetClaim:
 
     @property
     def revocation(self) -> str:
-        return self._session().tiers.revocations.stamp(self.key) if self.key else ""
+        return self._session().tiers.revocations.generation(self.key) if self.key else ""
 
     def _search(self, lookup: Lookup, key: Key) -> bool:
         if self._kind.has_variants:

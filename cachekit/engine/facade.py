@@ -19,7 +19,7 @@ from cachekit.plugin_manager import PluginManager
 from cachekit.reporting.counters import Counters
 from cachekit.reporting.explanation import KEY_PART, MissRecord
 from cachekit.storage.relay import Address
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 from cachekit.util.reasons import Miss
 
 T = TypeVar("T")
@@ -80,7 +80,9 @@ class CacheFacade:
                 parts = list(identify())
                 key = self.make_key(kind.name, name, [*parts, digest_facts(facts)], facts)
         except Exception as error:  # noqa: BLE001 - the result is a miss, never a weaker key
-            self.emit(Event("miss", kind.name, "", name, Miss.NO_KEY_FACTS.value, describe(error)))
+            self.emit(
+                Event("miss", kind.name, "", name, Miss.NO_KEY_FACTS.value, error_text(error))
+            )
             self.session.reporter.missing_facts(kind.name, error)
         if key and kind.is_explained:
             digests = {f"{KEY_PART}{n}": digest(part)[:12] for n, part in enumerate(parts, 1)}

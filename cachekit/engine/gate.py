@@ -23,9 +23,12 @@ class WarmGate:
     ) -> None:
         self._settings, self._run = settings, reporter.run
         self._stats_publisher, self._heartbeat = stats_publisher, heartbeat
-        self._misses: dict[str, Event] = {}  # No work has followed these yet.
+        # This has the latest miss of each kind, until its work begins.
+        self._misses: dict[str, Event] = {}
         self._admitted: set[str] = set()  # Work of these kinds has been let through.
-        self._on_probation: dict[str, str] = {}  # By kind, a failure that may yet be taken back.
+        # This has a failure of each kind that is withdrawn if the work ends with a tolerated
+        # reason.
+        self._on_probation: dict[str, str] = {}
         reporter.observers.append(self._observe)
 
     def begin_work(self, name: str, *kinds: str, otherwise: Miss | None = None) -> None:
@@ -39,7 +42,7 @@ class WarmGate:
         unknown = Event("miss", kinds[0], reason=(otherwise or Miss.NO_LAYER).value)
         event, tolerated = next(iter(missed), unknown), set(self._settings.tolerate)
         if event.reason not in tolerated:
-            self._run.gate_failures.append(failure := self._describe(name, event))
+            self._run.gate_failures.append(failure := self._failure_text(name, event))
             if event.reason not in (Miss.ABSENT, Miss.GUARD_FAILED) or not tolerated & FOUND_LATE:
                 raise NotWarm(failure)
             self._on_probation[event.kind] = failure
@@ -62,7 +65,7 @@ class WarmGate:
         elif event.type in ("miss", "bypass"):
             self._misses[event.kind] = event
 
-    def _describe(self, name: str, event: Event) -> str:
+    def _failure_text(self, name: str, event: Event) -> str:
         miss = self._run.miss_of(event.key) or MissRecord("", name, "", event.reason, event.detail)
         causes = self._stats_publisher.causes_in_a_line(miss)
         what = f"{event.name or name} ({event.kind})"

@@ -128,11 +128,12 @@ class LeaseManager:
         self.tiers, self._settings, self._phases = tiers, settings, phases
         self._name = f"{escape(socket.gethostname())[:64]}:{os.getpid()}:{uuid.uuid4().hex[:6]}"
         self._numbers = itertools.count()
-        # This covers all threads, since a backward is compiled on another one.
+        # The leases of all threads are listed together, since autograd compiles a backward on
+        # another thread.
         self._held: list[_Held] = []
         self.progress = Progress()
         tiers.on_relayed = self.heartbeat  # A compile worker renews its lease, or is waiting.
-        self.missed_last: dict[str, bool] = {}  # By kind.
+        self.missed_last: dict[str, bool] = {}  # This says whether each kind's last lookup missed.
         self._no_waits_until = 0.0
 
     @contextlib.contextmanager
@@ -166,13 +167,15 @@ class LeaseManager:
         if stage is None or (scope := self._scope_for(stage)) is None:
             look()
             return
-        # What the work of a miss needs is mostly missing too.
+        # One miss is mostly followed by more, so the lease is then requested along with the lookup,
+        # which saves a round trip.
         if (self._held or self.missed_last.get(kind.name)) and may_wait():
             found = self._look_and_acquire(scope, key, stage, look)
         else:
             found = look()
         if not found and is_reachable() and may_wait():
-            # An entry that is stored late is worth one wait, and no look without a wait before it.
+            # Where the entry may come long after its lease, waiting for a second holder would not
+            # help.
             holders = 1 if kind.is_stored_late else 2
             self.wait_or_acquire(
                 key, look, stage=stage, holders=holders, costly=holders > 1, is_long=is_long
@@ -267,13 +270,14 @@ class LeaseManager:
         settings, scope = self._settings, _scope.get()
         if scope is None or settings.read_only or not settings.wait:
             return None
-        # Threads build and tune side by side, and only a graph's work moves between them.
+        # Waiting only for a later stage than any that is held rules out deadlocks. A graph's lease
+        # counts for all threads, and that of a build or a tuning only for its own.
         ours = scope.held()
-        is_past = any(
+        holds_this_stage_or_a_later = any(
             held.stage >= stage and (held.stage <= Stage.COMPILING or held in ours)
             for held in list(self._held)
         )
-        return None if is_past else scope
+        return None if holds_this_stage_or_a_later else scope
 
     def _new_holder(self) -> str:
         return f"{self._name}.{next(self._numbers)}"

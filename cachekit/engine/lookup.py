@@ -21,7 +21,7 @@ from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
 from cachekit.storage.tiers import Tiers
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 from cachekit.util.reasons import BYPASSES, Miss
 
 Blobs = Iterator[tuple[Key, bytes | None]]
@@ -129,7 +129,7 @@ class TieredLookup:
                 self._declared, key, search, lambda: self.reason is not Miss.STORE_UNAVAILABLE
             )
         except LeaseBusy:
-            self.reason = None  # It is counted when the caller comes back for it.
+            self.reason = None  # The caller will look again, and the miss is counted then.
             raise
 
     def find_variant(
@@ -193,7 +193,7 @@ class TieredLookup:
         if isinstance(detail, MemoryError):  # The entry is sound, and must not be called faulty.
             self.miss(Miss.OUT_OF_MEMORY)
             return
-        self.miss(reason, detail := detail if isinstance(detail, str) else describe(detail))
+        self.miss(reason, detail := detail if isinstance(detail, str) else error_text(detail))
         if not self._rejected:
             self._rejected = True
             self._strict_error = self._reporter.bad_entry(self._kind, self.key, reason, detail)
@@ -274,7 +274,9 @@ class TieredLookup:
             with self._reporter.run.phases.of("fetching"):
                 search()
                 if self.entry is None:
-                    self._tiers.revocations.marks()  # What is built next is noted as newer.
+                    # The marks of revocation are read before the build, so that its result is known
+                    # to be newer than they are.
+                    self._tiers.revocations.marks()
         except MemoryError:
             self.miss(Miss.OUT_OF_MEMORY)
         except StoreError as fault:
@@ -325,7 +327,9 @@ class TieredLookup:
         if self._fetched is not None:
             self._saver.keep_fetched(key, self._fetched)
         elif self._saver.touch(key):
-            return time.monotonic() - self._started  # torch's own files would have served as well.
+            # This disk built the entry, so torch's own cache would have hit too, and no time was
+            # saved.
+            return time.monotonic() - self._started
         return self._reporter.run.credit(str(key), float(entry.header["compile_seconds"]))
 
     def _record_miss(self, reason: Miss) -> None:
@@ -335,7 +339,7 @@ class TieredLookup:
             with self._reporter.suppress_errors(self._kind, "record a miss"):
                 inputs = {**key.facts, **(self.key_inputs() if self.key_inputs else {})}
                 miss = MissRecord(str(key), key.name, key.family, reason.value, self.detail, inputs)
-                self._reporter.run.describe_miss(miss)
+                self._reporter.run.add_details_of_miss(miss)
                 self._stats_publisher.record_miss(miss)
             if self._parent:
                 self._parent._explained_inside = True

@@ -16,7 +16,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 STALL_SECONDS = 6.0
-# A loop that polls uses a little of each, so less than this does not count.
+# A loop that only polls also causes some page faults and CPU time, so less than this is no
+# progress.
 _PAGE_FAULTS, _CPU_TICKS = 256, 20
 _MINOR_FAULTS, _CPU_TIMES = slice(7, 8), slice(11, 15)  # These index the fields of `stat`.
 _STACK = re.compile(rb"^Thread 0x(\w+).*\n((?:  .*\n)*)", re.MULTILINE)
@@ -50,7 +51,8 @@ class Progress:
         with self._lock:
             if (elapsed := time.monotonic() - self._sampled_at) >= self.pause:
                 self._sampled_at += elapsed
-                # A time in which this thread could not run says nothing of the others.
+                # A long gap between samples means that the sampler was starved, so only a part of
+                # it counts as idle.
                 self._idle_seconds += min(elapsed, STALL_SECONDS / 6)
                 with contextlib.suppress(OSError):
                     if self._threads_go_on(set(threads)) or self._children_go_on():
@@ -62,7 +64,8 @@ class Progress:
         position = hash(frozenset(stacks.get(thread.ident or 0) for thread in threads))
         faults = sum(_stat(f"self/task/{it.native_id}", _MINOR_FAULTS) for it in threads)
         is_computing = position == self._latest and faults - self._faults > _PAGE_FAULTS
-        # A loop reaches a rare line now and then, but hardly two in a row.
+        # Progress takes two new positions in a row, since even a polling loop reaches a rare line
+        # now and then.
         was_new, self._was_new = self._was_new, position not in self._seen
         self._seen.add(position)
         self._latest, self._faults = position, faults

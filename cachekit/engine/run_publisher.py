@@ -24,7 +24,7 @@ from cachekit.storage import record_store
 from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite
 from cachekit.util.deadline import call_within
-from cachekit.util.messages import describe, warn_once
+from cachekit.util.messages import error_text, warn_once
 
 QUIET_SECONDS = 3.0  # After so long without a compile, a start is taken to have ended.
 _MISSES, _CAUSES = 5, 6
@@ -136,14 +136,14 @@ class RunPublisher:
                 "program": header.program(),
                 "labels": dict(self._settings.labels),
                 "versions": header.versions(),
-                "costliest_misses": list(map(self._describe, self._log.costliest(_MISSES))),
+                "costliest_misses": list(map(self._record_of, self._log.costliest(_MISSES))),
                 "not_cached": list(map(vars, self._log.not_cached())),
                 "findings": list(self._log.findings),
             }
         )
         return record
 
-    def _describe(self, miss: CostedMiss) -> Record:
+    def _record_of(self, miss: CostedMiss) -> Record:
         found = miss.explanation = miss.explanation or self._explain(miss)
         key = Key.parse(miss.record.key)
         return {
@@ -174,7 +174,7 @@ def _never_failing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001 - it costs the record, never the job
-        warn_once("run", f"could not record this run: {describe(error)}.")
+        warn_once("run", f"could not record this run: {error_text(error)}.")
 
 
 def _rank() -> str:

@@ -22,7 +22,8 @@ from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite, Refresh, Upload
 from cachekit.util.reasons import Skip
 
-_WITHDRAWAL_BYTES = 1 << 20  # Its several requests are given as much time as a write of this size.
+# Withdrawing an entry takes several requests, so it gets as much time as a write of this size.
+_WITHDRAWAL_BYTES = 1 << 20
 
 
 class Saver:

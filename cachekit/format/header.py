@@ -12,7 +12,8 @@ from typing import Any
 from cachekit.util.version import __version__
 
 _LONGEST_GUARDS = 16 * 1024
-_IMPORT = uuid.uuid4().hex[:8]  # Containers give their processes the same few ids.
+# This tells processes apart where containers give them all the same process id.
+_IMPORT = uuid.uuid4().hex[:8]
 
 
 def versions() -> dict[str, str]:

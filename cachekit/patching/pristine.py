@@ -30,7 +30,7 @@ from cachekit.patching.scanning import (
 )
 from cachekit.patching.seams import ABSENT
 from cachekit.patching.snapshot import Change, Item
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 
 __all__ = [
     "ABSENT",
@@ -66,14 +66,14 @@ class _Watch:
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
         """A look runs inside the program's imports, so an error is kept until a key is made."""
-        # A collection would walk all of torch for nothing, since a look makes no garbage.
+        # Scanning makes no garbage, so a collection during it would walk all of torch for nothing.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
             with self.lock:
                 yield
         except Exception as error:  # noqa: BLE001 - nothing is shared from now on
-            self.failure = describe(error)
+            self.failure = error_text(error)
         finally:
             if was_collecting:
                 gc.enable()
@@ -97,7 +97,8 @@ class _Watch:
             finally:
                 self.working += step
                 self.importing += step if is_import else 0
-            if is_import and not self.importing:  # Until then, some module is only half made.
+            # New modules are scanned only after the outermost import, when none is half made.
+            if is_import and not self.importing:
                 found = (change for it in scanner.snapshots.values() for change in it.changes())
                 scanner.foreign = {id(change.value) for change in found}
                 scanner.add_new_modules(is_late=False)

@@ -35,15 +35,17 @@ _UNSCANNED = re.compile(
     re.VERBOSE,
 )
 _WITHOUT_TABLES = (
-    "torch._dynamo",  # They hold the program's frames and backends.
+    "torch._dynamo",  # Its tables hold the program's frames and backends.
     *("torch.jit", "torch._jit_internal", "torch.fx._symbolic_trace"),  # These are other tracers.
     *("torch.library", "torch._library.custom_ops"),  # `op_registrations` has what they list.
     "torch._subclasses.fake_tensor.FakeTensorMode",  # It memoises what operators return.
 )
-# Of Dynamo's tables, these decide how it traces. Those by `id` are asked about each callable.
+# The tables in these modules decide how Dynamo traces. Those that go by `id` are left out, and a
+# trace looks up each of its callables in them instead.
 DYNAMOS_RULES = ("torch._dynamo.trace_rules", "torch._dynamo.variables.")
 _NO_RULES = re.compile(r"(?i).*(_ids|_lazy_module_init|cache|all_subclasses)")
-# Their fields are settings, which count by their values, or what they memoise as they are used.
+# Instances of these classes are not scanned. Their fields are either settings, which are in the key
+# by value, or memoised results.
 _OPAQUE_CLASSES = frozenset(
     ("ConfigModule", "JITCallable", "TensorBase", "Module", "Library", "OpOverloadPacket")
 )

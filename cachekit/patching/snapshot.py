@@ -28,7 +28,8 @@ Path = tuple[Any, ...]
 class Item(NamedTuple):
     """The last step of the path to something in a list or a set, which has no key."""
 
-    position: int | None  # So many of a list's first items come before it.
+    # In a list, this is the number of original items that come before this one.
+    position: int | None
 
 
 class Change(NamedTuple):
@@ -164,7 +165,9 @@ class _Tracked:
                 differing[token] = Change(path, value, was, token in self._copies)
         for token in expected.keys() - entries:
             was = without_patches(first[token][1]) if token in first else ABSENT
-            if was is ABSENT:  # To clear what compiles have left is to go back to a new process.
+            # Removing an entry that a compile added restores the state of a new process, so it is
+            # no change.
+            if was is ABSENT:
                 del expected[token]
             else:
                 key = first[token][0] if isinstance(self.container, dict) else ("without", was)

@@ -34,7 +34,7 @@ def on_torch_switch(start: Callable[[], None]) -> Callable[[], None]:
     def guard(name: str, module: ModuleType) -> None:
         def call(original: Any, *args: Any, **kwargs: Any) -> Any:
             switches = (getattr(sys.modules.get(config), it, None) for config, it in _SWITCHES)
-            # The layers have to see the whole of a compile, so it begins again under their seams.
+            # The layers have to see the whole of a compile, so it begins again under their patches.
             return (getattr(module, name) if start_if(any(switches)) else original)(*args, **kwargs)
 
         with contextlib.suppress(SeamMismatch):

@@ -6,7 +6,7 @@ import sys
 from datetime import datetime, timezone
 
 from cachekit.api.events import Event
-from cachekit.util.messages import describe, warn_once
+from cachekit.util.messages import error_text, warn_once
 
 
 def format_line(event: Event) -> str:
@@ -27,4 +27,4 @@ def write(destination: str, event: Event) -> None:
             with open(destination, "a") as file:
                 file.write(line)
     except (OSError, ValueError) as error:
-        warn_once("log", f"cannot write CACHEKIT_LOG to {destination} ({describe(error)}).")
+        warn_once("log", f"cannot write CACHEKIT_LOG to {destination} ({error_text(error)}).")

@@ -24,7 +24,7 @@ _UNSET = "(unset)"
 _WORD_LISTS = ("cpu_flags", "operators", "constants", "modules")
 _DIGEST = re.compile(rf"[0-9a-f]{{12,}}|{re.escape(_UNSET)}")
 KEY_PART = "the key's part "  # Such an input is a digest of one part of the key.
-# The first release did not record these, so their absence says nothing.
+# Older entries do not record these inputs, so their absence is no difference.
 _RECORDED_LATER = ("operators", "constants", "argument ", "sizes of ", "modules", KEY_PART)
 
 
@@ -154,7 +154,8 @@ def compare(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
     # With another number of inputs, they no longer pair up.
     if any(change.name == "graph inputs" for change in differences):
         differences = [change for change in differences if not change.name.startswith("input ")]
-    # These follow from much else, so they are worth naming only when nothing else is.
+    # The graph's code and the key's parts change with any other input, so they are named only when
+    # nothing else differs.
     named = [c for c in differences if not c.name.startswith(("graph code", KEY_PART))]
     return named or [c for c in differences if c.name == "graph code"] or differences
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from cachekit.reporting.run_record import Record
-from cachekit.util.messages import describe, warn_once
+from cachekit.util.messages import error_text, warn_once
 
 _PLACEHOLDER = re.compile(r"\{(rank|pid|id)\}")
 
@@ -20,7 +20,7 @@ def write(pattern: str, record: Record) -> None:
         temporary.write_text(json.dumps(record, indent=2) + "\n")
         temporary.replace(path)
     except OSError as error:
-        warn_once("report", f"cannot write CACHEKIT_REPORT to {path} ({describe(error)}).")
+        warn_once("report", f"cannot write CACHEKIT_REPORT to {path} ({error_text(error)}).")
 
 
 def matching(pattern: str) -> list[str]:

@@ -13,7 +13,7 @@ from cachekit.patching.seams import PassThrough
 from cachekit.reporting import event_log
 from cachekit.reporting.counters import Counters
 from cachekit.reporting.run_log import RunLog
-from cachekit.util.messages import describe, redact_url, warn_once
+from cachekit.util.messages import error_text, redact_url, warn_once
 from cachekit.util.reasons import BYPASSES, Miss, Skip
 
 
@@ -66,13 +66,13 @@ class Reporter:
         except NotWarm:
             raise
         except Exception as error:  # noqa: BLE001 - optional work must not fail the job
-            self.fault(f"{kind} {task}", kind, f"could not {task}: {describe(error)}.")
+            self.fault(f"{kind} {task}", kind, f"could not {task}: {error_text(error)}.")
 
     def missing_facts(self, kind: str, error: Exception) -> None:
         if isinstance(error, Refused):  # A refusal is expected, so it is not counted as a fault.
             warn_once("facts", f"{error}, so code that depends on it is not cached.")
         else:
-            cause = f"cannot tell what {kind} artifacts depend on ({describe(error)})"
+            cause = f"cannot tell what {kind} artifacts depend on ({error_text(error)})"
             self.fault("facts", kind, f"{cause}, so they are not cached.")
 
     def bad_entry(
@@ -98,8 +98,8 @@ class Reporter:
             self.skip(key, Skip.REFUSED, str(error))
             warn_once("refused", f"{what}: {error}.")
         else:
-            self.skip(key, Skip.REFUSED, describe(error))
-            self.fault("refused", key.kind, f"{what}: {describe(error)}.")
+            self.skip(key, Skip.REFUSED, error_text(error))
+            self.fault("refused", key.kind, f"{what}: {error_text(error)}.")
 
     def store_fault(self, fault: StoreError) -> None:
         """It never raises, since it may run on a background thread. See `strict_error`."""
@@ -107,13 +107,13 @@ class Reporter:
         effect = "It is still read." if fault.writes_only else "The job goes on without it."
         effect = "The rest of it is still used." if fault.some_keys else effect
         topic = f"store {redact_url(self._settings.url)} {fault.writes_only}"
-        warn_once(topic, self._describe(fault) + ("" if self._settings.strict else f" {effect}"))
+        warn_once(topic, self._warning_for(fault) + ("" if self._settings.strict else f" {effect}"))
 
     def strict_error(self, fault: StoreError) -> CachekitError | None:
         """The error that the compiling thread must raise for this fault, if any."""
-        return CachekitError(self._describe(fault)) if self._settings.strict else None
+        return CachekitError(self._warning_for(fault)) if self._settings.strict else None
 
-    def _describe(self, fault: StoreError) -> str:
+    def _warning_for(self, fault: StoreError) -> str:
         verb = "write to" if fault.writes_only else "use"
         remedy = f" {fault.remedy}." if fault.remedy else ""
         return f"cannot {verb} {redact_url(self._settings.url)}: {str(fault).rstrip('.')}.{remedy}"

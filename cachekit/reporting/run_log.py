@@ -15,7 +15,7 @@ from cachekit.reporting.phases import Phases
 
 _MOST_MISSES = 64
 _MOST_NOT_CACHED = _MOST_FINDINGS = 10
-_NO_NEWS = ("read_only", "store_unavailable", "exit_timeout", "queue_full")
+_SKIPS_ABOUT_THE_STORE = ("read_only", "store_unavailable", "exit_timeout", "queue_full")
 
 
 @dataclasses.dataclass
@@ -39,7 +39,8 @@ class RunLog:
         self.started = time.time()
         self.counters, self.phases = Counters(), Phases()
         self.revision = 0  # It is 0 until the cache has been used.
-        # This is what hits have saved, less the cost of all lookups, without any shared work.
+        # This is the time that hits have saved, less the cost of all lookups. Work that several
+        # entries share is left out.
         self.seconds_spared = 0.0
         self.gate_failures: list[str] = []
         self.findings: list[str] = []  # These are the audit's.
@@ -67,7 +68,9 @@ class RunLog:
         self.counters.count(event)
         if event.type in ("miss", "bypass"):
             self.phases.note_miss()
-        is_not_cached = event.type in ("bypass", "skip") and event.reason not in _NO_NEWS
+        is_not_cached = (
+            event.type in ("bypass", "skip") and event.reason not in _SKIPS_ABOUT_THE_STORE
+        )
         with self._lock:
             self.revision += event.type not in ("fault", "upload") or is_audit_finding(event)
             if is_audit_finding(event) and len(self.findings) < _MOST_FINDINGS:
@@ -78,25 +81,26 @@ class RunLog:
                 if len(self._misses) >= _MOST_MISSES:
                     del self._misses[min(self._misses, key=self._rank_for_dropping)]
                 record = MissRecord(event.key, event.name, "", event.reason, event.detail)
-                self._misses[_slot(event.key)] = CostedMiss(record, time.monotonic())
+                self._misses[_without_variant(event.key)] = CostedMiss(record, time.monotonic())
 
-    def describe_miss(self, record: MissRecord) -> None:
+    def add_details_of_miss(self, record: MissRecord) -> None:
         """Add what went into the key of a miss that has been counted."""
-        if miss := self._misses.get(_slot(record.key)):
+        if miss := self._misses.get(_without_variant(record.key)):
             miss.record = record
 
     def note_start(self, key: str, started: float) -> None:
         """A miss may be counted long after its lookup began."""
-        if started and (miss := self._misses.get(_slot(key))):
+        if started and (miss := self._misses.get(_without_variant(key))):
             miss.started = started
 
     def miss_of(self, key: str) -> MissRecord | None:
-        miss = self._misses.get(_slot(key))
+        miss = self._misses.get(_without_variant(key))
         return miss.record if miss else None
 
     def note_cost(self, key: Key, seconds: float) -> None:
-        if miss := self._misses.get(_slot(str(key))):
-            # The time of a whole, such as a graph, includes its parts that were hits.
+        if miss := self._misses.get(_without_variant(str(key))):
+            # A graph's recorded time includes its kernels that were hits, so the cost of its miss
+            # is capped at the time that has passed.
             since = time.monotonic() - miss.started
             miss.seconds = min(seconds, since) if miss.record.inputs else seconds
 
@@ -126,12 +130,12 @@ class RunLog:
             self._credited[work] = max(before, seconds)
         return max(0.0, seconds - before)
 
-    def _rank_for_dropping(self, slot: str) -> tuple[bool, float]:
-        miss = self._misses[slot]
+    def _rank_for_dropping(self, key: str) -> tuple[bool, float]:
+        miss = self._misses[key]
         return bool(miss.record.inputs) and miss.seconds is None, miss.seconds or 0.0
 
 
-def _slot(key: str) -> str:
+def _without_variant(key: str) -> str:
     """A graph misses under its key, and is saved as a variant of it."""
     start, _, tail = key.rpartition(":")
     return f"{start}:{tail.partition('.')[0]}"

@@ -18,7 +18,7 @@ from cachekit.config.settings import Settings
 from cachekit.format.hints import MAX_MEMBERS
 from cachekit.format.key import Key
 from cachekit.storage import revocation
-from cachekit.util.messages import describe, warn_once
+from cachekit.util.messages import error_text, warn_once
 
 
 def local_folder() -> str:
@@ -43,7 +43,7 @@ class LocalCopies:
         settings: Settings,
         revocations: revocation.Revocations,
     ) -> None:
-        self.path, self._revocations, self._stamp = path, revocations, revocations.stamp
+        self.path, self._revocations, self._generation = path, revocations, revocations.generation
         self._store = open_store(Path(path).as_uri())  # Nobody has typed it, so it may hold a `$`.
         self._settings = settings
 
@@ -78,17 +78,17 @@ class LocalCopies:
 
     def note_unstored(self, key: Key) -> None:
         """Record that the compiler has just made its own copy anew, and that we have none."""
-        if self._revocations.are_known and self._stamp(key):
+        if self._revocations.are_known and self._generation(key):
             self.delete(key)
             with self._suppress_errors():
                 self._note_marks(key)
 
     def admits_compilers_copy(self, key: Key) -> bool:
         """The age of that copy is not known, so once there is a mark, ours serves in its place."""
-        if not (stamp := self._stamp(key)):
+        if not (generation := self._generation(key)):
             return True
         with self._suppress_errors():
-            return self._has_seen(key, stamp) and self._store.peek([str(key)], 1) == [None]
+            return self._has_seen(key, generation) and self._store.peek([str(key)], 1) == [None]
         return False
 
     def remember(self, found: revocation.Marks) -> revocation.Marks:
@@ -114,21 +114,22 @@ class LocalCopies:
     def built_here(self, key: Key, marks: revocation.Marks) -> bytes | None:
         with self._suppress_errors():
             (is_marked,) = self._store.touch([key.hint("built")], self._settings.ttl)
-            if is_marked and self._has_seen(key, revocation.stamp(self.remember(marks), key)):
+            if is_marked and self._has_seen(key, revocation.generation(self.remember(marks), key)):
                 return self._read([str(key)])[0]
         return None
 
     def _note_marks(self, key: Key) -> None:
-        # Marks that were read after the copy came could be about that very copy.
-        if self._revocations.are_known and (stamp := self._stamp(key)):
-            self._store.add_members({key.hint("seen"): [stamp]}, 1, self._settings.ttl)
+        # A copy counts as newer than the marks of revocation only if those were read before it was
+        # made.
+        if self._revocations.are_known and (generation := self._generation(key)):
+            self._store.add_members({key.hint("seen"): [generation]}, 1, self._settings.ttl)
 
-    def _has_seen(self, key: Key, stamp: str) -> bool:
-        return not stamp or stamp in self._store.members([key.hint("seen")], 1)[0]
+    def _has_seen(self, key: Key, generation: str) -> bool:
+        return not generation or generation in self._store.members([key.hint("seen")], 1)[0]
 
     def _unless_revoked(self, keys: Sequence[Key], found: list[bytes | None]) -> list[bytes | None]:
         return [
-            value if value is not None and self._has_seen(key, self._stamp(key)) else None
+            value if value is not None and self._has_seen(key, self._generation(key)) else None
             for key, value in zip(keys, found, strict=True)
         ]
 
@@ -140,10 +141,10 @@ class LocalCopies:
         try:
             yield
         except MemoryError:
-            pass  # It says nothing about the folder. The lookup goes on, and names that cause.
+            pass  # Running out of memory is no fault of the folder, and the lookup reports it.
         except Exception as error:  # noqa: BLE001 - the job can do without this folder
             warn_once(
                 "local",
-                f"cannot keep local copies in {self.path} ({describe(error)}). Set "
+                f"cannot keep local copies in {self.path} ({error_text(error)}). Set "
                 "TORCHINDUCTOR_CACHE_DIR to a local folder that is writable and has room.",
             )

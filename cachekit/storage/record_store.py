@@ -12,7 +12,7 @@ from cachekit.errors import CachekitError
 from cachekit.reporting import fleet_counts, run_record
 from cachekit.storage.remote import sign_in
 from cachekit.util.deadline import call_within
-from cachekit.util.messages import describe, redact_url, warn_once
+from cachekit.util.messages import error_text, redact_url, warn_once
 
 _PAUSE_SECONDS = 60.0
 
@@ -44,7 +44,9 @@ class RecordStore:
             self._connect_and_write(record)
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
-            cause = str(error).rstrip(".") if isinstance(error, CachekitError) else describe(error)
+            cause = (
+                str(error).rstrip(".") if isinstance(error, CachekitError) else error_text(error)
+            )
             if isinstance(error, TimeoutError):
                 cause = f"it did not answer within {settings.timeout:g} s"
             where = redact_url(settings.report)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from cachekit.api.store import Store
 from cachekit.errors import StoreError
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 
 CALLS_AT_ONCE = 8
 
@@ -37,7 +37,7 @@ class Relay:
 
     def __init__(self, store: Callable[[], Store | None], latency_seconds: float) -> None:
         self._store = store
-        self._slots = threading.Semaphore(CALLS_AT_ONCE)
+        self._permits = threading.Semaphore(CALLS_AT_ONCE)
         # An abstract socket needs no folder, whose path might be too long for one.
         self.address = Address(f"\0cachekit-{uuid.uuid4().hex}", os.urandom(32), latency_seconds)
         self._listener = Listener(self.address.socket, backlog=128, authkey=self.address.password)
@@ -55,13 +55,13 @@ class Relay:
                 worker.send(self._answer(*worker.recv()))
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> object:
-        with self._slots:
+        with self._permits:
             try:
                 if (store := self._store()) is None:
                     return StoreError("the parent process has stopped using it")
                 return getattr(store, method)(*arguments)
             except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-                return error if isinstance(error, StoreError) else StoreError(describe(error))
+                return error if isinstance(error, StoreError) else StoreError(error_text(error))
 
 
 class RelayedStore(Store):

@@ -12,7 +12,7 @@ from cachekit.config.settings import Settings
 from cachekit.errors import SettingsError, StoreError, ValueTooLarge
 from cachekit.storage.breaker import Breaker
 from cachekit.util.deadline import StoreClock, call_within
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 
 T = TypeVar("T")
 Found = TypeVar("Found", bound=Sequence[object])
@@ -56,7 +56,7 @@ class RemoteStore:
         self._slowness = Breaker()  # This stops only lookups, since nobody waits for an upload.
         self._time_left = settings.timeout
         self._refusal: tuple[StoreError, float] | None = None
-        # This is set during a write, to a new list with the time after which it counts as stuck.
+        # During a write, this holds the time after which the write counts as stuck.
         self.write_allowance: list[float] | None = None
 
     @property
@@ -126,7 +126,9 @@ class RemoteStore:
             fault = ValueTooLarge("this process has too little memory to send an entry")
             raise self.fail(fault) from None
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-            self.write_allowance = None  # Whoever sees the outage must not take this for stuck.
+            # This is cleared before the outage is announced, or the write would also be reported as
+            # stuck.
+            self.write_allowance = None
             raise self.fail(self._as_fault(error)) from None
         finally:
             self.write_allowance = None
@@ -164,7 +166,7 @@ class RemoteStore:
         try:
             return self._attempt(call, time_left, clock)
         except MemoryError:
-            raise  # The store is well.
+            raise  # Running out of memory is no fault of the store.
         except Exception as error:  # noqa: BLE001 - a plugin may raise anything
             self._charge(clock)
             if isinstance(error, TimeoutError) and time_left < self._timeout / 2:
@@ -234,4 +236,4 @@ class RemoteStore:
             return self.timed_out()
         if isinstance(error, SettingsError):
             return StoreError(str(error), "Correct CACHEKIT_URL or TORCHINDUCTOR_REDIS_URL")
-        return StoreError(describe(error), _CHECK_STORE)
+        return StoreError(error_text(error), _CHECK_STORE)

@@ -30,7 +30,7 @@ def read(store: Store, namespace: str) -> Marks:
     return store.members([name_of_marks(namespace)], hints.MAX_MANIFEST_MEMBERS)[0]
 
 
-def stamp(marks: Marks, key: Key) -> str:
+def generation(marks: Marks, key: Key) -> str:
     """Return a text that changes whenever `key` is revoked. It is empty if it never was."""
     times = [marks.get(hints.manifest_member(key)), marks.get(_ALL)]
     return digest(repr(times))[:16] if any(times) else ""
@@ -39,7 +39,7 @@ def stamp(marks: Marks, key: Key) -> str:
 def merged(kept: Marks, found: Marks) -> Marks:
     """What a disk goes by. It forgets no mark, since the store may lose them or be replaced."""
     if _ALL in found and found[_ALL] != kept.get(_ALL):
-        return found  # That one voids every copy.
+        return found  # A new mark for all entries makes the older marks needless.
     return {**kept, **found}
 
 
@@ -130,8 +130,8 @@ class Revocations:
     def are_known(self) -> bool:
         return self._marks is not None
 
-    def stamp(self, key: Key) -> str:
-        return stamp(self.marks(), key)
+    def generation(self, key: Key) -> str:
+        return generation(self.marks(), key)
 
     def marks(self) -> Marks:
         """The first call may wait for the store."""

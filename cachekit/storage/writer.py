@@ -16,7 +16,7 @@ from cachekit.format.key import Key, digest
 from cachekit.storage import revocation
 from cachekit.storage.remote import RemoteStore
 from cachekit.util.deadline import TICK_SECONDS, StoreClock, StoreThread
-from cachekit.util.messages import describe
+from cachekit.util.messages import error_text
 from cachekit.util.reasons import Skip
 
 _JOB_OVERHEAD_BYTES = 1024  # With this, the queue is also bounded for jobs that carry no value.
@@ -68,7 +68,8 @@ class Writer:
         self._remote = remote
         self._ttl, self._namespace = settings.ttl, settings.namespace
         self._use = hints.use_members(settings.labels)
-        # Only new values make a set grow, so one in sixteen lists of labels does for all.
+        # Trimming old values of labels costs requests, so only one in sixteen combinations of
+        # labels does it. That is enough, since only a new combination adds a value.
         is_chosen = bool(settings.labels) and digest(*self._use).startswith("0")
         self._trims_labels = is_chosen and not is_relayed  # A worker leaves it to its parent.
         self._capacity = settings.max_entry_size + 1024 * _JOB_OVERHEAD_BYTES
@@ -164,7 +165,7 @@ class Writer:
                     self._refresh([job for job in batch if isinstance(job, Refresh)])
             except Exception as error:  # noqa: BLE001 - even a plugin's nonsense must not end us
                 if not isinstance(error, StoreError):
-                    error = self._remote.fail(StoreError(describe(error)))
+                    error = self._remote.fail(StoreError(error_text(error)))
                 self.last_fault = error._detached()
                 if not self._closed:
                     self._give_up(first, Skip.STORE_UNAVAILABLE)
@@ -200,7 +201,9 @@ class Writer:
             return
         if self._remote.batches_hints:
             self._add({key.index: [key.variant]} if key.variant else {}, hints.MAX_MEMBERS)
-            if self._ttl is None:  # Only its use says that it is for ever, so that cannot wait.
+            # Only the record of its use says that an entry never expires, so that is written at
+            # once.
+            if self._ttl is None:
                 self._record_use([key])
             self.submit(Refresh(key))
         else:

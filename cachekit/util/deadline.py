@@ -18,7 +18,8 @@ TICK_SECONDS = 0.02
 _LATE_SECONDS = 0.002
 _LONGEST_TICK_SECONDS = 0.1
 _RECENT_SECONDS = 0.25
-# A little of a stall still counts, so that the wait stays bounded for a store that drips.
+# This share of the time counts even while the store's thread is starved, so that the wait for a
+# dripping store stays bounded.
 _SHARE_OF_A_STALL = 0.05
 
 
@@ -63,7 +64,7 @@ class StoreClock:
             before, self._cpu_time = self._cpu_time, worker.cpu_time() if worker else 0
             if before and self._cpu_time != before:
                 self._last_move = now
-            # A worker that gets on whenever it may run is waiting for us, and not for the store.
+            # A thread whose CPU clock moves is waiting for the GIL, and not for the store.
             if now - self._last_move < _RECENT_SECONDS:
                 elapsed *= _SHARE_OF_A_STALL
         self.seconds += min(elapsed, _LONGEST_TICK_SECONDS)

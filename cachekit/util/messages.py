@@ -58,7 +58,7 @@ def collected() -> Iterator[list[str]]:
         _collected = None
 
 
-def describe(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:500]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from scripts.bench.starts import has_a_card
 
 
-def describe_machine() -> str:
+def machine_summary() -> str:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
     origin = str(getattr(importlib.util.find_spec("torch"), "origin", ""))
     has_bytecode = os.path.exists(importlib.util.cache_from_source(origin))
@@ -26,7 +26,7 @@ def describe_machine() -> str:
 
 
 def load(path: Path | None) -> dict[str, Any]:
-    machine = describe_machine()
+    machine = machine_summary()
     if path is None or not path.exists():
         return {"machine": machine, "cases": {}}
     results: dict[str, Any] = json.loads(path.read_text())

@@ -138,11 +138,11 @@ class Google(S3):
             return Reply(204)
         if not name:
             page, last = bucket.page(query["prefix"], query.get("pageToken", ""))
-            items = [self._describe(*item) for item in page.items()]
+            items = [self._metadata(*item) for item in page.items()]
             return self._json(200, {"items": items} | ({"nextPageToken": last} if last else {}))
         found = bucket.get(name)
         if query.get("alt") != "media":
-            return self._json(200, self._describe(name, found))
+            return self._json(200, self._metadata(name, found))
         reply = _content(found, request.headers.get("range"))
         reply.headers["X-Goog-Generation"] = str(found.generation)
         return reply
@@ -168,9 +168,9 @@ class Google(S3):
             boundary = request.body.partition(b"\r\n")[0]
             parts = [part.partition(b"\r\n\r\n")[2][:-2] for part in request.body.split(boundary)]
             name, data = json.loads(parts[1])["name"], bytearray(parts[2])
-        return self._json(200, self._describe(name, self.bucket.put(name, bytes(data), generation)))
+        return self._json(200, self._metadata(name, self.bucket.put(name, bytes(data), generation)))
 
-    def _describe(self, name: str, found: Stored) -> dict[str, str]:
+    def _metadata(self, name: str, found: Stored) -> dict[str, str]:
         checksum = base64.b64encode(google_crc32c.Checksum(found.data).digest()).decode()
         numbers = {"generation": str(found.generation), "size": str(len(found.data))}
         return {"name": name, "updated": _iso(found), "crc32c": checksum, **numbers}

@@ -8,7 +8,7 @@ from torch._dynamo import device_interface
 from torch._subclasses import FakeTensorMode
 
 from cachekit import Refused, plugin_manager
-from cachekit_plugins.fingerprints import ambient, custom_ops, gpu, headers, host
+from cachekit_plugins.fingerprints import custom_ops, global_state, gpu, headers, host
 from cachekit_plugins.fingerprints.code import fingerprint
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.layers.graphs.graph_checks import refuse_local_paths
@@ -50,7 +50,7 @@ def test_opt_einsum_counts_only_where_an_einsum_can_be_called(monkeypatch):
     assert "opt_einsum" not in facts("aot", graph_on(torch.ones(2)))
     rules = [lambda x: torch.einsum("ab,bc,cd", x, x, x), lambda x: torch.mm(x, x)]
     before = list(map(fingerprint, rules))
-    monkeypatch.setattr(ambient, "_einsum_strategy", lambda: "another")
+    monkeypatch.setattr(global_state, "_einsum_strategy", lambda: "another")
     assert [fingerprint(it) == was for it, was in zip(rules, before, strict=True)] == [False, True]
 
 

@@ -40,7 +40,7 @@ def backend_of(compiler_fn: Any) -> Any:
     return getattr(compiler_fn, "_torchdynamo_orig_backend", compiler_fn)
 
 
-def outline(arguments: Mapping[str, Any]) -> Iterator[str]:
+def summary_of(arguments: Mapping[str, Any]) -> Iterator[str]:
     """What tells apart the models and inputs that pass through one decorator's wrapper."""
     import torch
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 
-class Ambient(NamedTuple):
+class Switches(NamedTuple):
     """torch's cache key tag, and whether its caches are disabled."""
 
     tag: str
@@ -17,22 +17,22 @@ class Ambient(NamedTuple):
 
 
 # A compile worker does not see what its parent set in Python, so each job brings it along.
-from_parent: ContextVar[Ambient | None] = ContextVar("cachekit_ambient", default=None)
+from_parent: ContextVar[Switches | None] = ContextVar("cachekit_switches", default=None)
 
 
-def ambient() -> Ambient:
+def current() -> Switches:
     if inherited := from_parent.get():
         return inherited
     config = sys.modules.get("torch.compiler.config")
     if config is None:
         names = ("TORCH_COMPILE_FORCE_DISABLE_CACHES", "TORCHINDUCTOR_FORCE_DISABLE_CACHES")
         disabled = any(os.environ.get(name) == "1" for name in names)
-        return Ambient(os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", ""), disabled)
-    return Ambient(str(config.cache_key_tag), bool(config.force_disable_caches))
+        return Switches(os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", ""), disabled)
+    return Switches(str(config.cache_key_tag), bool(config.force_disable_caches))
 
 
 def caches_disabled() -> bool:
-    return ambient().disabled
+    return current().disabled
 
 
 def tuning_switched_off() -> bool:

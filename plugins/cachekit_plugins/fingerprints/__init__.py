@@ -17,7 +17,7 @@ def cachekit_facts(topic: str, subject: Any) -> Mapping[str, str] | None:
 
 @hookimpl
 def cachekit_fingerprint() -> Mapping[str, str]:
-    return {"cache_key_tag": tag} if (tag := switches.ambient().tag) else {}
+    return {"cache_key_tag": tag} if (tag := switches.current().tag) else {}
 
 
 @hookimpl

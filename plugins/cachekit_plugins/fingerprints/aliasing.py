@@ -29,7 +29,8 @@ def _layout(inputs: Sequence[Any], places: list[int]) -> str:
         runs[-1].append(place)
         reached = max(reached, end)
     overlapping = any(len(run) > 1 for run in runs)
-    # Once some overlap, all are cut again from one base, at the offsets that were traced.
+    # If any inputs overlap, AOTAutograd rebuilds all of them as views of one base, at the offsets
+    # that it traced.
     offsets = [str(inputs[place].storage_offset()) for place in places if overlapping]
     return f"{places} {sorted(map(sorted, runs))} {offsets}"
 

@@ -11,7 +11,8 @@ from cachekit_plugins.fingerprints import inventory
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
-# What is left out here chooses among binaries, or keeps or times them, and makes none.
+# Patches of the excluded modules cannot change a binary, since those only choose, store or time
+# binaries.
 _OF_TRITON = re.compile(
     r"""patched\ triton\.(?!
         (testing|profiler|knobs\.autotuning|runtime\.(autotuner|cache|driver))\b

@@ -24,13 +24,13 @@ from typing import Any, NamedTuple
 
 from cachekit.provisional import messages, pristine, without_patches
 from cachekit_plugins.fingerprints import (
-    ambient,
     distributed,
+    global_state,
     gpu,
     host,
     instances,
     libraries,
-    on_request,
+    named_attributes,
     packages,
     references,
     tripwires,
@@ -109,8 +109,10 @@ class Walker:
         self._done = 0
         self.origin = Origin()
         self.names: set[str] = set()  # These are all that the code so far mentions.
-        self._asked: list[tuple[int, on_request.Offer]] = []
-        self._offers: dict[str, list[tuple[int, on_request.Offer]]] = collections.defaultdict(list)
+        self._asked: list[tuple[int, named_attributes.Offer]] = []
+        self._offers: dict[str, list[tuple[int, named_attributes.Offer]]] = collections.defaultdict(
+            list
+        )
         self._has_tensor_class = False
         self.named: list[Any] = []  # These are its functions' globals, closures and defaults.
         self.texts: set[str] = set()  # These are the strings among its parts.
@@ -152,7 +154,7 @@ class Walker:
         elif issubclass(kind, types.ModuleType) and obj.__name__ in _OPERATORS_OF_TORCH:
             yield obj.__name__
         elif issubclass(kind, types.ModuleType):
-            # Any of its attributes might be read, and none of them is named.
+            # Code that is given a whole module may read any of its attributes without naming one.
             raise Unaccounted(f"the module {obj.__name__} as a value")
         else:
             yield from instances.parts(obj)
@@ -161,7 +163,7 @@ class Walker:
         code = tripwires.real_code(function)
         self.origin = Origin(libraries.module_of(function), code.co_filename, code.co_firstlineno)
         for nested in references.nested_code(code):
-            self.mention(on_request.names_in(nested))
+            self.mention(named_attributes.names_in(nested))
             if names := _REFLECTION.intersection(nested.co_names):
                 raise Unaccounted(min(names))
         self.mention(_order_of(name) for name in references.shows_order_of(code))
@@ -171,7 +173,8 @@ class Walker:
         if self.may_order_a_set(code):
             yield hash("cachekit")  # The order of a set follows from the seed of the process.
         if not self._has_tensor_class and "torch" in sys.modules:
-            # Tensors come to a rule as its arguments, so nothing in it need lead to their class.
+            # A rule gets tensors as arguments, so it can use a patched method of `Tensor` without
+            # naming that class.
             self._has_tensor_class = True
             yield sys.modules["torch"].Tensor
         closure = closure_of(function)
@@ -230,7 +233,7 @@ class Walker:
             self.names.add(name)
             self._asked += self._offers.pop(name, ())
 
-    def offer(self, number: int, offer: on_request.Offer) -> None:
+    def offer(self, number: int, offer: named_attributes.Offer) -> None:
         """Let an attribute of the object with this number count once some code asks for it."""
         if not offer.ways or not self.names.isdisjoint(offer.ways):
             self._asked.append((number, offer))
@@ -242,19 +245,19 @@ class Walker:
         for name, value in fields.items():
             yield from (name, unordered := instances.without_order(value))
             if unordered is not value:
-                order = on_request.Offer.of(name, value, [_order_of(name)])
+                order = named_attributes.Offer.of(name, value, [_order_of(name)])
                 self.offer(self.number_of(fields), order)
 
     def _with_extras(self, number: int, obj: Any) -> Iterator[Any]:
         yield from self.parts_of(obj)
         yield from self._filed.get(id(obj), ())
-        for offer in on_request.offers(obj):
+        for offer in named_attributes.offers(obj):
             self.offer(number, offer)
 
-    def _answers(self, asked: list[tuple[int, on_request.Offer]]) -> Iterator[Any]:
+    def _answers(self, asked: list[tuple[int, named_attributes.Offer]]) -> Iterator[Any]:
         for number, offer in asked:
             self.origin = self._origins[number]
-            if (value := offer.read()) is not on_request.NOTHING:
+            if (value := offer.read()) is not named_attributes.NOTHING:
                 yield from (number, offer.name, value)
 
     def _hash(self, parts: Iterable[Any]) -> None:
@@ -279,7 +282,7 @@ class Walker:
         except Exception as error:  # noqa: BLE001 - whatever could not be read is not accounted for
             update(b"unread")
             is_known = isinstance(error, Unaccounted)
-            self.give_up(str(error) if is_known else f"an error ({messages.describe(error)})")
+            self.give_up(str(error) if is_known else f"an error ({messages.error_text(error)})")
         update(b";")
 
 
@@ -361,7 +364,7 @@ def _library_parts(name: str) -> Iterator[Any]:
     elif not libraries.is_self_contained(name):
         raise Unaccounted(name)
     else:
-        yield from ambient.read_by(name)
+        yield from global_state.read_by(name)
 
 
 def _library_function_parts(function: types.FunctionType) -> Iterator[Any]:

@@ -65,7 +65,7 @@ def _by_its_files(words: tuple[str, ...], path: str | None) -> str | None:
     """The family of a driver that gets the flags as they are given, and otherwise None."""
     command = unwrap(words, path)
     is_plain = command and all(map(_HARMLESS_FLAGS.fullmatch, command[1:]))
-    return family(command[0]) if command and is_plain else None
+    return driver_kind(command[0]) if command and is_plain else None
 
 
 def unwrap(words: Sequence[str], path: str | None, depth: int = 0) -> list[str] | None:
@@ -90,7 +90,7 @@ def unwrap(words: Sequence[str], path: str | None, depth: int = 0) -> list[str] 
     return call and unwrap([*shlex.split(call[1]), *rest, *shlex.split(call[2])], path, depth + 1)
 
 
-def family(program: str) -> str | None:
+def driver_kind(program: str) -> str | None:
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return next((kind for mark, kind in _DRIVERS.items() if data.find(mark) >= 0), None)
 

@@ -129,7 +129,7 @@ def _require_seen(version: tuple[int, int]) -> None:
             raise _registered_unseen(f"{namespace}::{name}", key)
 
 
-def describe(op: Any) -> Rules:
+def rules_of(op: Any) -> Rules:
     from torch._library import custom_ops, simple_registry
 
     name = op.name()

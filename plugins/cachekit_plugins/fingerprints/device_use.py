@@ -74,7 +74,7 @@ def only_computes(named: Any) -> bool:
     ):
         return True
     if kind is types.FunctionType and not libraries.is_library_function(named):
-        return True  # If it has run, it is checked by itself.
+        return True  # A user's function is checked separately, if it has run.
     if kind is torch._library.custom_ops.CustomOpDef:
         return True
     is_named = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType)
@@ -181,7 +181,8 @@ class _Uses:
         if isinstance(node, _NOT_FOLLOWED) or "device" in getattr(node, "kwd_attrs", ()):
             return False
         if isinstance(node, ast.Attribute) and node.attr == "device":
-            owner = re.split(r"\W", ast.unparse(node))[0]  # A global's could be any number.
+            # Only a local's `.device` is known to be the graph's GPU.
+            owner = re.split(r"\W", ast.unparse(node))[0]
             if owner not in self._locals or not isinstance(node.ctx, ast.Load):
                 return False
         if isinstance(node, ast.Constant):

@@ -59,7 +59,7 @@ def is_placement(value: Any) -> bool:
     return type(value).__module__ == "torch.distributed.tensor.placement_types"
 
 
-def describe_group_or_mesh(group_or_mesh: Any) -> str:
+def fingerprint_of_group_or_mesh(group_or_mesh: Any) -> str:
     """All that this process could read from it."""
     name, dimensions = (
         getattr(group_or_mesh, field, "") for field in ("group_name", "mesh_dim_names")

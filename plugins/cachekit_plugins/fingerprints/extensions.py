@@ -10,7 +10,7 @@ from cachekit_plugins.fingerprints.code import fingerprint, fingerprint_if_known
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 SUBCLASS, METADATA = "tensor subclass ", ", its metadata"
-# A graph that stands in for another has the other's classes under this name, in its `meta`.
+# A trace's stand-in graph has the real graph's tensor subclasses under this name, in its `meta`.
 GIVEN_SUBCLASSES = "cachekit_subclasses"
 
 
@@ -87,7 +87,7 @@ def with_inner_values(values: list[Any]) -> list[Any]:
 def _results(ops: list[Any], nodes: list[Any]) -> str:
     import torch
 
-    descriptions = [custom_ops.describe(op) for op in ops]
+    descriptions = [custom_ops.rules_of(op) for op in ops]
     results = [node.meta.get("val") for node in nodes if custom_ops.used_by([node])]
     layouts = [
         f"{tensor.dtype} {tensor.device} {tensor.shape} "

@@ -10,7 +10,8 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 CURRENT_DEVICE = "current GPU"
 
 
-# What sets two cards of another kind apart, or their libraries, is not known.
+# Graphs on other accelerators are not shared, since nothing here can tell their models or libraries
+# apart.
 _KNOWN_DEVICES = frozenset(("cpu", "meta", "cuda", "xpu"))
 _MODEL_FIELDS = (
     # The number of processors tells the slices of a MIG-partitioned card apart.
@@ -66,13 +67,13 @@ def _properties() -> list[Any]:
     return []
 
 
-def describe(properties: Any) -> str:
+def model_of(properties: Any) -> str:
     fields = (name for name in _MODEL_FIELDS if hasattr(properties, name))
     return " ".join(str(getattr(properties, name)) for name in fields)
 
 
 def _models() -> list[str]:
-    models = [describe(properties) for properties in _properties()]
+    models = [model_of(properties) for properties in _properties()]
     return models[:1] if len(set(models)) == 1 else models
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints import (
     aliasing,
-    ambient,
     builds,
     custom_ops,
     distributed,
     extensions,
+    global_state,
     gpu,
     gpu_index,
     host,
@@ -80,7 +80,7 @@ def graph_facts(kind: str, subject: GraphSubject) -> dict[str, str]:
     facts = {
         **toolchain.torch_facts(),
         # A pass may ask for the modes that torch itself is done with after autograd.
-        **ambient.facts(
+        **global_state.facts(
             before_autograd=is_aot or is_inspected,
             with_einsum=subject.graph_module is None
             or foreign.has_unread_code()
@@ -113,7 +113,7 @@ def has_einsum(nodes: Sequence[Any]) -> bool:
 def working_devices(tensors: Sequence[Any]) -> set[Any]:
     """Beside a GPU, a 0-d CPU tensor is mostly a kernel's argument.
 
-    If the graph does get C++ for it, the entry is stamped with its CPU.
+    If the graph does get C++ for it, its CPU becomes a condition of the entry.
     """
     has_gpu = any(tensor.device.type not in ("cpu", "meta") for tensor in tensors)
     return {

@@ -135,7 +135,7 @@ def parts(obj: Any) -> Iterator[Any]:
     elif custom_ops.is_operator(obj):
         yield str(obj)
         for overload in custom_ops.overloads(obj) if custom_ops.is_custom(obj) else ():
-            yield from custom_ops.describe(overload)
+            yield from custom_ops.rules_of(overload)
     elif issubclass(kind, torch._ops.HigherOrderOperator):
         yield from (kind, obj.name())
     elif issubclass(kind, torch.Tensor):
@@ -149,7 +149,7 @@ def parts(obj: Any) -> Iterator[Any]:
             raise Unaccounted(name)
         yield name
     elif is_device_properties(obj):
-        yield gpu.describe(obj)
+        yield gpu.model_of(obj)
     elif kind in (logging.Logger, logging.RootLogger):
         yield obj.getEffectiveLevel()
     else:

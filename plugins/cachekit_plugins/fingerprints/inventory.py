@@ -117,7 +117,7 @@ def rules_of(name: str, ops: list[Any], filed: Mapping[int, Any]) -> Any:
     """After autograd, the graph shows what most rules did, and only those still to run count."""
     if name.startswith(OP):
         return ops
-    rules = map(custom_ops.describe, ops)
+    rules = map(custom_ops.rules_of, ops)
     entries = [filed.get(id(key)) for op in ops for key in (op, op.overloadpacket)]
     return [[(it.signature, it.lowering, it.run_time) for it in rules], entries]
 

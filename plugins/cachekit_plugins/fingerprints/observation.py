@@ -26,7 +26,8 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 Conditions = dict[str, Any]
 UNACCOUNTED = "unaccounted"
 
-# These have run under a function of torch's that keeps its result for later compiles.
+# This is foreign code that ran under a memoising function of torch's, so later compiles depend on
+# it without running it.
 _remembered_by_torch: dict[int, Any] = {}
 
 
@@ -36,7 +37,7 @@ class Observation:
     def __init__(self, inventory: Inventory, *, is_traced: bool = False) -> None:
         """A compile `is_traced` if Dynamo is at work during it, and may meet the same objects."""
         self.inventory, self._is_traced = inventory, is_traced
-        # A root has a second reading if its uuid may have to stand in for its code.
+        # A pass gets a second fingerprint by its `uuid`, for when its code cannot be accounted for.
         self._readings = {name: inventory.readings_of(name) for name in inventory.roots}
         self._waiting: dict[int, list[tuple[Reading, int]]] = collections.defaultdict(list)
         self._triggers: dict[int, Any] = {}
@@ -169,7 +170,7 @@ class Observation:
             self.refuse(
                 str(error)
                 if is_known
-                else f"its code was not followed ({messages.describe(error)})"
+                else f"its code was not followed ({messages.error_text(error)})"
             )
 
     def _watch_new_leaves(self, reading: Reading) -> None:
@@ -202,7 +203,8 @@ class Observation:
         self._work_off()
 
     def _work_off(self) -> None:
-        # Reading one leaf may import a module and so set off another, which has to wait its turn.
+        # Reading one function may import a module and so run another, which is queued to avoid
+        # recursion.
         while self._queue and self._busy.acquire(blocking=False):
             try:
                 with self._keeping_errors(), variables.unseen():

@@ -64,11 +64,13 @@ class Places(NamedTuple):
     """What the program has changed."""
 
     values: dict[str, list[Any]]  # By the name of each place.
-    copies: frozenset[str]  # Whether these are there depends on what has been imported.
+    # These places hold a copy of a patch, and exist only if their module has been imported.
+    copies: frozenset[str]
     # An entry under a custom operator or a foreign class is no place. It matters only to a compile
     # that meets its key, and so counts as a part of that. These are by the id of the key.
     filed: dict[int, list[Any]]
-    # A patch mostly calls what it has replaced, as torch would have. This has the place, by its id.
+    # This maps the id of each function that a patch has replaced to its place, since the patch
+    # mostly calls it.
     replaced: dict[int, str]
 
 

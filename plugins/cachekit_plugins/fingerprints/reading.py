@@ -50,7 +50,8 @@ from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 
 # Code that names one of these may depend on a function without calling it.
 _LOOKS_INTO_FUNCTIONS = frozenset(("__code__", "__defaults__", "__kwdefaults__", "__closure__"))
-# A graph leads by these to the program's paths, variables and real tensors, which are in no key.
+# These attributes lead from a graph to the program's paths, variables and real tensors, which are
+# in no key.
 _BEHIND_THE_GRAPH = {"stack_trace", "from_node", "_dynamo_source", "grapharg"}
 _BEHIND_THE_GRAPH |= {"real_inputs", "params_flat", "tensor_dict"}
 # A rule mostly draws on fake tensors, and the draw becomes a node. A pass draws real numbers.
@@ -136,9 +137,10 @@ class Reading(Walker):
         self.packages: set[str] = set()  # These have had a function entered.
         self.codes: list[types.CodeType] = []  # These belong to those functions.
         self.reads_variables = False
-        self.is_unwatchable = False  # It may run without a sign, so it is taken to have run.
+        self.is_unwatchable = False  # Code whose calls cannot be detected is taken to have run.
         self.may_import: set[int] = set()  # The writer's compile has run these imports.
-        # The values that each attribute or variable had, and those that the code's course rests on.
+        # `state` has the values that each attribute or variable had, and `consulted` the names on
+        # which the code has branched.
         self.state: dict[str, list[Any]] = collections.defaultdict(list)
         self.consulted: set[str] = set()
         self._counted_packages: set[str] = set()
@@ -240,7 +242,8 @@ class Reading(Walker):
         if self._is_a_leaf(obj):
             self.leaves[self.number_of(obj)] = obj
             yield "a leaf"
-            if self._has_entered and kind is not LocalImport:  # These are read without a call.
+            # A function's name and attributes can be read without calling it.
+            if self._has_entered and kind is not LocalImport:
                 yield from (obj.__name__, vars(obj))
         elif id(obj) in self._replaced and not libraries.has_user_code(obj):
             yield f"what torch had at {self._replaced[id(obj)]}"

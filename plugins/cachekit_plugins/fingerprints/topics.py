@@ -39,7 +39,8 @@ def _c_toolchain() -> Facts:
 
 
 def _patches(of: Callable[[], builds.Patches]) -> Callable[[], Facts]:
-    # The first fact sets a key apart from those of the releases that did not look for patches.
+    # The constant fact keeps these keys apart from those of releases that did not check for
+    # patches.
     return lambda: {"patches": "looked for", **of().facts}
 
 

@@ -33,7 +33,8 @@ _HARMLESS = {
         enable_(remote_)?autograd_cache | strict_autograd_cache | debug_partitioner
         | \w*memory_budget_pareto\w* | torch_compile_graph_format
     """,
-    # The rest of these steer only Dynamo's guards and what it traces, and its graph is in the key.
+    # Dynamo's settings that are listed here affect only logs, guards or what is traced, and the
+    # traced graph is in the key.
     "dynamo": r"""
         log_\w+ | verbose | \w*profiler? | base_dir | debug_dir_root | repro_\w+ | record_\w+
         | pt2_compile_id_prefix | run_gc_after_compile | suppress_errors | error_on_\w+ | disable
@@ -45,7 +46,8 @@ _HARMLESS = {
 }
 # torch's key has all other settings of these modules.
 _KEYED_BY_TORCH = {"fx": ("config",), "aot": ("config", "autograd config")}
-# AOTAutograd is through with these, and sets some for a while, before an FX graph's key is made.
+# These settings act before Inductor runs, and AOTAutograd changes some temporarily, so an FX
+# graph's key leaves them out.
 _SPENT_BEFORE_FX = re.compile(
     r"""autograd\ config\ (
         donated_buffer | \w*autograd_cache\w* | \w*recomput\w+ | activation_\w+ | max_dist_from_bw

@@ -9,7 +9,7 @@ from cachekit_plugins.fingerprints.live_objects import ATOMS, closure_of
 
 ROOT = "untraced calls"
 POLICY = "_checkpoint_context_fn"  # Selective checkpointing puts this in a subgraph's `meta`.
-# A graph that stands in for another has the other's list under this name, in its `meta`.
+# A trace's stand-in graph has the real graph's untraced calls under this name, in its `meta`.
 GIVEN = "cachekit_untraced_calls"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 
 def require_absent(addresses: Collection[int], value: object, where: str) -> None:
@@ -14,5 +14,5 @@ def require_absent(addresses: Collection[int], value: object, where: str) -> Non
         )
     if found:
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, f"a result of id() or hash() is in {where}"
+            SkipReason.CONSTANT_RESULT, f"a result of id() or hash() is in {where}"
         )

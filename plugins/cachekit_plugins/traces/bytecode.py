@@ -12,12 +12,12 @@ import torch
 
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.traces import addresses, pickling
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.description import Description
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
 from cachekit_plugins.traces.objects import stable_name
 from cachekit_plugins.traces.recording import Recording
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 _LITERALS = (type(None), bool, int, float, str, bytes, tuple)
 
@@ -27,7 +27,7 @@ class Bytecode:
     """Rewritten bytecode in its stored form."""
 
     skeleton: bytes  # This is the code without its constants and names.
-    parts: bytes  # These, and the values of the globals that Dynamo made.
+    parts: bytes  # These are the constants, the names and the globals that Dynamo made.
     resumes: bytes  # Dynamo generates each resume function from these arguments.
     lines: list[int | None]  # These are the original code's lines in the writer's source.
 
@@ -52,7 +52,7 @@ def serialize(
     loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     if unknown := sorted(added & loaded):
         raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GLOBAL,
+            SkipReason.UNPORTABLE_GLOBAL,
             f"its bytecode refers to a {stable_name(frame.globals[unknown[0]])} of this process",
         )
     names = {name: number for number, name in enumerate(made)}
@@ -83,16 +83,17 @@ def serialize(
         return None if number is None else ("object", number)
 
     for constant in code.co_consts:
-        if type(constant) in (dict, list, set) and refer(constant) is None:  # A copy would not do.
+        # A mutable constant has an identity, which a reader's copy would lack.
+        if type(constant) in (dict, list, set) and refer(constant) is None:
             raise UncacheableTrace(
-                BypassReason.OPAQUE_OBJECT, f"its code holds a {type(constant).__name__}"
+                SkipReason.OPAQUE_OBJECT, f"its code holds a {type(constant).__name__}"
             )
     parts = (code.co_consts, code.co_names, [generated.value for generated in made.values()])
     arguments = [arguments for _, arguments in attempt.resumes.values()]
     return Bytecode(
         marshal.dumps(code.replace(co_consts=(), co_names=(), co_filename="")),
-        pickling.dumps(parts, refer, BypassReason.UNPORTABLE_GLOBAL),
-        pickling.dumps(arguments, refer, BypassReason.UNPORTABLE_GLOBAL),
+        pickling.dumps(parts, refer, SkipReason.UNPORTABLE_GLOBAL),
+        pickling.dumps(arguments, refer, SkipReason.UNPORTABLE_GLOBAL),
         _lines_of(frame.code),
     )
 

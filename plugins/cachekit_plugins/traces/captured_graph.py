@@ -20,9 +20,9 @@ from cachekit_plugins.fingerprints.graph_facts import (
 )
 from cachekit_plugins.layers.graphs import graph_keys
 from cachekit_plugins.traces import configs, ddp_split
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.objects import current_gpu, is_the_current_gpu
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, torch.SymFloat, int, float, bool)
 
@@ -73,10 +73,10 @@ def inspect_graph(output: Any, graph_module: Any, inputs: Any) -> CapturedGraph:
     """Refuses a graph that means more than the traced code says."""
     if output.shape_env.specializations:
         raise UncacheableTrace(
-            BypassReason.SPECIAL_MODE, "Dynamo compiles it again for some of its sizes"
+            SkipReason.SPECIAL_MODE, "Dynamo compiles it again for some of its sizes"
         )
     if graph_module.meta.get("cudagraph_annotation"):
-        raise UncacheableTrace(BypassReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs")
+        raise UncacheableTrace(SkipReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs")
     held = _held_tensors(output, graph_module)
     for value in (*held.values(), *inputs):
         _require_known_input(value)
@@ -117,9 +117,7 @@ def _held_tensors(output: Any, graph_module: Any) -> dict[str, Any]:
     for name in held:
         source = output.param_name_to_source.get(name)
         if source is None or torch._dynamo.source.is_constant_source(source):
-            raise UncacheableTrace(
-                BypassReason.SPECIAL_INPUT, f"its graph holds the constant {name}"
-            )
+            raise UncacheableTrace(SkipReason.SPECIAL_INPUT, f"its graph holds the constant {name}")
     return held
 
 
@@ -132,7 +130,7 @@ def _require_known_input(value: Any) -> None:
         is_known = type(value) in _PLAIN_INPUTS or distributed.is_group_or_mesh(value)
     if not is_known:
         raise UncacheableTrace(
-            BypassReason.SPECIAL_INPUT, f"its graph takes a {type(value).__qualname__}"
+            SkipReason.SPECIAL_INPUT, f"its graph takes a {type(value).__qualname__}"
         )
 
 
@@ -141,11 +139,11 @@ def _require_no_constant(node: Any) -> None:
         held = torch.fx.graph_module._get_attr(node.graph.owning_module, node.target)
         if node.op == "call_module" or not isinstance(held, torch.fx.GraphModule):
             raise UncacheableTrace(
-                BypassReason.SPECIAL_INPUT, f"its graph holds the constant {node.target}"
+                SkipReason.SPECIAL_INPUT, f"its graph holds the constant {node.target}"
             )
 
 
-def _choose_attention_as_a_trace_would(device: str) -> None:
+def _settle_attention_backend_order(device: str) -> None:
     """On an H100 or newer, torch's first choice of a backend also rewrites their order."""
     with torch._subclasses.FakeTensorMode(), contextlib.suppress(RuntimeError):
         query = torch.empty(1, 1, 8, 8, device=device)
@@ -180,7 +178,7 @@ def conditions(
 
     for device in outline.devices if outline.attends else ():
         if device.startswith("cuda"):
-            _choose_attention_as_a_trace_would(device)
+            _settle_attention_backend_order(device)
     stand_in = torch.fx.Graph()
     for name in outline.custom_ops:
         stand_in.call_function(torch.fx.graph_module._get_attr(torch.ops, name))

@@ -3,7 +3,7 @@
 from cachekit import Cache, Key
 from cachekit_plugins.common import auditing
 from cachekit_plugins.layers.graphs import audit_text
-from cachekit_plugins.traces.bypass import UncacheableTrace
+from cachekit_plugins.traces.skips import UncacheableTrace
 from cachekit_plugins.traces.trace import COMPARED, GRAPH_TEXT, SHAPE_GUARDS, Trace
 
 

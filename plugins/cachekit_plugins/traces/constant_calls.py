@@ -13,9 +13,9 @@ import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 
 from cachekit import Patches
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS, CONSTANT_PREFIX
 from cachekit_plugins.traces.recording import current, noting
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.variable_kinds import name_of
 
 PATCHES = Patches()
@@ -178,11 +178,11 @@ def _store_as_constant(original: Any, tx: Any, fn: Any, name: str, args: Any, kw
         with noting():
             if any(map(torch.is_tensor, torch.utils._pytree.tree_leaves((arguments, keywords)))):
                 raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
+                    SkipReason.CONSTANT_RESULT, f"{name} is assumed constant, and given a tensor"
                 )
             if doubt := doubt or _other_context(tx):
                 raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"{name} is assumed constant, and {doubt}"
+                    SkipReason.CONSTANT_RESULT, f"{name} is assumed constant, and {doubt}"
                 )
         return result
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 Compiled = Callable[..., Any]
 PART_FACT = "split by DDP"
@@ -34,7 +34,7 @@ class Split:
                 parts.append((node.target, getattr(module, node.target).unwrap_singleton_tuple))
             elif node.op not in ("placeholder", "output") and node.target is not operator.getitem:
                 raise UncacheableTrace(
-                    BypassReason.DISTRIBUTED, f"DDP leaves {node.target} between its parts"
+                    SkipReason.DISTRIBUTED, f"DDP leaves {node.target} between its parts"
                 )
         return Split(module.code, parts)
 

@@ -87,7 +87,7 @@ class Deferral:
         def answer(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            found = self._stand_in(globals, name, *fromlist) if globals and fromlist else None
+            found = self._stub_for(globals, name, *fromlist) if globals and fromlist else None
             return found or usual(name, globals, locals, fromlist, level)
 
         patch = Seams()
@@ -99,7 +99,7 @@ class Deferral:
         finally:
             patch.undo()
 
-    def _stand_in(self, importer: dict[str, Any], *wanted: str) -> SimpleNamespace | None:
+    def _stub_for(self, importer: dict[str, Any], *wanted: str) -> SimpleNamespace | None:
         name = str(importer.get("__name__"))
         if name == _CODECACHE and wanted == ("torch._inductor.codegen.wrapper", _KERNEL_SOURCE):
             return SimpleNamespace(**{_KERNEL_SOURCE: _source_of_a_kernel})

@@ -42,10 +42,9 @@ from cachekit_plugins.fingerprints.live_objects import (
     NATIVE_CALLABLES,
     value_of,
 )
-from cachekit_plugins.fingerprints.on_request import ABOUT_THE_SOURCE
+from cachekit_plugins.fingerprints.named_attributes import ABOUT_THE_SOURCE
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import (
     ATOMS,
     cell_contents,
@@ -58,6 +57,7 @@ from cachekit_plugins.traces.objects import (
     unguarded_properties,
 )
 from cachekit_plugins.traces.set_order import has_a_fixed_order
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 Line = tuple[str, str]  # A line is a label and the text that is compared.
 
@@ -79,9 +79,8 @@ _OF_A_FIELD = ("name", "default", "default_factory", "init", "compare", "kw_only
 _WITHOUT_STATE_IN_C = (types.SimpleNamespace, functools._lru_cache_wrapper)
 _MODULES_OF_VALUES = ("datetime", "decimal")  # The `repr` of their objects leaves nothing out.
 _MEMBERS_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
-_ALIGNMENT = (
-    16  # Kernels assume this of a pointer, and a view of another dtype needs up to as much.
-)
+# Kernels assume this of a pointer, and a view of another dtype needs up to as much.
+_ALIGNMENT = 16
 _MOST_UNGUARDED_OBJECTS = 100_000
 
 
@@ -93,7 +92,8 @@ class Description:
         # The list also keeps each object alive, so that its id stays unique.
         self.objects: list[Any] = []
         self.codes: dict[str, types.CodeType] = {}
-        self.has_a_gpu = False  # It has met one as a value, and not only as a tensor's device.
+        # This is set once a CUDA device was met as a value, and not only as a tensor's device.
+        self.has_a_gpu = False
         self._names, self._run_names = frozenset((*names, *run_names)), frozenset(run_names)
         self._uses_pytrees = any(name.startswith("tree_") for name in names)
         self._numbers: dict[int, int] = {}
@@ -101,7 +101,8 @@ class Description:
         self._nans: dict[int, tuple[int, float]] = {}
         self._described: set[tuple[int, Depth]] = set()
         self._unguarded = 0
-        self._keys: list[tuple[str, Any]] = []  # These are not described, but may be elsewhere.
+        # These keys of dicts are described only if something else leads to them.
+        self._keys: list[tuple[str, Any]] = []
         self._waiting: collections.deque[tuple[Any, Depth]] = collections.deque()
 
     def number_of(self, obj: object) -> int | None:
@@ -173,7 +174,7 @@ class Description:
             self._unguarded += depth is not Depth.GUARDED
             if self._unguarded > _MOST_UNGUARDED_OBJECTS:
                 raise UncacheableTrace(
-                    BypassReason.OPAQUE_OBJECT, "its code holds too many objects to compare"
+                    SkipReason.OPAQUE_OBJECT, "its code holds too many objects to compare"
                 )
         return f"#{number}"
 
@@ -283,7 +284,7 @@ class Description:
         if issubclass(kind, torch.Tensor):
             if depth in (Depth.WHOLE, Depth.RUN):
                 raise UncacheableTrace(
-                    BypassReason.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor"
+                    SkipReason.OPAQUE_OBJECT, f"{label} is, or holds, one particular tensor"
                 )
             return self._tensor_text(obj) if depth is Depth.GUARDED else ""
         if custom_ops.is_operator(obj):
@@ -301,7 +302,7 @@ class Description:
         if package == "numpy" and kind.__name__ != "ndarray":
             return "" if depth is Depth.GUARDED else repr(obj)
         if distributed.is_group_or_mesh(obj):
-            return distributed.describe_group_or_mesh(obj)
+            return distributed.fingerprint_of_group_or_mesh(obj)
         if distributed.is_dtensor_spec(obj):
             # Its sizes are guarded as a tensor's, and may be dynamic.
             parts = (
@@ -366,7 +367,7 @@ class Description:
             return fingerprint(obj)
         except Unaccounted:
             raise UncacheableTrace(
-                BypassReason.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}"
+                SkipReason.OPAQUE_OBJECT, f"{label} depends on a {kind.__qualname__}"
             ) from None
 
     def _fields_text(self, obj: object, depth: Depth) -> str:

@@ -16,11 +16,11 @@ import torch
 from cachekit import Patch, Patches, Seams
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.traces import gpu_reads, questions, trackers
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS, DESCRIBED_PROPERTIES
 from cachekit_plugins.traces.operands import is_a_value, note_address, note_operands
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Attempt, Question, current, noting
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.variable_kinds import name_of
 
 PATCHES = Patches()
@@ -142,12 +142,14 @@ def _note_format(attempt: Attempt, result: Any, args: Any, kwargs: Any) -> None:
 def _require_plain_fields(template: Any, result: Any) -> None:
     if is_a_value(result) and _FIELD_WITH_ATTRIBUTE.search(str(trackers.upcoming_value(template))):
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, "a format field reads an attribute", "Use an f-string"
+            SkipReason.CONSTANT_RESULT, "a format field reads an attribute", "Use an f-string"
         )
 
 
 def _ask_again(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> bool:
-    if attempt.has_just_run_code:  # It may count its calls. What it reads is described.
+    # A call that ran the user's code is not repeated, since that code may have effects. What it
+    # reads is described instead.
+    if attempt.has_just_run_code:
         return False
     try:
         keywords = tuple((word, trackers.plain_value(it)) for word, it in kwargs.items())
@@ -200,7 +202,7 @@ def _note_function(attempt: Attempt, callee: Any, result: Any, args: Any, kwargs
             note_operands(attempt, name, result, [*args, *kwargs.values()])
     elif is_a_value(result) and not name.startswith(("is_", "_is_")):
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, f"Dynamo takes the result of {name}() for a constant"
+            SkipReason.CONSTANT_RESULT, f"Dynamo takes the result of {name}() for a constant"
         )
     elif is_a_value(result):
         _note_tensor_method(attempt, None, result, name)
@@ -210,12 +212,12 @@ def _ask_by_name(attempt: Attempt, module: str, name: str, args: Any, kwargs: An
     try:
         keywords = tuple((word, trackers.plain_value(it)) for word, it in kwargs.items())
         question = Question(module, name, tuple(map(trackers.plain_value, args)), keywords)
-    except LookupError:  # It is about a tensor.
+    except LookupError:  # An argument is no plain value, so the call cannot be stored.
         return False
     if any(type(it) not in ATOMS for it in (*question.arguments, *dict(keywords).values())):
         return False
     if not hasattr(sys.modules.get(module), name):
-        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"{name}() cannot be asked again")
+        raise UncacheableTrace(SkipReason.CONSTANT_RESULT, f"{name}() cannot be asked again")
     attempt.ask_by_name(question)
     return True
 
@@ -224,7 +226,7 @@ def _note_tensor_method(attempt: Attempt, _: Any, result: Any, name: str, *__: A
     attempt.names.add(name)
     if is_a_value(result) and name not in _GUARDED_METHODS and name not in DESCRIBED_PROPERTIES:
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, f"Dynamo takes a tensor's {name}() for a constant"
+            SkipReason.CONSTANT_RESULT, f"Dynamo takes a tensor's {name}() for a constant"
         )
 
 
@@ -235,7 +237,7 @@ def _comptime(original: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> A
         # `mark_static` adds a guard in this way, and does nothing else.
         if tx.f_code is not torch._dynamo.comptime.comptime.force_static.__code__:
             raise UncacheableTrace(
-                BypassReason.CONSTANT_RESULT, "it runs a comptime callback", "Remove the callback"
+                SkipReason.CONSTANT_RESULT, "it runs a comptime callback", "Remove the callback"
             )
     return original(self, tx, *args, **kwargs)
 

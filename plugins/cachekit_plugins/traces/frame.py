@@ -14,14 +14,14 @@ import torch
 from cachekit import Cache, Key, digest, digest_facts
 from cachekit.provisional import KEY_PART
 from cachekit_plugins.common import dynamo_frames
-from cachekit_plugins.fingerprints import ambient, distributed, toolchain
+from cachekit_plugins.fingerprints import distributed, global_state, toolchain
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory, of_compile
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library
 from cachekit_plugins.layers.graphs import graph_checks
 from cachekit_plugins.layers.safety import rank_sync
 from cachekit_plugins.traces import configs, ddp_split
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
 
 # Raise it when a trace that was stored before would now be refused.
 _REVISION = "4"
@@ -113,24 +113,24 @@ class Frame:
         """Refuse what can be told before tracing."""
         if type(self.backend) is not torch._TorchCompileInductorWrapper:
             raise UncacheableTrace(
-                BypassReason.OTHER_BACKEND, "its backend is not torch.compile's Inductor"
+                SkipReason.OTHER_BACKEND, "its backend is not torch.compile's Inductor"
             )
         with self.as_in_backend():
             inductor = torch._inductor.config
             if graph_checks.bypass_reason("aot") or not inductor.fx_graph_cache:
-                raise UncacheableTrace(BypassReason.SWITCHED_OFF, "its graphs are not shared")
+                raise UncacheableTrace(SkipReason.SWITCHED_OFF, "its graphs are not shared")
             if not rank_sync.may_wait():
                 raise UncacheableTrace(
-                    BypassReason.DISTRIBUTED, "ranks talk to each other while they compile"
+                    SkipReason.DISTRIBUTED, "ranks talk to each other while they compile"
                 )
             override = getattr(torch._dynamo.output_graph, "_get_cudagraph_override", lambda: None)
             if override() or getattr(inductor, "cudagraph_policy", None):
                 raise UncacheableTrace(
-                    BypassReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs"
+                    SkipReason.CUDA_GRAPHS, "it overrides the use of CUDA graphs"
                 )
             modes = self._special_modes() | {"freezing": inductor.freezing}
         if active := [name for name, value in modes.items() if value]:
-            raise UncacheableTrace(BypassReason.SPECIAL_MODE, f"it is compiled with {active[0]}")
+            raise UncacheableTrace(SkipReason.SPECIAL_MODE, f"it is compiled with {active[0]}")
 
     def key(self, cache: Cache) -> tuple[Key, dict[str, str]]:
         """Return the key and its named inputs. What depends on the trace is checked later."""
@@ -139,11 +139,11 @@ class Frame:
         raises_at_breaks = self.arguments["one_graph"], dynamo.utils._get_error_on_graph_break()
         self._key_inputs = inputs = {
             "its code": code[:12],
-            "model and inputs": digest(*dynamo_frames.outline(self.locals))[:12],
+            "model and inputs": digest(*dynamo_frames.summary_of(self.locals))[:12],
             _SIZES: self._digest_of_sizes(),
             "fullgraph": str(raises_at_breaks),
             "inference mode": str(torch.is_inference_mode_enabled()),
-            "warnings that are errors": ambient.error_filters() or "none",
+            "warnings that are errors": global_state.error_filters() or "none",
             "options": configs.as_text(self.backend.config),
             **configs.of_tracing(),
             **ddp_split.bucket_inputs(self.arguments["compiler_fn"]),

@@ -18,7 +18,6 @@ from cachekit_plugins.layers.graphs import audit
 from cachekit_plugins.layers.graphs.graph_conditions import key_of_this_rank
 from cachekit_plugins.traces import (
     aftermath,
-    bypass,
     comparing,
     constant_calls,
     folded_calls,
@@ -26,12 +25,13 @@ from cachekit_plugins.traces import (
     guards,
     instructions,
     recording,
+    skips,
     storing,
     wrapped_values,
 )
-from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
+from cachekit_plugins.traces.skips import UncacheableTrace
 from cachekit_plugins.traces.trace import Trace, build_trace, install
 from cachekit_plugins.traces.validator import TraceValidator
 
@@ -141,7 +141,7 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
     try:
         frame.require_ordinary()
     except UncacheableTrace as refusal:
-        bypass.report(cache, frame.name, refusal.at(frame.place))
+        skips.report(cache, frame.name, refusal.at(frame.place))
         return compile_frame()
     key, found = None, _Outcome()
     with pristine.at_rest():
@@ -153,7 +153,8 @@ def _serve(cache: Cache, frame: Frame, original: Callable[[], Any]) -> Any:
         return compile_frame()
     if found.served is not None:
         return found.served
-    # A trace is made with the compiler imported, and that may be all that differs from its writer.
+    # The writer had imported the whole compiler, so a miss is tried again once the deferred imports
+    # are done.
     if deferral.end() and found.is_plain_miss:
         return _serve(cache, frame, original)
 
@@ -191,7 +192,7 @@ def _finish(
                 storing.store(cache, record, list(keys), fresh, ended, found.count_miss)
         except UncacheableTrace as refusal:
             fresh = UncacheableTrace(refusal.why, str(refusal))  # Its traceback holds the model.
-            bypass.report(cache, frame.name, refusal.at(frame.place))
+            skips.report(cache, frame.name, refusal.at(frame.place))
     if found.withheld and fresh and found.audited:
         comparing.run_audit(cache, found.audited, found.withheld, fresh)
     elif found.withheld and fresh:
@@ -211,7 +212,8 @@ def _compile_frame(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> An
 def _callbacks(frame: Frame) -> contextlib.AbstractContextManager[None]:
     """They run around a hit too, and before the key is made, since they may change settings."""
     callback = torch._dynamo.callback
-    if frame.must_be_traced():  # Dynamo may give up before it comes to them.
+    # Dynamo runs the callbacks of such a frame itself, or gives up before them.
+    if frame.must_be_traced():
         return contextlib.nullcontext()
     around: contextlib.AbstractContextManager[None] = callback.callback_handler.install_callbacks(
         callback.CallbackTrigger.DYNAMO, str(frame.arguments["compile_id"])

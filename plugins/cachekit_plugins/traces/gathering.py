@@ -11,12 +11,12 @@ from cachekit_plugins.fingerprints.libraries import has_user_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.graphs import any_gpu
 from cachekit_plugins.traces import addresses, ddp_split, gpu_reads, guards, locating, pickling
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.description import Depth
 from cachekit_plugins.traces.generated_globals import GeneratedGlobal
 from cachekit_plugins.traces.objects import current_gpu, is_a_gpu, name_of_global
 from cachekit_plugins.traces.reads import collect_reads
 from cachekit_plugins.traces.recording import Recording
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.validator import READ_ERRORS, Dependencies, TraceValidator
 
 # DDP splits a graph by the storages of its parameters, and passes over those with this mark.
@@ -57,7 +57,8 @@ def dependencies_of(
         return ("name", numbers[obj]) if type(obj) is str and obj in numbers else None
 
     def refer_in_guards(obj: Any) -> pickling.Reference | None:
-        attempt.names_a_gpu |= is_a_gpu(obj)  # A source keeps its text too.
+        # A guard's source holds the device's text, and with it the index.
+        attempt.names_a_gpu |= is_a_gpu(obj)
         name = name_of_global(obj)
         return ("global", name.encode()) if name and has_user_code(obj) else refer(obj)
 
@@ -70,7 +71,7 @@ def dependencies_of(
     for tried in (attempt, *recording.earlier):
         gpu_reads.require_no_card(tried, {*names, *tried.names})
     dependencies = Dependencies(
-        recipe=pickling.dumps(recipe, refer_in_guards, BypassReason.UNPORTABLE_GUARD),
+        recipe=pickling.dumps(recipe, refer_in_guards, SkipReason.UNPORTABLE_GUARD),
         made_kinds=[generated.kind for generated in made.values()],
         made_modules=dict(of_kinds("module")),
         imports=imports,
@@ -84,7 +85,8 @@ def dependencies_of(
         ran=sorted(map(code_digest, recording.watch.codes.values())) if calls else (),
         run_names=sorted(run_names),
     )
-    # The numbers of the objects come out only by describing them, as a reader will.
+    # Objects are numbered in the order in which they are described, so the writer describes them
+    # once as a reader will.
     first = TraceValidator(cache, recording.frame, dependencies)
     with describing(first, wrapped.places):
         list(first.lines_by_source())
@@ -115,10 +117,10 @@ def describing(validator: TraceValidator, places: Mapping[Any, str]) -> Iterator
         if isinstance(error, UncacheableTrace):
             refusal = error
         elif isinstance(error, Unaccounted):
-            refusal = UncacheableTrace(BypassReason.UNACCOUNTED_CODE, str(error))
+            refusal = UncacheableTrace(SkipReason.UNACCOUNTED_CODE, str(error))
         else:
             detail = f"a guard cannot be built again ({error!r})"
-            refusal = UncacheableTrace(BypassReason.UNPORTABLE_GUARD, detail)
+            refusal = UncacheableTrace(SkipReason.UNPORTABLE_GUARD, detail)
         ours = (
             place for it, place in places.items() if it.name == getattr(validator.source, "name", 0)
         )

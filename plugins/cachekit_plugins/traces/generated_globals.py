@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import name_of_global, stable_name
 from cachekit_plugins.traces.recording import Attempt
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 _PREFIXES = {"graph": "__compiled_fn", "builtins": "__builtins_dict__", "resume": "__resume_at"}
 
@@ -66,7 +66,7 @@ def _classify(name: str, value: Any, attempt: Attempt, scope: Mapping[str, Any])
     elif name.startswith("__torch") and name not in attempt.output.installed_globals:
         return GeneratedGlobal("object", value)
     raise UncacheableTrace(
-        BypassReason.UNPORTABLE_GLOBAL,
+        SkipReason.UNPORTABLE_GLOBAL,
         f"its bytecode refers to a {stable_name(value)} of this process",
     )
 

@@ -17,9 +17,9 @@ from cachekit import Seams
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.fingerprints.instances import is_device_properties
 from cachekit_plugins.traces import trackers
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import is_a_gpu
 from cachekit_plugins.traces.recording import Attempt, current
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.variable_kinds import name_of
 
 _DEPTH = 4
@@ -58,7 +58,7 @@ def require_no_card(attempt: Attempt, names: Set[str]) -> None:
     """A reader compares the properties of a GPU by its model, and has another card."""
     if attempt.has_gpu_properties and (field := min(names & _OF_ONE_CARD, default=None)):
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT,
+            SkipReason.CONSTANT_RESULT,
             f"it may read the {field} of a GPU",
             "Read that outside the compiled function",
         )

@@ -16,10 +16,10 @@ from torch._guards import ChainedSource, Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import _ShapeGuardsHelper
 
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.objects import current_gpu
 from cachekit_plugins.traces.optimizers import Preparation
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 # Guards on a whole value, which the text of a guard may show only in part.
 BY_VALUE = frozenset(
@@ -122,7 +122,7 @@ def _check_of(guard: Any) -> Check:
     is_stock = guard.inner_create_fn() is getattr(dynamo_guards.GuardBuilder, method, None)
     if not is_stock or method not in {*BY_VALUE, *BY_PART, *_BY_TEXT}:
         raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}"
+            SkipReason.UNPORTABLE_GUARD, f"{guard.name} has a guard of the kind {method}"
         )
     keywords = {
         name: value for name, value in getattr(create, "keywords", {}).items() if name != "value"

@@ -12,11 +12,11 @@ import torch
 
 from cachekit import Patch, Patches, SeamMismatch, Seams
 from cachekit_plugins.traces import gpu_reads, trackers
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import is_a_namespace
 from cachekit_plugins.traces.operands import note_operands, note_truth
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Attempt, Question, Recording, current, noting
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 # Dynamo sets this before each instruction. A wrapper around the instruction itself would add a
 # frame to each level of the traced code, and Python 3.12 has a limit that cannot be raised.
@@ -57,7 +57,8 @@ def _set_instruction(translator: Any, instruction: Any) -> None:
 def _note(recording: Recording, translator: Any, instruction: Any) -> None:
     attempt, stack = recording.attempt, translator.stack
     unfinished, attempt.unfinished = attempt.unfinished, None
-    # In another translator, the operator is being traced, and is no fold.
+    # If the translator has changed, Dynamo is inlining the operator's method and has folded
+    # nothing.
     if unfinished and unfinished[0] is translator and stack:
         unfinished[1](stack[-1])
     if (found := _NOTED.match(instruction.opname)) is None:
@@ -101,6 +102,6 @@ def note_failed_imports(recording: Recording) -> None:
         with contextlib.suppress(ImportError):
             if name in sys.modules or importlib.util.find_spec(name):
                 raise UncacheableTrace(
-                    BypassReason.CONSTANT_RESULT, f"its import of {name} fails", "Import it outside"
+                    SkipReason.CONSTANT_RESULT, f"its import of {name} fails", "Import it outside"
                 ).at(place)
         recording.attempt.ask_by_name(Question("importlib.util", "find_spec", (name,), ()))

@@ -15,14 +15,14 @@ from torch._guards import Source
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library, is_library_function
 from cachekit_plugins.fingerprints.live_objects import HOLDERS, closure_of
-from cachekit_plugins.fingerprints.on_request import names_in
+from cachekit_plugins.fingerprints.named_attributes import names_in
 from cachekit_plugins.traces import pickling, questions
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.constant_calls import ConstantCall
 from cachekit_plugins.traces.description import Depth, Description
 from cachekit_plugins.traces.objects import ATOMS, stable_name
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Recording
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.untraced_code import Call
 
 _LOOKUPS = (getattr, hasattr, questions.names_in)
@@ -101,7 +101,7 @@ def _require_known(description: Description, obj: Any) -> None:
         parts = [kind]
     else:
         name = stable_name(obj).replace(" ", ".")
-        refusal = UncacheableTrace(BypassReason.UNCOVERED_CODE, f"no guard leads to {name}")
+        refusal = UncacheableTrace(SkipReason.UNCOVERED_CODE, f"no guard leads to {name}")
         raise refusal.at(place_of(obj.__code__) if kind is types.FunctionType else "")
     for part in parts:
         _require_known(description, part)
@@ -113,7 +113,7 @@ def require_described(description: Description, calls: list[Call]) -> None:
     for call in calls:
         if code_digest(call.code) not in known:
             raise UncacheableTrace(
-                BypassReason.UNCOVERED_CODE,
+                SkipReason.UNCOVERED_CODE,
                 f"Dynamo runs {call.code.co_name} without tracing it, and no guard leads to it",
             ).at(place_of(call.code))
 
@@ -143,7 +143,7 @@ def dumps(
             try:
                 if each is attempt and type(subject) is importlib.machinery.ModuleSpec and is_loose:
                     raise UncacheableTrace(
-                        BypassReason.CONSTANT_RESULT, "it looks into a module's spec"
+                        SkipReason.CONSTANT_RESULT, "it looks into a module's spec"
                     )
                 # What is not described here is torch's or Python's own, or is made of constants.
                 if is_loose and repeat.function in _LOOKUPS:
@@ -157,7 +157,7 @@ def dumps(
                 if isinstance(subject, Source) and not can_be_read(subject):
                     continue
                 if is_loose or repeat.function not in _LOOKUPS:
-                    pickling.dumps(repeat, refer, BypassReason.UNCOVERED_CODE)
+                    pickling.dumps(repeat, refer, SkipReason.UNCOVERED_CODE)
             except UncacheableTrace as refusal:
                 if each is attempt:
                     raise refusal.at(place) from None
@@ -169,4 +169,4 @@ def dumps(
     located.kernels = [it if refer(it) else None for it in now[len(old) :]]
     located.subclasses = [cls for graph in attempt.graphs for cls in graph.subclasses]
     located.argument_sets = sets - sets_before
-    return pickling.dumps(located, refer, BypassReason.FOREIGN_CALL)
+    return pickling.dumps(located, refer, SkipReason.FOREIGN_CALL)

@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from cachekit_plugins.traces import set_order, trackers
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS
 from cachekit_plugins.traces.recording import Attempt
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.variable_kinds import name_of
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -52,10 +52,10 @@ def note_operands(attempt: Attempt, name: str, result: Any, operands: Any) -> No
     text = trackers.real_value(result)
     if name in _SHOW_ALL and type(text) is str and _OF_THIS_PROCESS.search(text):
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, "it turns an address or a module's path into text"
+            SkipReason.CONSTANT_RESULT, "it turns an address or a module's path into text"
         )
     if name in _SHOW_ALL and any(map(_holds_a_set_in_any_order, operands)):
-        raise UncacheableTrace(BypassReason.SET_ORDER, "it turns a set into text")
+        raise UncacheableTrace(SkipReason.SET_ORDER, "it turns a set into text")
     depth = 4 if name in _SHOW_ALL or name in _COMPARE or name in _ORDER else 0
     for operand in operands if trackers.is_constant(result) else ():
         for obj in trackers.objects_in(operand, depth):
@@ -90,7 +90,7 @@ def _holds_a_set_in_any_order(tracker: Any, depth: int = 4) -> bool:
 
 def _address_escapes() -> UncacheableTrace:
     return UncacheableTrace(
-        BypassReason.CONSTANT_RESULT, "it computes with a result of id() or hash()"
+        SkipReason.CONSTANT_RESULT, "it computes with a result of id() or hash()"
     )
 
 
@@ -99,7 +99,7 @@ def _require_settled_identity(one: Any, other: Any) -> None:
     is_shared = type(one) is int and -5 <= one <= 256
     if type(one) is type(other) in (str, bytes, float, int) and one == other and not is_shared:
         raise UncacheableTrace(
-            BypassReason.CONSTANT_RESULT, "it compares equal values with `is`", "Use =="
+            SkipReason.CONSTANT_RESULT, "it compares equal values with `is`", "Use =="
         )
 
 

@@ -14,7 +14,7 @@ import torch
 
 from cachekit import Patches
 from cachekit_plugins.fingerprints.libraries import is_library_function
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ def _require_torchs(optimizer: Any) -> None:
     if type(function) is not types.FunctionType or not is_library_function(function):
         name = type(optimizer).__qualname__
         raise UncacheableTrace(
-            BypassReason.UNCOVERED_CODE, f"{name}._init_group runs without being traced"
+            SkipReason.UNCOVERED_CODE, f"{name}._init_group runs without being traced"
         )
 
 
@@ -92,7 +92,7 @@ def patches(noting: Callable[[], AbstractContextManager[Any]]) -> Patches:
 
     def preparation(attempt: Any, variable: Any) -> Preparation:
         if variable.source is None:
-            raise UncacheableTrace(BypassReason.OPAQUE_OBJECT, "no guard leads to its optimizer")
+            raise UncacheableTrace(SkipReason.OPAQUE_OBJECT, "no guard leads to its optimizer")
         met: dict[int, Preparation] = attempt.optimizers
         return met.setdefault(id(variable.value), Preparation(variable.source))
 
@@ -110,7 +110,7 @@ def patches(noting: Callable[[], AbstractContextManager[Any]]) -> Patches:
         with noting() as attempt:
             _require_torchs(self.value)
             if keywords:
-                raise UncacheableTrace(BypassReason.SPECIAL_MODE, "_init_group is given keywords")
+                raise UncacheableTrace(SkipReason.SPECIAL_MODE, "_init_group is given keywords")
             groups = {id(group): Group(n) for n, group in enumerate(self.value.param_groups)}
             stored = [groups.get(id(value)) or _fresh(value) for value in arguments]
             preparation(attempt, self).calls.append(stored)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from cachekit_plugins.fingerprints.libraries import is_library
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import current_gpu, is_the_current_gpu
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 Reference = tuple[str, Any]
 _CURRENT_GPU = ("gpu", None)
@@ -55,7 +55,7 @@ class _Unpickler(pickle.Unpickler):
         return self.resolve(*reference)
 
 
-def dumps(value: object, refer: Callable[[Any], Reference | None], why: BypassReason) -> bytes:
+def dumps(value: object, refer: Callable[[Any], Reference | None], why: SkipReason) -> bytes:
     """`refer` names each object that the reader has its own of."""
     pickler = _Pickler(written := io.BytesIO(), protocol=5)
     pickler.refer = refer

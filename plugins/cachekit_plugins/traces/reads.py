@@ -10,10 +10,10 @@ import torch
 from torch._guards import Source
 
 from cachekit_plugins.traces import guards, trackers
-from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.description import Depth
 from cachekit_plugins.traces.objects import ATOMS
 from cachekit_plugins.traces.recording import Attempt, Read, Recording
+from cachekit_plugins.traces.skips import UncacheableTrace
 from cachekit_plugins.traces.trackers import UNKNOWN
 from cachekit_plugins.traces.variable_kinds import Cover, cover_of
 

@@ -25,10 +25,10 @@ from cachekit_plugins.traces import (
     set_order,
     trackers,
 )
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
 from cachekit_plugins.traces.questions import Repeat
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.untraced_code import Watch
 
 PATCHES = Patches()
@@ -72,9 +72,8 @@ class Attempt:
         self.sourced: list[Any] = []
         self.sourceless: list[Any] = []
         self.copied: list[Any] = []  # Dynamo has taken the contents of these without sources.
-        self.reused: list[
-            dict[Any, Any]
-        ] = []  # Each maps the arguments of one region to another's.
+        # Each maps the arguments of a reused `nested_compile_region` to those of its first use.
+        self.reused: list[dict[Any, Any]] = []
         self.left_out: dict[tuple[Any, str], None] = {}  # These are guards.
         # These are what Dynamo has asked of real objects and of the process.
         self.names: set[str] = set()
@@ -129,7 +128,8 @@ class Recording:
     def __init__(self, frame: Frame, observation: Observation) -> None:
         self.frame, self.observation = frame, observation
         self.attempt = Attempt()
-        # What these have read decides where the graph breaks.
+        # Attempts that ended in a graph break are kept, since what they read decides where it
+        # breaks.
         self.earlier: list[Attempt] = []
         # These are the calls of functions that are assumed constant, in all attempts, with results.
         self.constants: list[tuple[Any, Any]] = []
@@ -165,8 +165,8 @@ def noting() -> Iterator[Attempt]:
     except UncacheableTrace as refusal:
         attempt.refuse(refusal)
     except Exception as error:  # noqa: BLE001 - the frame is traced as usual
-        detail = f"its trace could not be followed ({messages.describe(error)})"
-        attempt.refuse(UncacheableTrace(BypassReason.SPECIAL_MODE, detail, "Please report this"))
+        detail = f"its trace could not be followed ({messages.error_text(error)})"
+        attempt.refuse(UncacheableTrace(SkipReason.SPECIAL_MODE, detail, "Please report this"))
 
 
 def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator: Any) -> None:
@@ -179,7 +179,7 @@ def _note_inlined(attempt: Attempt, code: Any, symbolic_locals: Any, translator:
     if (method := _ENVIRONMENT_CODE.get(code)) == "__getitem__":
         attempt.variables.append(symbolic_locals["key"])
     elif method:
-        raise UncacheableTrace(BypassReason.WHOLE_ENVIRONMENT, f"it calls os.environ.{method}")
+        raise UncacheableTrace(SkipReason.WHOLE_ENVIRONMENT, f"it calls os.environ.{method}")
 
 
 def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
@@ -187,7 +187,7 @@ def _note_end(frame: Frame, attempt: Attempt, output: Any) -> None:
         attempt.variables = sorted({str(trackers.plain_value(name)) for name in attempt.variables})
     except LookupError:
         raise UncacheableTrace(
-            BypassReason.WHOLE_ENVIRONMENT, "a variable's name is not a constant"
+            SkipReason.WHOLE_ENVIRONMENT, "a variable's name is not a constant"
         ) from None
     attempt.made_globals |= {hook.name: frame.globals[hook.name] for hook in output.cleanups}
     attempt.imports = dict(output.import_sources)
@@ -208,7 +208,7 @@ def _note_set(reveals_order: Callable[[], bool]) -> None:
         if attempt.output and not attempt.recipe and reveals_order():
             where = attempt.output.current_tx.f_code.co_name
             raise UncacheableTrace(
-                BypassReason.SET_ORDER, f"{where} goes through a set, in the order of its hashes"
+                SkipReason.SET_ORDER, f"{where} goes through a set, in the order of its hashes"
             )
 
 

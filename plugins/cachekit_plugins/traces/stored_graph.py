@@ -38,7 +38,7 @@ def load(cache: Cache, torch_key: str, guards: str) -> Compiled | None:
         try:
             compiled: Compiled = aot_autograd_result.deserialize_bundled_cache_entry(entry)
         except Exception as error:  # noqa: BLE001 - the frame is traced instead
-            attempt.lookup.miss(Miss.INCOMPLETE, messages.describe(error))
+            attempt.lookup.miss(Miss.INCOMPLETE, messages.error_text(error))
             return None
     # A hit of torch's own would leave a count, and the entry for Mega-Cache.
     torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] += 1

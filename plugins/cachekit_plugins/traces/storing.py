@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from cachekit import Cache, Key, Patches, Seams, Snapshot, digest
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import graph_conditions, graph_keys
-from cachekit_plugins.traces import bypass, ddp_split
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces import ddp_split, skips
 from cachekit_plugins.traces.captured_graph import CapturedGraph
 from cachekit_plugins.traces.recording import Recording, current
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.trace import Trace
 
 PATCHES = Patches()
@@ -57,7 +57,7 @@ def store(
         try:
             parts = _parts_of(graph) if graph else []
         except UncacheableTrace as refusal:
-            bypass.report(cache, name, refusal.at(place))
+            skips.report(cache, name, refusal.at(place))
             return
         guards = [entry.guards_expr or "" for _, entry in parts]
         trace.graph_guards = "\n".join(guards)
@@ -86,11 +86,11 @@ def _parts_of(graph: CapturedGraph) -> list[tuple[str, Any]]:
     for entries in graph.entries.values():
         for conditions in map(graph_conditions.of, entries):
             if why := conditions.get(graph_conditions.CODE, {}).get(UNACCOUNTED):
-                raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, why)
+                raise UncacheableTrace(SkipReason.UNACCOUNTED_CODE, why)
             if why := conditions.get("unshared"):
-                raise UncacheableTrace(BypassReason.UNCACHED_GRAPH, why)
+                raise UncacheableTrace(SkipReason.UNCACHED_GRAPH, why)
         if len({entry.guards_expr for entry in entries}) > 1:
-            raise UncacheableTrace(BypassReason.DISTRIBUTED, "like parts of it have unlike guards")
+            raise UncacheableTrace(SkipReason.DISTRIBUTED, "like parts of it have unlike guards")
     return [(key, graph.entries[key][0]) for key in graph.torch_keys]
 
 
@@ -156,8 +156,8 @@ def attach(cache: Cache, seams: Seams) -> None:
         advice = "Use torch.no_grad() where no gradient is needed"
         while waiting:
             if (trace := waiting.pop()).pid == os.getpid():  # A fork leaves this to its parent.
-                refusal = UncacheableTrace(BypassReason.UNCACHED_GRAPH, detail, advice)
-                bypass.report(cache, trace.name, refusal.at(trace.place))
+                refusal = UncacheableTrace(SkipReason.UNCACHED_GRAPH, detail, advice)
+                skips.report(cache, trace.name, refusal.at(trace.place))
 
     PATCHES.attach(cache, seams)
     atexit.register(report_unfinished)

@@ -20,7 +20,6 @@ from cachekit_plugins.fingerprints.observation import UNACCOUNTED
 from cachekit_plugins.layers.graphs import any_gpu, graph_conditions, graph_keys
 from cachekit_plugins.traces import (
     aftermath,
-    bypass,
     bytecode,
     captured_graph,
     ddp_split,
@@ -29,27 +28,29 @@ from cachekit_plugins.traces import (
     guards,
     instructions,
     pickling,
+    skips,
     stored_graph,
     variable_kinds,
 )
 from cachekit_plugins.traces.aftermath import Aftermath
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.deferred_imports import Deferral
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.objects import current_gpu, device_name, is_a_gpu
 from cachekit_plugins.traces.recording import Attempt, Recording
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
 from cachekit_plugins.traces.validator import Dependencies, TraceValidator, digest_of
 
 _FILE = "trace.pickle"
 COMPARED = ("graph", "bytecode", "guards")
 # The outcome also holds these, for the audit.
 GRAPH_TEXT, SHAPE_GUARDS = "graph text", "shape guards"
-# The key has the first. The others follow from what the validator describes.
+# A trace's stand-in graph lacks these facts. The signer is in the trace's key, and the others
+# follow from the objects that the validator compares.
 _NOT_OF_THE_STAND_IN = (
     *("signer", "triton kernels", CURRENT_DEVICE, MISALIGNED),
     *(node_metadata.ANNOTATIONS, node_metadata.ORIGINS),
 )
-# The rank, with all its groups, and the description of each mesh settle these.
+# These facts follow from the rank, its groups and the meshes, which the validator compares.
 _SETTLED_BY_THE_RANK = ("process groups", "meshes")
 _SHARED_INPUTS, _SUBCLASS = "shared inputs", "tensor subclass "
 
@@ -74,7 +75,7 @@ class Trace:
     actions: tuple[int, ...] = ()
 
     def files(self) -> dict[str, bytes]:
-        return {_FILE: pickling.dumps(self, lambda _: None, BypassReason.CONSTANT_RESULT)}
+        return {_FILE: pickling.dumps(self, lambda _: None, SkipReason.CONSTANT_RESULT)}
 
     @staticmethod
     def from_files(files: Files) -> "Trace":
@@ -90,9 +91,9 @@ def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     instructions.note_failed_imports(recording)
     foreign_code = recording.observation.conditions()
     if UNACCOUNTED in foreign_code:
-        raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, foreign_code[UNACCOUNTED])
+        raise UncacheableTrace(SkipReason.UNACCOUNTED_CODE, foreign_code[UNACCOUNTED])
     for kind, place in attempt.kinds.items():
-        with bypass.at(place):
+        with skips.at(place):
             variable_kinds.cover_of(kind)
     made = generated_globals.classify(attempt, frame.globals)
     seen = _the_graph(attempt, [generated.kind for generated in made.values()])
@@ -108,7 +109,7 @@ def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
         lines = list(validator.lines())
         if not validator.guard_manager.check(frame.locals):
             raise UncacheableTrace(
-                BypassReason.UNPORTABLE_GUARD, "its guards do not hold when they are built again"
+                SkipReason.UNPORTABLE_GUARD, "its guards do not hold when they are built again"
             )
         if guarded_code:
             _require_same_guards(guarded_code.guard_manager, validator, list(made))
@@ -198,7 +199,7 @@ def install(cache: Cache, frame: Frame, trace: Trace, validator: TraceValidator)
             value = generated_globals.resume_function(name, value, frame.globals)
         elif kind == "constant":
             value = frame.answers[value][1]
-        # The guards have needed the others already.
+        # Globals of the other kinds were installed earlier, for the guards.
         if kind in ("graph", "resume", "object", "constant"):
             validator.installation.add(name, compiled if kind == "graph" else value)
 
@@ -225,28 +226,28 @@ def _leave_behind(cache: Cache, frame: Frame, trace: Trace, validator: TraceVali
 def _the_graph(attempt: Attempt, made_kinds: list[str]) -> captured_graph.CapturedGraph | None:
     if attempt.recipe is None or not made_kinds.count("graph") == len(attempt.graphs) <= 1:
         raise UncacheableTrace(
-            BypassReason.UNCACHED_GRAPH,
+            SkipReason.UNCACHED_GRAPH,
             "Dynamo or its backend gave up on its graph",
             "Run it with TORCH_LOGS=graph_breaks to see why",
         )
     if attempt.graphs and not attempt.graphs[0].has_its_keys:
         raise UncacheableTrace(
-            BypassReason.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph"
+            SkipReason.UNCACHED_GRAPH, "torch makes no AOTAutograd key for its graph"
         )
     return attempt.graphs[0] if attempt.graphs else None
 
 
 def _keys_of(cache: Cache, seen: captured_graph.CapturedGraph) -> list[Key]:
     if seen.split and seen.held:
-        raise UncacheableTrace(BypassReason.DISTRIBUTED, "DDP splits a graph that holds tensors")
+        raise UncacheableTrace(SkipReason.DISTRIBUTED, "DDP splits a graph that holds tensors")
     keys = []
     for torch_key in seen.torch_keys:
         made = graph_keys.record_of(cache, torch_key)
         if made and made.unaccounted:
-            raise UncacheableTrace(BypassReason.UNACCOUNTED_CODE, made.unaccounted)
+            raise UncacheableTrace(SkipReason.UNACCOUNTED_CODE, made.unaccounted)
         if (key := graph_keys.key_for(cache, "aot", torch_key)) is None:
             raise UncacheableTrace(
-                BypassReason.UNCACHED_GRAPH, "what its graph depends on could not be found out"
+                SkipReason.UNCACHED_GRAPH, "what its graph depends on could not be found out"
             )
         keys.append(key)
     return keys
@@ -273,7 +274,7 @@ def _require_same_guards(stock: Any, validator: TraceValidator, made: list[str])
     ours, dynamos = Counter(rebuilt.split("\n\n")), Counter(theirs.split("\n\n"))
     if differing := sorted((dynamos - ours) + (ours - dynamos)):
         raise UncacheableTrace(
-            BypassReason.UNPORTABLE_GUARD,
+            SkipReason.UNPORTABLE_GUARD,
             f"{guards.label_of(differing[0])} is not built the same again",
         )
 
@@ -284,7 +285,7 @@ def _require_covered(frame: Frame, attempt: Attempt, validator: TraceValidator) 
     for code in (frame.code, *attempt.users_codes):
         if code_digest(code) not in description.codes:
             raise UncacheableTrace(
-                BypassReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}"
+                SkipReason.UNCOVERED_CODE, f"no guard leads to {code.co_name}"
             ).at(place_of(code))
 
 
@@ -301,12 +302,12 @@ def _require_same_graph_key(
         ours = validator.graph_facts.get(name)
         if not is_settled and value not in (ours, gpu_text.without_index(str(ours), current_gpu())):
             raise UncacheableTrace(
-                BypassReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
+                SkipReason.UNCACHED_GRAPH, f"the fact {name} depends on the graph itself"
             )
     described = {id(_innermost(obj)) for obj in validator.description.objects if _is_triton(obj)}
     if any(id(_innermost(kernel)) not in described for kernel in seen.kernels):
         raise UncacheableTrace(
-            BypassReason.UNCOVERED_CODE, "no guard leads to one of its Triton kernels"
+            SkipReason.UNCOVERED_CODE, "no guard leads to one of its Triton kernels"
         )
 
 

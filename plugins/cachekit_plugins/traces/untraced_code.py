@@ -17,7 +17,7 @@ from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.inventory import Inventory
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace, place_of
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
 
 # What runs under these has no part in the trace, or is asked again, or is checked by guards.
 _ASIDE = ("importlib.", "logging.", "warnings.", "_py_warnings.", "torch._subclasses.meta_utils.")
@@ -62,7 +62,7 @@ class Watch:
             self._stop = self._monitor() if sys.version_info >= (3, 12) else self._trace()
         if self._stop is None:
             self.refusal = UncacheableTrace(
-                BypassReason.SPECIAL_MODE, "it is compiled under a debugger and a profiler"
+                SkipReason.SPECIAL_MODE, "it is compiled under a debugger and a profiler"
             )
 
     def stop(self) -> None:
@@ -160,6 +160,6 @@ def digest_of(function: FunctionType, ran: Collection[str], inventory: Inventory
         return reading.digest()
     except Unaccounted as error:
         refusal = UncacheableTrace(
-            BypassReason.UNACCOUNTED_CODE, f"Dynamo runs {name} without tracing it, and {error}"
+            SkipReason.UNACCOUNTED_CODE, f"Dynamo runs {name} without tracing it, and {error}"
         )
         raise refusal.at(place_of(function.__code__)) from None

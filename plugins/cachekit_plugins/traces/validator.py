@@ -21,12 +21,11 @@ import torch
 from cachekit import Cache
 from cachekit.provisional import origins
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.fingerprints import ambient, observation, places
+from cachekit_plugins.fingerprints import global_state, observation, places
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import GraphSubject
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces import captured_graph, guards, pickling, untraced_code
-from cachekit_plugins.traces.bypass import UncacheableTrace
 from cachekit_plugins.traces.description import Depth, Description, Line
 from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.generated_globals import Installation, fresh_names, scope_of_a_tuple
@@ -39,6 +38,7 @@ from cachekit_plugins.traces.objects import (
     stable_name,
 )
 from cachekit_plugins.traces.recording import Question
+from cachekit_plugins.traces.skips import UncacheableTrace
 
 DIGEST_BYTES = 16
 # `TraceValidator.lines` raises these when something that it describes is missing.
@@ -312,8 +312,8 @@ class TraceValidator:
 
     def _about_graph(self) -> Iterator[Line]:
         if self._dependencies.outline is None:
-            # A graph has these too.
-            yield from _for_any_gpu(ambient.facts(before_autograd=True, with_einsum=False))
+            # With no graph to bring in the global state, it is compared here.
+            yield from _for_any_gpu(global_state.facts(before_autograd=True, with_einsum=False))
             return
         with self._frame.as_in_backend():
             self.stand_in, self.graph_facts, settings = captured_graph.conditions(

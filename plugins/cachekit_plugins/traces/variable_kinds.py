@@ -7,7 +7,7 @@ the ending `Variable`. To support a new torch, read each class that the tests na
 import enum
 from typing import NamedTuple
 
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 
 class Cover(enum.Enum):
@@ -223,4 +223,4 @@ def cover_of(kind: type) -> Cover:
         return review.cover
     cause = review.cause if review else f"Dynamo tracks a value as a {kind.__name__}"
     advice = review.advice if review else "A later cachekit may know that class"
-    raise UncacheableTrace(BypassReason.UNCOVERED_VALUE, cause, advice)
+    raise UncacheableTrace(SkipReason.UNCOVERED_VALUE, cause, advice)

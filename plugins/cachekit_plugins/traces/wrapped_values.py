@@ -9,10 +9,10 @@ import torch
 from cachekit import Patch, Patches, Seams
 from cachekit_plugins.fingerprints import distributed
 from cachekit_plugins.traces import questions, trackers
-from cachekit_plugins.traces.bypass import BypassReason, UncacheableTrace
 from cachekit_plugins.traces.objects import ATOMS
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Attempt, Read, current, noting
+from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 from cachekit_plugins.traces.trackers import UNKNOWN
 from cachekit_plugins.traces.variable_kinds import Cover, cover_of, name_of
 
@@ -82,12 +82,12 @@ def _note_built(attempt: Attempt, source: Any, value: Any, tracker: Any) -> None
     if type(value) is types.FunctionType:  # The code may call it by another name.
         attempt.names.add(value.__name__)
     if issubclass(type(value), torch.nn.Module) and "_initialize_hook" in vars(value):
-        raise UncacheableTrace(BypassReason.LAZY_MODULE, f"Dynamo initialises {source.name}")
+        raise UncacheableTrace(SkipReason.LAZY_MODULE, f"Dynamo initialises {source.name}")
     is_a_stream = name_of(kind).endswith("Stream") and "CurrentStream" not in type(source).__name__
     is_placed = distributed.is_group_or_mesh(value) or distributed.is_placement(value)
     if is_a_stream or (name_of(kind) in _OPAQUE and not is_placed):
         raise UncacheableTrace(
-            BypassReason.OPAQUE_OBJECT, f"{source.name} is a {type(value).__qualname__}"
+            SkipReason.OPAQUE_OBJECT, f"{source.name} is a {type(value).__qualname__}"
         )
 
 
@@ -146,9 +146,9 @@ def _noting_presence(original: Any) -> Any:
 def _question_for(owner: Any, name: str, found: Any) -> Any:
     """The function that repeats a lookup, unless its result has a source to be described by."""
     if name in _LINES and name_of(type(owner)) in ("Traceback", "FrameSummary", "Frame"):
-        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, f"it reads a traceback's {name}")
+        raise UncacheableTrace(SkipReason.CONSTANT_RESULT, f"it reads a traceback's {name}")
     if name == "__hash__" and trackers.is_constant(owner):
-        raise UncacheableTrace(BypassReason.CONSTANT_RESULT, "it takes the hash of a constant")
+        raise UncacheableTrace(SkipReason.CONSTANT_RESULT, "it takes the hash of a constant")
     if found is None:
         return hasattr
     if name == "__dict__":

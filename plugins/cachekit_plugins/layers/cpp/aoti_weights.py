@@ -20,7 +20,8 @@ class WeightsObject:
         assembly = source.read_text()
         gap = _GAP_IN_ASSEMBLY.search(assembly)
         self._target = target
-        self._few = bytes(map(int, re.findall(r"\.byte (\d+)", assembly)))  # Few are spelt out.
+        # torch writes small weights as `.byte` lines, and leaves a gap for large ones.
+        self._few = bytes(map(int, re.findall(r"\.byte (\d+)", assembly)))
         self._size = int(gap[1]) + len(_MARKER) if gap else 0
         self._start = 0
 

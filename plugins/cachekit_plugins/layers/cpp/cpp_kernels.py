@@ -133,18 +133,21 @@ def _load_async(
         vector_isa.check_before_building()
         return start(submit_fn)
 
-    if (slot := (codecache.cache_dir(), key)) not in known:
+    if (local_key := (codecache.cache_dir(), key)) not in known:
         if not compilers.is_installed(cpp_compiler()) and not claim.load():
-            by_clang = claim_with({compilers.COMPILER: compilers.CLANG})  # Its build will do too.
+            # With no compiler installed, a binary from Clang serves as well as one from GCC.
+            by_clang = claim_with({compilers.COMPILER: compilers.CLANG})
             claim = by_clang if by_clang.load() else claim
         if claim.begin():
             cache.state(BuildQueue).some_hit = True
-            known[slot] = lambda: claim.value
+            known[local_key] = lambda: claim.value
         else:
             vector_isa.check_before_building()
             # torch's key says `-march=native`. With this in the source, a folder that another
             # CPU filled (NFS, a baked image) is not taken for our own, and nor is a revoked build.
             remark = f"\n// built for host {digest_facts(key.facts)}{claim.revocation}\n"
             build = functools.partial(start, remark=remark)
-            known[slot] = _build(cache, claim, build, submit_fn, lambda: claim_with({}).key == key)
-    return known[slot]
+            known[local_key] = _build(
+                cache, claim, build, submit_fn, lambda: claim_with({}).key == key
+            )
+    return known[local_key]

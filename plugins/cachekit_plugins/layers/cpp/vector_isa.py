@@ -2,7 +2,7 @@
 
 The key has the CPU in it only if the graph looked like CPU work beforehand, and it cannot have the
 width, which also depends on the compiler. Source for one width, built for another, computes wrong
-results. So both are stamped on the finished graph, and checked when it is used.
+results. So both are attached to the finished graph, and checked when it is used.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class WrongVectorIsa(OSError, PassThrough):
     """An OSError, since that is what torch turns into a miss while it loads a graph."""
 
 
-def stamp(graph: Any) -> None:
+def attach(graph: Any) -> None:
     from torch._inductor.cpu_vec_isa import pick_vec_isa, valid_vec_isa_list
 
     if hasattr(graph, _HOST) or not any(marker in graph.source_code for marker in _CPP_MARKERS):

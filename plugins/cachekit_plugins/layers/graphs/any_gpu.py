@@ -20,7 +20,8 @@ _BENCHMARK = re.compile(r"(?ms)^def get_args\(\):$.*^if __name__ == '__main__':$
 _REMARK = re.compile(r"(?m)^\s*#.*|  # .*")
 _CALLEE = re.compile(r"(?<![\w.])(?<!def )([A-Za-z_][\w.]*)\(")
 _DEFINED = re.compile(r"def (\w+)\(")
-# Either these take no index, or `gpu_text` knows the form. An operator's arguments are in the key.
+# Generated code that calls only these can move to another GPU: each takes no index, or takes it in
+# a form that `gpu_text` rewrites. An operator's arguments are in the key.
 _MOVABLE = re.compile(
     r"""
     (torch\.ops\.(?!streams\.|symm_mem\.)|aten\.|inductor_ops\.|extern_kernels\.|math\.|operator\.).+
@@ -87,8 +88,8 @@ def condition(gpu: int, *, is_exact: bool) -> str:
     return "the current GPU" if gpu == current else f"another GPU than the current {current}"
 
 
-def first_unmet(stamped: str | None, gpu: int | None) -> str | None:
-    if stamped is None or gpu is None:
+def first_unmet(stored: str | None, gpu: int | None) -> str | None:
+    if stored is None or gpu is None:
         return None
-    is_met = stamped in (condition(gpu, is_exact=True), condition(gpu, is_exact=False))
-    return None if is_met else f"it was compiled for {stamped}, and its compile may have read that"
+    is_met = stored in (condition(gpu, is_exact=True), condition(gpu, is_exact=False))
+    return None if is_met else f"it was compiled for {stored}, and its compile may have read that"

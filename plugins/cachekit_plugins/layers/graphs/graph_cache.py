@@ -58,11 +58,11 @@ class _Sink:
 _saving: ContextVar[_Sink | None] = ContextVar("cachekit_graph_sink", default=None)
 
 
-def _stamp(cache: Cache, kind: str, torch_key: str, artifact: Any) -> None:
+def _attach_conditions(cache: Cache, kind: str, torch_key: str, artifact: Any) -> None:
     record = graph_keys.record_of(cache, torch_key)
     if record is None:
         # Its key may hold the facts of a cache that has been turned off since.
-        graph_conditions.stamp(artifact, {"unshared": "its compile began before the cache was on"})
+        graph_conditions.attach(artifact, {"unshared": "its compile began before the cache was on"})
     if record is None or record.start is None:
         return
     conditions = record.start.finish()
@@ -77,7 +77,7 @@ def _stamp(cache: Cache, kind: str, torch_key: str, artifact: Any) -> None:
         if is_exact or record.means_the_current_gpu:
             conditions[graph_conditions.GPU] = any_gpu.condition(record.gpu, is_exact=is_exact)
     record.unshared = conditions.get("unshared", "")
-    graph_conditions.stamp(artifact, conditions)
+    graph_conditions.attach(artifact, conditions)
 
 
 def _can_be_moved(artifact: Any, gpu: int) -> bool:
@@ -195,11 +195,11 @@ def _find_guarded_entry(
         with contextlib.suppress(OSError):
             os.remove(own_file())
         own = original(cls, key, local, None, evaluate_guards, hints)
-        if own[1] == revoked:  # Its folder is read-only.
+        if own[1] == revoked:  # The revoked file is still there, since torch's folder is read-only.
             own = _full_miss()
     if own[0] is not None and not is_audited:
         return own
-    # An FX graph that an AOTAutograd entry names is not compiled under that lookup.
+    # A lookup on behalf of an AOTAutograd entry leads to no compile, so it takes no lease.
     if own[0] is None and not lookup.is_nested and not audit.is_under_way(cache):
         lookup.find_or_lease(our_key, search.run)
     else:
@@ -256,9 +256,9 @@ def _save_graph(
     local: bool,
     remote_cache: Any,
 ) -> None:
-    """Stamps an FX graph with its conditions, and stores it."""
+    """Attaches its conditions to an FX graph, and stores it."""
     sink = _Sink()
-    _stamp(cache, "fx", key, compiled_graph)
+    _attach_conditions(cache, "fx", key, compiled_graph)
     if record := graph_keys.record_of(cache, key):
         compile_times.stop(cache, record)
         measured = compiled_graph._time_taken_ns
@@ -282,9 +282,9 @@ def _try_load(cache: Cache, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @PATCHES.wrap("torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save")
 def _save_patch(cache: Cache, original: Any, key: str, entry: Any, remote: bool) -> None:
-    """Stamps an AOTAutograd entry with its conditions, and stores it."""
+    """Attaches its conditions to an AOTAutograd entry, and stores it."""
     sink = _Sink()
-    _stamp(cache, "aot", key, entry)
+    _attach_conditions(cache, "aot", key, entry)
     # For the backward, torch takes its graph's time, which is corrected already.
     for name in _named_graphs(entry)[:1]:
         forward = graph_keys.record_of(cache, name)

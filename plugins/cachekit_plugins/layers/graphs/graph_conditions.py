@@ -1,6 +1,6 @@
 """What a compile turned out to depend on, beyond its key and its guards.
 
-It is stamped on the finished graph, so that torch's own files carry it as well as our entries.
+It is attached to the finished graph, so that torch's own files carry it as well as our entries.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from cachekit_plugins.layers.graphs import any_gpu, donation, graph_checks, shap
 from cachekit_plugins.layers.safety import out_of_memory, rank_reads
 
 _STAMP = "cachekit_conditions"
-# The stamp is a dict of plain values, so that a torch without cachekit can load the graph too.
-Stamp = dict[str, Any]
+# The conditions are plain values, so that a torch without cachekit can load the graph too.
+Conditions = dict[str, Any]
 CODE, GPU = "foreign code", "gpu"
 
 # This gives the inventory of the compile that a lookup stands for. There is none where the user
@@ -54,13 +54,13 @@ class CompileStart:
         self.assumed = shape_guards.known_so_far(shape_env, symints) if symints else ""
         self.hints = [str(symint.node.hint) for symint in symints]
 
-    def finish(self) -> Stamp:
+    def finish(self) -> Conditions:
         reads = rank_reads.since(self._cache, self._reads)
         sizes = distributed.group_sizes()
         named = (read.removeprefix(rank_reads.SIZE_OF) for read in reads)
         groups = sorted(set(named) - reads)
         is_placed = rank_reads.RANK in reads or not sizes.keys() >= set(groups)
-        stamp = {
+        found = {
             "assumed": self.assumed,
             "hints": self.hints,
             "donated": self.donated,
@@ -68,7 +68,7 @@ class CompileStart:
             "placement": distributed.placement() if is_placed else "",
             "unshared": self._why_unshared(reads),
         }
-        return {name: value for name, value in stamp.items() if value}
+        return {name: value for name, value in found.items() if value}
 
     def _why_unshared(self, reads: set[str]) -> str:
         if rank_reads.COLLECTIVE in reads:
@@ -88,14 +88,14 @@ def checked_against(inventory: Callable[[], Inventory] | None) -> Iterator[None]
         yield
 
 
-def stamp(artifact: Any, conditions: Stamp) -> None:
+def attach(artifact: Any, conditions: Conditions) -> None:
     setattr(artifact, _STAMP, conditions)
     for graph in graph_checks.compiled_graphs(artifact):
-        vector_isa.stamp(graph)
+        vector_isa.attach(graph)
         setattr(graph, _STAMP, conditions)
 
 
-def of(artifact: Any) -> Stamp:
+def of(artifact: Any) -> Conditions:
     """One that was compiled without cachekit has none, and is found only by a saved artifact."""
     return getattr(artifact, _STAMP, {})
 

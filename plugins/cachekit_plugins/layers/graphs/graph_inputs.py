@@ -33,7 +33,7 @@ def family_of(graph_module: Any) -> str:
     return digest(*(getattr(target, "__name__", None) or str(target) for target in targets))[:16]
 
 
-def describe(details: Any, gpu: int | None) -> dict[str, str]:
+def key_inputs(details: Any, gpu: int | None) -> dict[str, str]:
     inputs: dict[str, str] = {}
     for name, value in vars(details).items():
         if name not in _SHOWN_WHOLE and name != "cachekit_facts":
@@ -43,9 +43,9 @@ def describe(details: Any, gpu: int | None) -> dict[str, str]:
         if name == "gm":
             code = value.code if value is not None else ""
             inputs["graph code"] = digest(gpu_text.without_index(code, gpu))[:12]
-            inputs.update(_describe_graph(value))
+            inputs.update(_of_the_graph(value))
         elif name == "example_inputs":
-            inputs.update(_describe_inputs(value), **{"graph inputs": str(len(value))})
+            inputs.update(_of_the_inputs(value), **{"graph inputs": str(len(value))})
         elif isinstance(value, dict):
             section = _SECTIONS.get(name, name)
             inputs.update({f"{section} {field}": _text(v) for field, v in value.items()})
@@ -69,7 +69,7 @@ def failed_guard(guards: str, hints: Sequence[Any], evaluate: Callable[[str, Any
     return f"the guard {readable[:_LONGEST_VALUE]} fails for {sizes[:_LONGEST_VALUE]}"
 
 
-def _describe_graph(graph_module: Any) -> dict[str, str]:
+def _of_the_graph(graph_module: Any) -> dict[str, str]:
     nodes = graph_module.graph.nodes if graph_module is not None else ()
     calls = [node for node in nodes if node.op.startswith("call_")]
     names = {str(getattr(node.target, "__name__", node.target)) for node in calls}
@@ -111,7 +111,7 @@ def _digests_of(details: Any, name: str, value: Any) -> Iterator[tuple[str, str]
             yield KEY_PART + label, digest(pickler.dumps(part))[:12]
 
 
-def _describe_inputs(values: Sequence[Any]) -> Iterator[tuple[str, str]]:
+def _of_the_inputs(values: Sequence[Any]) -> Iterator[tuple[str, str]]:
     import torch
 
     for number, value in enumerate(values):

@@ -57,17 +57,20 @@ class GraphRecord:
     facts: dict[str, str] | None  # This is None if they could not be gathered.
     start: CompileStart | None = None
     unaccounted: str = ""  # This names the code that could not be fingerprinted.
-    # The first holds the graph, and lasts for the lookup. The second lasts from a miss to the save.
+    # `inventory` keeps the graph alive, so it lasts only for the lookup. `observation` lasts from a
+    # miss to the save.
     inventory: Callable[[], Inventory] | None = None
     observation: Observation | None = None
-    count_miss: Callable[[], None] | None = None  # This is set while it may yet be a bypass.
+    # This counts the miss, which is put off while the compile may still turn out to be a bypass.
+    count_miss: Callable[[], None] | None = None
     may_have_a_backward: bool = False  # If so, torch saves it only once that has run.
     is_bypassed: bool = False  # Its lookup has been counted as a bypass.
     unshared: str = ""  # This says why the finished graph cannot be shared.
     gpu: int | None = None  # Its key leaves out this index.
     means_the_current_gpu: bool = False
     asks_for_its_gpu: bool = False
-    # Hits inside its compile, and a header, make the time measured here unlike a cold compile's.
+    # These two correct the measured time to that of a cold compile, for kernels that hit and for
+    # the precompiled header.
     spared_before: float = 0.0
     seconds_to_add: float = 0.0
     name: str = ""
@@ -134,7 +137,7 @@ def finish_lookup(cache: Cache, torch_key: str, *, missed: bool) -> None:
         latest[0].inventory = None
         if missed:
             with leaving_out(latest[0].gpu):
-                latest[0].inputs = graph_inputs.describe(latest[1], latest[0].gpu)
+                latest[0].inputs = graph_inputs.key_inputs(latest[1], latest[0].gpu)
 
 
 def leaving_out(gpu: int | None) -> contextlib.AbstractContextManager[Any]:
@@ -164,7 +167,8 @@ def _gather(cache: Cache, kind: str, subject: GraphSubject, details: Any) -> Gra
         inventory = functools.cache(lambda: inventory_of(kind, subject).with_roots(given))
         if given:
             facts |= inventory().only(given.__contains__).facts()
-        # Whoever else hashes torch's details gets no index appended, and so needs it in the hash.
+        # The GPU's index is appended only to the key of a graph, so any other use of torch's hash
+        # must keep the index inside.
         gpu, means_the_current = _left_out_gpu.get(), False
         if _makes_a_key.get():
             gpu, means_the_current = only_gpu(subject)

@@ -18,8 +18,8 @@ class _Unpickler(pickle.Unpickler):
     relocation: Relocation | None = None
 
     def find_class(self, module: str, name: str) -> Any:
-        if self.relocation and (stand_in := self.relocation.stand_in_for(module, name)):
-            return stand_in
+        if self.relocation and (substitute := self.relocation.substitute_for(module, name)):
+            return substitute
         if (module, name) == _CHOOSES_DECOMPOSITIONS and module not in sys.modules:
             return _decompositions
         return super().find_class(module, name)

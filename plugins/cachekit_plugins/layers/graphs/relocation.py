@@ -40,7 +40,7 @@ class Relocation:
             parts.append(code)
         return b"".join(parts)
 
-    def stand_in_for(self, module: str, name: str) -> Callable[..., Any] | None:
+    def substitute_for(self, module: str, name: str) -> Callable[..., Any] | None:
         return self._storage if (module, name) == ("torch.storage", "_load_from_bytes") else None
 
     def _storage(self, saved: bytes) -> Any:

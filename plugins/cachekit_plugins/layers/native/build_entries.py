@@ -110,7 +110,8 @@ class Build:
         for number, path in enumerate(plan.products):
             content = files[f"product {number}"]
             if not os.path.exists(path) or Path(path).read_bytes() != content:
-                # With other objects beside it, a later build could take the product for theirs.
+                # Stale objects are removed, or a later build could take this library for the result
+                # of linking them.
                 for step in plan.steps:
                     if step.output not in plan.products:
                         Path(step.output).unlink(missing_ok=True)
@@ -138,7 +139,7 @@ class Build:
         try:
             fresh = self._snapshot(inputs, began)
         except Refused:
-            return  # This build proves nothing.
+            return  # A build that could not be shared cannot be compared with the entry.
         stored = Inputs.decode(entry.files[_INPUTS])
         listed = {os.path.realpath(self.plan.names.path(name)) for name, _ in stored.digests()}
         paths = (self.plan.names.path(name) for name, _ in inputs.digests())

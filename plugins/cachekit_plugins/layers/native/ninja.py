@@ -72,7 +72,8 @@ class NinjaBuild(build_entries.Build):
 
     def write_notes(self) -> None:
         if not (self._keeps_notes and self.inputs and (key := self.claim.key)):
-            self.note.unlink(missing_ok=True)  # The folder is ninja's from now on.
+            # Without the note, ninja alone decides what to rebuild.
+            self.note.unlink(missing_ok=True)
             return
         stamps = [contents.stamp(path) for path in self.plan.products]
         note = {"identity": key.digest, "variant": key.variant, "inputs": vars(self.inputs)}

@@ -60,7 +60,7 @@ def split_host(words: Sequence[str], env: Environment) -> tuple[list[str], list[
 
 def driver_facts(program: str, env: Environment, names: FolderNames) -> dict[str, str]:
     """The programs that GCC or Clang finds by itself are among the inputs of a build."""
-    if compilers.family(program) is None:
+    if compilers.driver_kind(program) is None:
         raise Refused(f"{program} is neither GCC, Clang nor nvcc")
     facts = {**_program(program, names), **program_facts(("as", "ld"), env.get("PATH"))}
     for name in (*_HEADER_PATHS, "LIBRARY_PATH"):

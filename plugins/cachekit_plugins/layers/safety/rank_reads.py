@@ -22,8 +22,8 @@ from cachekit_plugins.fingerprints import distributed
 LAYER = Layer("rank_reads")
 RANK, COLLECTIVE, SIZE_OF = "rank", "collective", "size of "
 _COLLECTIVE_METHODS = re.compile(r"gather|scatter|reduce|broadcast|all_?to_?all|send|recv|barrier")
-# These ask for the rank only to name a file or to start a line.
-_BYSTANDERS = (
+# These modules ask for the rank only to name a file or to prefix a line of a log.
+_LOGGING_MODULES = (
     *("logging", "torch._logging", "torch._dynamo.repro", "torch._dynamo.debug_utils"),
     *("torch._inductor.debug", "torch.distributed.c10d_logger", "cachekit.", "cachekit_plugins."),
 )
@@ -65,7 +65,7 @@ def _watched(cache: Cache, name: str, method: Any) -> Callable[..., Any]:
         if not _compiling.get():
             pass  # The call comes from another thread of the job.
         elif name in ("rank", "size"):
-            if not _asker(sys._getframe(1)).startswith(_BYSTANDERS):
+            if not _asker(sys._getframe(1)).startswith(_LOGGING_MODULES):
                 reads[RANK if name == "rank" else SIZE_OF + str(group.group_name)] += 1
         elif not _is_being_traced():
             reads[COLLECTIVE] += 1

@@ -24,13 +24,13 @@ class _Job(NamedTuple):
 
     function: Callable[..., Any]
     context: WorkerContext
-    ambient: switches.Ambient
+    parents_switches: switches.Switches
     blocking: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             activated = self.context.activate(blocking=self.blocking)
-            with activated, setting(switches.from_parent, self.ambient):
+            with activated, setting(switches.from_parent, self.parents_switches):
                 return self.function(*args, **kwargs)
         except LeaseBusy as busy:
             return busy
@@ -40,7 +40,7 @@ def _submit(
     cache: Cache, submit: Callable[[_Job], "Future[Any]"], function: Callable[..., Any]
 ) -> "Future[Any]":
     builds_a_kernel = getattr(function, "__name__", "") == "_worker_compile_triton"
-    job = _Job(function, WorkerContext.of(cache), switches.ambient(), blocking=not builds_a_kernel)
+    job = _Job(function, WorkerContext.of(cache), switches.current(), blocking=not builds_a_kernel)
     if job.blocking:
         return submit(job)
     outcome: Future[Any] = Future()

@@ -59,7 +59,9 @@ class Threshold:
         if self._usual and gc.get_threshold()[0] == _RAISED_THRESHOLD:
             gc.set_threshold(self._usual)
             if collect and gc.isenabled() and not self._has_made_up:
-                self._has_made_up = True  # Stock's later compiles allocate too little for one.
+                # One full collection is enough, since stock torch's later compiles would not cause
+                # another.
+                self._has_made_up = True
                 gc.collect()
 
 

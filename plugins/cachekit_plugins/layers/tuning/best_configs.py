@@ -67,7 +67,7 @@ def claim_of(
         return None
     name, identity, tag = tuning.cachekit_subject
     # The first launch may be on a thread that does not see the tag of the compiling one.
-    with setting(switches.from_parent, switches.ambient()._replace(tag=tag)):
+    with setting(switches.from_parent, switches.current()._replace(tag=tag)):
         return cache.claim(BEST_CONFIG, name, lambda: (identity, tuning.configs_hash), restore)
 
 
@@ -82,7 +82,7 @@ def _identity(inductor_meta: dict[str, Any], filename: str) -> str:
             kernel = _DEVICE_INDEX.sub(r"\1", file.read().strip())
     except OSError:
         kernel = os.path.basename(filename)
-    return digest(kernel, str(inductor_meta.get("backend_hash")), switches.ambient().tag)
+    return digest(kernel, str(inductor_meta.get("backend_hash")), switches.current().tag)
 
 
 @LAYER.wrap(
@@ -100,7 +100,7 @@ def _create(
     tuning = tuning or module.AutotuneCache(configs_hash)
     name = inductor_meta.get("kernel_name", "kernel")
     # This is plain data, since it travels with the kernel from a worker and inside entries.
-    tuning.cachekit_subject = (name, _identity(inductor_meta, filename), switches.ambient().tag)
+    tuning.cachekit_subject = (name, _identity(inductor_meta, filename), switches.current().tag)
     return tuning
 
 
@@ -125,11 +125,11 @@ def _save(
     if (claim := claim_of(cache, self)) is None:
         return
     with cache.suppress_errors("best_config", "store a tuning result"):
-        # A stand-in with no local file, whose remote cache hands us what torch would write.
+        # A second cache object with no local file captures what torch would write.
         written: dict[str, Any] = {}
-        stand_in = module.AutotuneCache(self.configs_hash)
-        stand_in.remote_cache = (SimpleNamespace(put=lambda _, data: written.update(data)), "")
-        original.__wrapped__(stand_in, *args, **kwargs)
+        recorder = module.AutotuneCache(self.configs_hash)
+        recorder.remote_cache = (SimpleNamespace(put=lambda _, data: written.update(data)), "")
+        original.__wrapped__(recorder, *args, **kwargs)
         if (so_far := unpublished.get()) is None:
             publish(claim, written)
         else:

@@ -56,7 +56,8 @@ def _autotune_to_one_config(
 
     def tune() -> None:
         original(self, *args, **kwargs)
-        # torch would do this next, and its first winner already claims to come from a descent.
+        # Coordinate descent runs under the same lease, because torch already labels the first
+        # winner as its result.
         meta, (first,) = self.inductor_meta, self.launchers
         if meta.get("coordinate_descent_tuning") and not meta.get("combo_tuning_groups"):
             self.launchers = [self.coordinate_descent_tuning(first, *args, **kwargs)]

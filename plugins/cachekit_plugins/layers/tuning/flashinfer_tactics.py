@@ -51,7 +51,7 @@ def _is_plain(value: object) -> bool:
 _source_of: Callable[[type], str] = functools.cache(inspect.getsource)
 
 
-def _describe(runner: Any) -> str:
+def _identity_of(runner: Any) -> str:
     """FlashInfer's own files tell runners apart by the names of their classes alone."""
     state = {name: value for name, value in vars(runner).items() if not name.endswith("_cache")}
     plain = sorted((name, repr(value)) for name, value in state.items() if _is_plain(value))
@@ -59,13 +59,13 @@ def _describe(runner: Any) -> str:
 
 
 def _install(tuner: Any, key: Any, tactic: Any, policy: Any, candidates: Any) -> None:
-    slot = tuner._winner_cache_identity(), key
+    tuners_key = tuner._winner_cache_identity(), key
     tuner._winner_cache()[key] = (sys.modules[_MODULE]._json_to_tactic(tactic), None)
-    tuner._profiling_cache_policies[slot] = policy
+    tuner._profiling_cache_policies[tuners_key] = policy
     covered = {"candidate_keys": candidates.file_keys} if candidates else {}
     if candidates:
-        tuner._profiling_cache_candidates[slot] = candidates
-        tuner._profiling_cache_selections[slot] = covered
+        tuner._profiling_cache_candidates[tuners_key] = candidates
+        tuner._profiling_cache_selections[tuners_key] = covered
     tuner._dirty, tuner._dirty_seq = True, tuner._dirty_seq + 1
     if folder := tuner._active_managed_store:  # Other ranks may read their winners from there.
         fields = {"key_fields": key.key_fields, "profiling_policy": policy, **covered}
@@ -133,7 +133,7 @@ def _search_cache(
 
     def identify() -> Iterator[str]:
         yield from (key.file_key for key in keys)
-        yield from map(_describe, runners)
+        yield from map(_identity_of, runners)
         yield repr([policy, candidates and candidates.file_keys, self._effective_measure_policy])
         yield repr([self._in_v2_context, *(str(getattr(it, "dtype", "")) for it in inputs)])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cachekit import Cache, Files, Patches
 from cachekit_plugins.layers.safety import out_of_memory
-from cachekit_plugins.layers.tuning import first_device, measurements
+from cachekit_plugins.layers.tuning import as_on_gpu_zero, measurements
 from cachekit_plugins.layers.tuning.measurements import decode, encode
 
 PATCHES = Patches()
@@ -20,7 +20,7 @@ def _benchmark_codegened_module(
     """Serves the timing of a fused kernel, or has it measured and stored."""
 
     def identify() -> Iterator[str]:
-        yield first_device.benchmark_module(Path(mod.__file__).read_text())
+        yield as_on_gpu_zero.benchmark_module(Path(mod.__file__).read_text())
         yield str(args[0] if args else kwargs.get("n_spills_threshold"))
 
     def restore(files: Files) -> tuple[float, str]:

@@ -13,7 +13,7 @@ LAYER = Layer("multi_kernel", kinds=[CHOICE])
 _CALL = "torch._inductor.codegen.multi_kernel:MultiKernelCall"
 
 
-def _name_on_first_device(call: Any) -> list[str]:
+def _name_on_gpu_zero(call: Any) -> list[str]:
     moved = copy.copy(call)
     moved._kernels = [
         SimpleNamespace(
@@ -37,7 +37,7 @@ def _load_cache(cache: Cache, module: ModuleType, original: Any, self: Any) -> N
     claim = self.cachekit_claim = cache.claim(
         CHOICE,
         self.multi_kernel_name,
-        lambda: _name_on_first_device(self),
+        lambda: _name_on_gpu_zero(self),
         lambda files: places.index(measurements.decode(files)),
     )
     if self.picked_kernel is None or not claim.touch():

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from cachekit import Cache, Claim, Files, Key, Layer, Patches
-from cachekit_plugins.fingerprints.ambient import precision_facts
+from cachekit_plugins.fingerprints.global_state import precision_facts
 from cachekit_plugins.layers.safety import out_of_memory, rank_reads
-from cachekit_plugins.layers.tuning import first_device, fusion_timings, measurements, padding
+from cachekit_plugins.layers.tuning import as_on_gpu_zero, fusion_timings, measurements, padding
 from cachekit_plugins.layers.tuning.measurements import decode, encode
 
 LAYER = Layer(
@@ -33,7 +33,7 @@ class _State:
         # torch asks twice: first without `benchmark`, to learn whether it must compile the choices.
         self.claims: dict[tuple[str, Key], Claim] = {}
         self.settled: dict[tuple[str, Key], list[float]] = {}
-        self.on_first_device: dict[str, str] = {}  # A template's key, and its key on device 0.
+        self.on_gpu_zero: dict[str, str] = {}  # A template's key, and its key on device 0.
 
 
 def _settle(
@@ -69,8 +69,8 @@ def _load(
     """Names a template as it would be on the first GPU, so that like GPUs share timings."""
     module = original(cls, source_code, *args, **kwargs)
     extra = args[0] if args else kwargs.get("extra", "")
-    if (moved := first_device.kernel(source_code)) != source_code:
-        cache.state(_State).on_first_device[module.key] = codecache.get_hash(moved.strip(), extra)
+    if (moved := as_on_gpu_zero.kernel(source_code)) != source_code:
+        cache.state(_State).on_gpu_zero[module.key] = codecache.get_hash(moved.strip(), extra)
     return module
 
 
@@ -94,7 +94,7 @@ def _lookup(
         yield from (op, inputs, repr(hints), self.system["hash"], repr(precision_facts()))
         for choice in choices:
             start, dash, module_key = str(choice.hash_key()).rpartition("-")
-            yield start + dash + state.on_first_device.get(module_key, module_key)
+            yield start + dash + state.on_gpu_zero.get(module_key, module_key)
 
     def measure(numbers: list[int]) -> list[float]:
         chosen = [choices[number] for number in numbers]
@@ -109,17 +109,17 @@ def _lookup(
         if claim.touch():
             return known
         known = {}
-    is_new = (slot := (codecache.cache_dir(), claim.key)) not in state.claims
-    claim = state.claims.setdefault(slot, claim)
+    is_new = (local_key := (codecache.cache_dir(), claim.key)) not in state.claims
+    claim = state.claims.setdefault(local_key, claim)
     if benchmark is None:  # Any choice that must be tried again is compiled then.
         is_stored = claim.load() if is_new else claim.hit
         return dict(zip(choices, claim.value, strict=True)) if is_stored else known
-    if slot not in state.settled:
+    if local_key not in state.settled:
         times, is_sound = _settle(cache, claim, measure, len(choices))
         if not is_sound:
             return dict(zip(choices, times, strict=True))
-        state.settled[slot] = times
-    timings = dict(zip(choices, state.settled[slot], strict=True))
+        state.settled[local_key] = times
+    timings = dict(zip(choices, state.settled[local_key], strict=True))
     # torch's own file would hand a failure on to the next job on this disk, and so to a fleet.
     if not claim.hit:
         original(self, choices, op, inputs, lambda _: timings, *args, **kwargs)

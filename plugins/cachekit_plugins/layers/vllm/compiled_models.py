@@ -54,7 +54,7 @@ PATCHES = Patches()
 MODEL = Kind("vllm", ("aot_graph",), Stage.TRACING, rank_sync.may_wait)
 
 
-class _Slot(NamedTuple):
+class _Target(NamedTuple):
     """Where one compiled model belongs, in the store and on this disk."""
 
     key: Key
@@ -72,21 +72,22 @@ class _State:
 
     def __init__(self) -> None:
         self.facts: dict[str, str] | None = None
-        self.missed: dict[int, _Slot] = {}  # By the id of the model.
+        self.missed: dict[int, _Target] = {}  # By the id of the model.
 
 
-def _slot_of(cache: Cache, model: Any, path: str) -> _Slot | None:
+def _target_of(cache: Cache, model: Any, path: str) -> _Target | None:
     facts = cache.state(_State).facts
     if facts is None or switches.caches_disabled():
         return None
-    # Replicas of a dense model share it. Those that share their experts differ in their groups.
+    # Replicas of a dense model have the same hash and rank. Those that split their experts differ
+    # in their process groups.
     vllms_hash, rank = Path(path).parts[-3], str(model.vllm_config.parallel_config.rank)
     classes = sorted({type(module).__qualname__ for module in model.modules()})
     inputs = {"vLLM's settings": vllms_hash[:12], "vLLM's rank": rank, "modules": " ".join(classes)}
     name = type(model).__name__
     key = cache.make_key("vllm", name, [vllms_hash, digest_facts(facts | inputs)], facts)
     inventory = process_facts.inventory_of(model.vllm_config)
-    return _Slot(
+    return _Target(
         replace(key, family=digest(name, rank)[:16]), inputs, path, inventory, _call_of(model)
     )
 
@@ -116,8 +117,8 @@ def _is_audited(cache: Cache, model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _watched(slot: _Slot, model: Any) -> Iterator[tuple[Compile, Observation]]:
-    observation = Observation(slot.inventory, is_traced=True)
+def _watched(target: _Target, model: Any) -> Iterator[tuple[Compile, Observation]]:
+    observation = Observation(target.inventory, is_traced=True)
     noted = Compile()
     # vLLM cuts a model at each attention, and compiles the pieces with one key only once.
     in_pieces = graph_keys.as_one_compile(model)
@@ -130,36 +131,36 @@ def _watched(slot: _Slot, model: Any) -> Iterator[tuple[Compile, Observation]]:
 
 
 def _compile_and_store(
-    cache: Cache, compile_model: Callable[[], Any], model: Any, slot: _Slot
+    cache: Cache, compile_model: Callable[[], Any], model: Any, target: _Target
 ) -> Any:
     started = time.monotonic()
-    with _watched(slot, model) as (noted, observation):
+    with _watched(target, model) as (noted, observation):
         model.aot_compiled_fn = compile_model()
     draft = None
     with cache.suppress_errors("vllm", "store a compiled model"):
         try:
-            draft = model_entries.draft(slot.key, slot.call, noted, observation)
+            draft = model_entries.draft(target.key, target.call, noted, observation)
         except Unaccounted as error:
-            key, why = slot.key, Miss.UNACCOUNTED_CODE.value
+            key, why = target.key, Miss.UNACCOUNTED_CODE.value
             cache.emit(Event("skip", "vllm", str(key), key.name, why, str(error)), explain=True)
-    Path(slot.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
+    Path(target.path).unlink(missing_ok=True)  # If vLLM cannot save, a stale file must not go up.
     with live_values.of(model):
         model.save_aot_compiled_function()
-    if slot.audited:
+    if target.audited:
         with cache.suppress_errors("vllm", "audit a compiled model"):
-            _finish_audit(cache, *slot.audited, model_entries.lines_of(model, noted))
+            _finish_audit(cache, *target.audited, model_entries.lines_of(model, noted))
     elif draft:
-        snapshot = functools.partial(_snapshot, slot, draft)
+        snapshot = functools.partial(_snapshot, target, draft)
         cache.save(draft.key, snapshot, time.monotonic() - started)
     return model.aot_compiled_fn
 
 
-def _snapshot(slot: _Slot, draft: model_entries.Draft) -> Snapshot:
-    if not os.path.exists(slot.path):
+def _snapshot(target: _Target, draft: model_entries.Draft) -> Snapshot:
+    if not os.path.exists(target.path):
         raise Refused("vLLM could not save the model, and its log says why")
-    files = folders.read_files({MODEL_FILE: slot.path}) | draft.files
+    files = folders.read_files({MODEL_FILE: target.path}) | draft.files
     live_values.require_no_tensor(files[MODEL_FILE])
-    return Snapshot(files, {}, slot.inputs | draft.inputs)
+    return Snapshot(files, {}, target.inputs | draft.inputs)
 
 
 def _finish_audit(cache: Cache, key: Key, stored: list[str], fresh: list[str]) -> None:
@@ -179,7 +180,7 @@ def _hash_factors(cache: Cache, original: Any, vllm_config: Any) -> list[str]:
     except Exception as error:  # noqa: BLE001 - a miss, never a weaker key
         state.facts = None
         provisional.reporter(cache).missing_facts("vllm", error)
-    # Only our own checks can stand in for the model's path, so vLLM's file keeps it without them.
+    # The model's path is left out of vLLM's hash only where our own checks of the model replace it.
     hashed = vllm_config if state.facts is None else _without_the_models_path(vllm_config)
     return [*original(hashed), digest_facts(state.facts or {"signer": cache.signer})]
 
@@ -194,11 +195,11 @@ def _without_the_models_path(vllm_config: Any) -> Any:
     return config
 
 
-def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
+def _restore(cache: Cache, lookup: Lookup, model: Any, target: _Target) -> Any:
     """The entry's seal has been checked. Only now does it go where vLLM unpickles it."""
     assert lookup.entry
     # Under a name of its own, the file is never taken for one that vLLM has checked itself.
-    path = f"{slot.path}.{os.getpid()}.fetched"
+    path = f"{target.path}.{os.getpid()}.fetched"
     try:
         folders.write_file(path, model_entries.file_for_this_gpu(lookup.entry.files))
         # What torch adds to its own tables as it loads is no patch of the program's.
@@ -218,28 +219,30 @@ def _restore(cache: Cache, lookup: Lookup, model: Any, slot: _Slot) -> Any:
 def _try_load(cache: Cache, original: Any, model: Any, aot_compilation_path: str) -> Any:
     """Serves a compiled model, and keeps vLLM from its own unchecked file."""
     with cache.suppress_errors("vllm", "look for a compiled model"):
-        if slot := _slot_of(cache, model, aot_compilation_path):
+        if target := _target_of(cache, model, aot_compilation_path):
             # vLLM would take its own file without our checks. Our copies serve on this disk.
             aot_compilation_path = f"{aot_compilation_path}.unchecked"
             with cache.lookup("vllm") as lookup:
-                lookup.key_inputs = slot.inputs.copy
-                found = model_entries.find(lookup, slot.key, slot.call, slot.inventory)
+                lookup.key_inputs = target.inputs.copy
+                found = model_entries.find(lookup, target.key, target.call, target.inventory)
                 if found and lookup.key and _is_audited(cache, model):
                     lines = found.files[GRAPHS_FILE].decode().splitlines()
-                    slot, lookup.key_inputs = slot._replace(audited=(lookup.key, lines)), None
+                    target, lookup.key_inputs = target._replace(audited=(lookup.key, lines)), None
                     lookup.miss(Miss.AUDITED)
-                elif found and (loaded := _restore(cache, lookup, model, slot)):
+                elif found and (loaded := _restore(cache, lookup, model, target)):
                     return loaded
-            cache.state(_State).missed[id(model)] = slot
+            cache.state(_State).missed[id(model)] = target
     return original(model, aot_compilation_path)
 
 
-def _wait_for_a_replica(cache: Cache, model: Any, slot: _Slot) -> Any:
+def _wait_for_a_replica(cache: Cache, model: Any, target: _Target) -> Any:
     with cache.lookup("vllm") as lookup:
-        look = functools.partial(model_entries.find, lookup, slot.key, slot.call, slot.inventory)
-        lookup.find_or_lease(slot.key, look)
+        look = functools.partial(
+            model_entries.find, lookup, target.key, target.call, target.inventory
+        )
+        lookup.find_or_lease(target.key, look)
         lookup.defer_miss()  # It has been counted.
-        return _restore(cache, lookup, model, slot) if lookup.entry else None
+        return _restore(cache, lookup, model, target) if lookup.entry else None
 
 
 @PATCHES.wrap("vllm.compilation.decorators:TorchCompileWithNoGuardsWrapper.aot_compile")
@@ -251,20 +254,20 @@ def _aot_compile(cache: Cache, original: Any, self: Any, *args: Any, **kwargs: A
         if isinstance(error, CachekitError) or not transformers_backend.is_ours(self):
             raise
         text = f"{type(self).__name__} is not cached, as it cannot be compiled ahead of time"
-        cache.report_fault("vllm ahead of time", "vllm", f"{text}: {messages.describe(error)}.")
+        cache.report_fault("vllm ahead of time", "vllm", f"{text}: {messages.error_text(error)}.")
     self.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not try to save it.
     return transformers_backend.compile_as_stock(self, args, kwargs)
 
 
 def _compile_once(cache: Cache, compile_model: Callable[[], Any], model: Any) -> Any:
-    if (slot := cache.state(_State).missed.pop(id(model), None)) is None:
+    if (target := cache.state(_State).missed.pop(id(model), None)) is None:
         with foreign_code.stage(), graph_keys.as_one_compile(model):
             return compile_model()
     # A pass may run a collective as it is set up. The ranks that it needs must then stop waiting.
     with cache.gate.enforced(), cache.leases.scope(), rank_reads.watching(cache):
-        if slot.audited or (compiled := _wait_for_a_replica(cache, model, slot)) is None:
-            cache.gate.begin_work(slot.key.name, "vllm")
-            compiled = _compile_and_store(cache, compile_model, model, slot)
+        if target.audited or (compiled := _wait_for_a_replica(cache, model, target)) is None:
+            cache.gate.begin_work(target.key.name, "vllm")
+            compiled = _compile_and_store(cache, compile_model, model, target)
     model.was_aot_compile_fn_loaded_from_disk = True  # So vLLM does not save it a second time.
     return compiled
 

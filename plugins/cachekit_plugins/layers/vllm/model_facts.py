@@ -14,7 +14,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.fingerprints import device_use, distributed, libraries, on_request, tripwires
+from cachekit_plugins.fingerprints import (
+    device_use,
+    distributed,
+    libraries,
+    named_attributes,
+    tripwires,
+)
 from cachekit_plugins.fingerprints.code import (
     MISSING,
     Origin,
@@ -61,7 +67,7 @@ class Traced(NamedTuple):
         }
         for code in codes:
             digests.add(code_digest(code))
-            mentioned = {name for it in nested_code(code) for name in on_request.names_in(it)}
+            mentioned = {name for it in nested_code(code) for name in named_attributes.names_in(it)}
             names |= mentioned
             module = inspect.getmodule(code)
             if module and not libraries.is_library(module.__name__):
@@ -189,7 +195,7 @@ class ModelState(Walker):
             # Dynamo traces it or puts it into the graph, and the key has what patches it.
             yield f"{getattr(obj, '__module__', '')}.{obj.__qualname__}"
         elif distributed.is_group_or_mesh(obj):
-            yield distributed.describe_group_or_mesh(obj)
+            yield distributed.fingerprint_of_group_or_mesh(obj)
         elif issubclass(kind, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
             yield str(obj)  # Its rules count if they have run.
         else:
@@ -239,7 +245,7 @@ class ModelState(Walker):
                 value = list(value.values())
             always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
-            self.offer(number, on_request.Offer.of(name, field, () if always else [name]))
+            self.offer(number, named_attributes.Offer.of(name, field, () if always else [name]))
 
     def _label(self, obj: Any) -> str:
         if type(obj) is _Field:

@@ -53,7 +53,7 @@ def inventory_of(vllm_config: Any) -> inventory.Inventory:
             op = torch._library.utils.lookup_op(
                 "".join(name.split())
             )  # A schema may start with spaces.
-            if custom_ops.is_custom(op) and custom_ops.describe(op):
+            if custom_ops.is_custom(op) and custom_ops.rules_of(op):
                 ops[str(op)] = [op]
     settings = vllm_config.compilation_config.inductor_compile_config
     passes = {f"vLLM's {name}": value for name, value in settings.items() if has_user_code(value)}

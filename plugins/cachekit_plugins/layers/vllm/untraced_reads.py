@@ -66,7 +66,7 @@ def members_of_a_protocol(cls: type) -> list[str]:
 def is_run_untraced(function: types.FunctionType) -> bool:
     """Whether a compile calls this foreign function for real."""
     if "_dynamo_marked_constant" in vars(function):
-        # Those of transformers ask what is installed, which takes more than can be followed.
+        # The constant functions of transformers only ask what is installed, and are taken on trust.
         return not libraries.module_of(function).startswith("transformers.")
     is_in_the_graph = any(it in _RUN_BY_AOT for it in dynamo_tables.marks_of(function))
     return is_in_the_graph or function.__name__ in _RUN_AS_THEY_ARE

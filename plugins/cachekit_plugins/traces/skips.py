@@ -9,7 +9,7 @@ from types import CodeType
 from cachekit import Cache, Event, Refused
 
 
-class BypassReason(str, Enum):
+class SkipReason(str, Enum):
     """Why a frame's trace is not stored."""
 
     SWITCHED_OFF = "switched_off"
@@ -34,31 +34,31 @@ class BypassReason(str, Enum):
 
 _AS_AN_ARGUMENT = "Work that value out before the compiled call, and pass it in"
 _ADVICE = {
-    BypassReason.SWITCHED_OFF: "Leave torch's graph caches on",
-    BypassReason.OTHER_BACKEND: "Use the default backend",
-    BypassReason.DISTRIBUTED: "Compile each block, or turn off the setting that has ranks talk",
-    BypassReason.CUDA_GRAPHS: "Choose that with the `mode` of torch.compile",
-    BypassReason.SPECIAL_MODE: "Compile it without that",
-    BypassReason.CONSTANT_RESULT: _AS_AN_ARGUMENT,
-    BypassReason.FOREIGN_CALL: "Define that function outside the compiled code",
-    BypassReason.SPECIAL_INPUT: "Pass dense tensors, or keep them as buffers of a module",
-    BypassReason.LAZY_MODULE: "Call the model once before you compile it",
-    BypassReason.OPAQUE_OBJECT: _AS_AN_ARGUMENT,
-    BypassReason.UNCOVERED_VALUE: _AS_AN_ARGUMENT,
-    BypassReason.UNCOVERED_CODE: "Reach it through an argument, a global or an attribute",
-    BypassReason.UNACCOUNTED_CODE: "Have that code go only by its arguments and by constants",
-    BypassReason.SET_ORDER: "Use a tuple or a list",
-    BypassReason.WHOLE_ENVIRONMENT: "Read each variable by a constant name",
-    BypassReason.UNPORTABLE_GUARD: _AS_AN_ARGUMENT,
-    BypassReason.UNPORTABLE_GLOBAL: "Make that object outside the compiled code, and pass it in",
-    BypassReason.UNCACHED_GRAPH: "`cachekit explain` says why its graph is not stored",
+    SkipReason.SWITCHED_OFF: "Leave torch's graph caches on",
+    SkipReason.OTHER_BACKEND: "Use the default backend",
+    SkipReason.DISTRIBUTED: "Compile each block, or turn off the setting that has ranks talk",
+    SkipReason.CUDA_GRAPHS: "Choose that with the `mode` of torch.compile",
+    SkipReason.SPECIAL_MODE: "Compile it without that",
+    SkipReason.CONSTANT_RESULT: _AS_AN_ARGUMENT,
+    SkipReason.FOREIGN_CALL: "Define that function outside the compiled code",
+    SkipReason.SPECIAL_INPUT: "Pass dense tensors, or keep them as buffers of a module",
+    SkipReason.LAZY_MODULE: "Call the model once before you compile it",
+    SkipReason.OPAQUE_OBJECT: _AS_AN_ARGUMENT,
+    SkipReason.UNCOVERED_VALUE: _AS_AN_ARGUMENT,
+    SkipReason.UNCOVERED_CODE: "Reach it through an argument, a global or an attribute",
+    SkipReason.UNACCOUNTED_CODE: "Have that code go only by its arguments and by constants",
+    SkipReason.SET_ORDER: "Use a tuple or a list",
+    SkipReason.WHOLE_ENVIRONMENT: "Read each variable by a constant name",
+    SkipReason.UNPORTABLE_GUARD: _AS_AN_ARGUMENT,
+    SkipReason.UNPORTABLE_GLOBAL: "Make that object outside the compiled code, and pass it in",
+    SkipReason.UNCACHED_GRAPH: "`cachekit explain` says why its graph is not stored",
 }
 
 
 class UncacheableTrace(Refused):
     """Another process could not tell whether this trace is right for it."""
 
-    def __init__(self, why: BypassReason, detail: str, advice: str = "") -> None:
+    def __init__(self, why: SkipReason, detail: str, advice: str = "") -> None:
         super().__init__(detail)
         self.why, self.advice = why, advice or _ADVICE[why]
         self.place = ""

@@ -34,7 +34,8 @@ def facts(*, before_autograd: bool, with_einsum: bool) -> dict[str, str]:
 
     found: dict[str, Any] = {
         "default_dtype": torch.get_default_dtype(),
-        # Constants are folded with it. It has no getter, but holds for Python's floats too.
+        # Flush-to-zero changes folded constants. It has no getter, but shows in Python's own
+        # floats.
         "flush_denormal": sys.float_info.min / 2 == 0,
         **precision_facts(),
         **set_variables(_VARIABLES),
@@ -43,7 +44,9 @@ def facts(*, before_autograd: bool, with_einsum: bool) -> dict[str, str]:
         found[getter.removeprefix("_get_")] = getattr(torch._C, getter)()
     if before_autograd and with_einsum:
         found["opt_einsum"] = _einsum_strategy()
-    if before_autograd:  # These are spent once the graph has been traced into ATen operators.
+    # These modes decide which ATen operators AOTAutograd records, so Inductor's key does not need
+    # them.
+    if before_autograd:
         found["default_device"] = torch.get_default_device()
         found["grad_enabled"] = torch.is_grad_enabled()
         found["inference_mode"] = torch.is_inference_mode_enabled()
