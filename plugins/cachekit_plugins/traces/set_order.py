@@ -20,6 +20,7 @@ _BLIND_FUNCTIONS = (
     "call_len",
     "call_sorted",
 )
+_POLYFILLS = "torch._dynamo.polyfills"
 _BOOKKEEPERS = ("torch._dynamo.side_effects",)
 
 
@@ -48,7 +49,10 @@ def is_in_a_fixed_order(variable: Any) -> bool:
 
 def _is_blind_to_order(frame: FrameType | None) -> bool:
     translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
-    is_polyfill = translator.f_globals.get("__name__") == "torch._dynamo.polyfills"
+    if translator.f_globals.get("__name__") == f"{_POLYFILLS}.builtins":
+        # torch 2.12 traces a polyfill for `iter`, and the caller of that decides.
+        translator = translator.parent if translator.f_code.co_name == "iter_" else translator
+    is_polyfill = translator.f_globals.get("__name__") == _POLYFILLS
     if is_polyfill and translator.f_code.co_name.startswith("set_"):
         return True
     while frame and frame.f_code.co_name not in ("step", *_BLIND_FUNCTIONS):
