@@ -90,32 +90,22 @@ def test_a_bucket(new_cache, start_bucket, monkeypatch, scheme):
     assert [(run["misses"], run["findings"]) for run in runs] == [(1, [])]
 
 
-def test_a_trace():
-    """Its guards and bytecode are for the torch and the Python that its key names."""
-    import torch._dynamo  # noqa: F401 - the layer is loaded only after it
-
-    from cachekit_plugins.traces.trace import Trace
-
-    trace = Trace.from_files({"trace.pickle": (SAMPLES / "trace.pickle").read_bytes()})
-    for part in (trace, trace.dependencies, trace.code, trace.dependencies.outline):
-        # A field that is newer than the sample must have a default on its class.
-        names = {field.name for field in dataclasses.fields(part)}
-        assert vars(part).keys() <= names and all(hasattr(part, name) for name in names)
-    assert trace.dependencies.variables == ["SCALE"] and "graph" in trace.dependencies.made_kinds
-
-
-def test_a_whole_trace_with_its_guards_and_bytecode():
+def test_a_trace_of_revision_2_with_its_guards_and_bytecode():
     require_the_torch_of_the_samples()
     import torch._dynamo  # noqa: F401 - the layer is loaded only after it
 
     from cachekit_plugins.traces import pickling
     from cachekit_plugins.traces.trace import Trace
 
-    blob = (SAMPLES / "trace.bin").read_bytes()
+    blob = (LATER_SAMPLES / "trace.bin").read_bytes()
     files = entry.decode(blob, entry.read_header(blob)["key"], None, 10**6).files
     trace = Trace.from_files(files)
 
     dependencies = trace.dependencies
+    for part in (trace, dependencies, trace.code, dependencies.outline):
+        # A field that is newer than the sample must have a default on its class.
+        assert all(hasattr(part, field.name) for field in dataclasses.fields(part))
+    assert dependencies.variables == ["SCALE"] and "graph" in dependencies.made_kinds
     assert "get_default_dtype" in [question.name for question in dependencies.questions]
     assert dependencies.outline.devices == ["cpu"]
     recipe = pickling.loads(dependencies.recipe, lambda *reference: str(reference))

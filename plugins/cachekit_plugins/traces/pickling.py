@@ -14,11 +14,6 @@ from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace
 
 Reference = tuple[str, Any]
 _CURRENT_GPU = ("gpu", None)
-# Stored traces name their classes. These modules have been renamed since some were written.
-_RENAMED_MODULES = {
-    "cachekit_plugins.traces.evidence": "cachekit_plugins.traces.validator",
-    "cachekit_plugins.traces.graph": "cachekit_plugins.traces.captured_graph",
-}
 
 
 class _Pickler(pickle.Pickler):
@@ -42,12 +37,9 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Finds our classes under any name that they have had, and asks for each live object."""
+    """Asks for each live object that the pickle refers to."""
 
     resolve: Callable[[str, Any], object]
-
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_RENAMED_MODULES.get(module, module), name)
 
     def persistent_load(self, reference: Reference) -> object:
         if reference == _CURRENT_GPU:

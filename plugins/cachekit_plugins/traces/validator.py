@@ -61,7 +61,6 @@ class Dependencies:
     # These are the scopes of named tuples, and the references to optimizers, by the same places.
     made_others: tuple[tuple[int, Any], ...] = ()
     foreign_code: str = "{}"  # These are the conditions on what ran inside the compiler, as JSON.
-    probes: Sequence[tuple[str, str]] = ()  # Only traces before revision 4 have these.
     submodules: Sequence[str] = ()  # An `import a.b` binds only `a`.
     # Each is the number of an object that was used without a source, and the name of a depth.
     deepened: Sequence[tuple[int, str]] = ()
