@@ -30,7 +30,7 @@ QUICK = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "PYTHONPATH": Path(__file__).parent / "s
 IN_PROCESS = {"TORCHINDUCTOR_COMPILE_THREADS": 1}
 REQUIREMENTS = (
     *("redis-server", "valkey-server", "minio", "triton", "null-gpu", "gpu"),
-    *("vllm", "nvcc", "jits", "promtool"),
+    *("vllm", "nvcc", "jits", "promtool", "user-namespaces", "git-history"),
 )
 
 settings.register_profile(
@@ -51,6 +51,31 @@ def pytest_addoption(parser):
         choices=REQUIREMENTS,
         help="fail, not skip, the tests that need this when it is missing",
     )
+    parser.addoption(
+        "--may-lack",
+        action="append",
+        default=[],
+        choices=REQUIREMENTS,
+        help="skip the tests that need this, and fail any that is skipped for another reason",
+    )
+
+
+def fail_an_unexpected_skip(report, config):
+    if report.skipped and (may_lack := config.getoption("--may-lack")):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason.partition(",")[0] not in [f"needs {it}" for it in may_lack]:
+            report.outcome, report.longrepr = "failed", f"it must not be skipped here: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_an_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_an_unexpected_skip((yield), collector.config)
 
 
 def pytest_collection_modifyitems(items):

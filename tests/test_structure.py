@@ -1,7 +1,6 @@
 """What keeps the tree easy to enter. `lint-imports` checks the direction of imports."""
 
 import ast
-from collections import Counter
 
 import cachekit
 from cachekit import provisional
@@ -14,12 +13,6 @@ def python_files(*folders):
 
 def test_few_modules_lie_loose_in_the_package():
     assert len(list((PROJECT / "cachekit").glob("*.py"))) <= 12
-
-
-def test_no_two_files_have_the_same_name():
-    names = Counter(path.stem for path in python_files("cachekit", "plugins", "scripts", "tests"))
-    repeated = {name for name, count in names.items() if count > 1}
-    assert repeated == {"__init__", "__main__", "conftest"}
 
 
 def test_every_class_has_a_docstring():

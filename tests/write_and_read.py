@@ -1,4 +1,7 @@
-"""Runs small programs on a new machine. In a program, <<a|b>> is a before the edit and b after."""
+"""The harness that runs small programs on a writer and a reader, through `programs/cases.py`.
+
+In a program, <<a|b>> is a before the edit and b after.
+"""
 
 import json
 import re
@@ -23,7 +26,7 @@ def version(source, side):
     return re.sub(r"<<(.*?)\|(.*?)>>", lambda found: found[1 + side], source, flags=re.DOTALL)
 
 
-def play(machine, cases, *, may_raise=False, **env):
+def run_cases(machine, cases, *, may_raise=False, **env):
     new = machine(**_TRACING | env)
     (new.root / "work" / "cases.json").write_text(json.dumps(cases))
     run = new.play("cases", "cases.json")
@@ -38,8 +41,8 @@ def before_and_after(machine, sources, **env):
     before, after = (
         [(name, version(source, side)) for name, source in sources.items()] for side in (0, 1)
     )
-    writer = play(machine, before, PYTHONHASHSEED=1, **env)
-    reader = play(machine, before + after, **_READING, **env)
+    writer = run_cases(machine, before, PYTHONHASHSEED=1, **env)
+    reader = run_cases(machine, before + after, **_READING, **env)
     print(reader.stderr)
     results = writer.report["results"] + reader.report["results"]
     named = list(zip([*sources] * 3, results, strict=True))
@@ -64,7 +67,7 @@ class _Player:
             None,
         )
 
-    def play(self, name, source):
+    def run_case(self, name, source):
         self._channel = self._channel or self._listener.accept()[0].makefile("rw")
         said = self._log.stat().st_size
         print(json.dumps([name, source]), file=self._channel, flush=True)
@@ -89,8 +92,8 @@ class Players:
     def before_and_after(self, name, source):
         """The reader's results for a program, as it was and edited."""
         tag = f"{name} {uuid.uuid4().hex[:8]}"
-        self._writer.play(tag, version(source, 0))
-        return [self._reader.play(tag, version(source, side)) for side in (0, 1)]
+        self._writer.run_case(tag, version(source, 0))
+        return [self._reader.run_case(tag, version(source, side)) for side in (0, 1)]
 
     def close(self):
         self._writer.close()

@@ -4,10 +4,12 @@ A fourth machine audits each program unchanged. The exit status is 1 if anything
 """
 
 import argparse
+import functools
 import json
 import math
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ _ROLES: dict[str, tuple[bool, dict[str, str]]] = {
     "stock": (True, {"CACHEKIT_DISABLE": "1"}),
     "auditor": (False, {"CACHEKIT_MODE": "read-only", "CACHEKIT_AUDIT": "1"}),
 }
+_CASE = """
+from scripts.differential import programs
+torch._inductor.config.fallback_by_default = not {codegen}
+main = lambda: programs.outcome({number}, {programs}, {seed}, changed={changed})
+"""
 
 
 def agree(ours: Any, stock: Any) -> bool:
@@ -33,10 +40,13 @@ def agree(ours: Any, stock: Any) -> bool:
     return bool(ours == stock)
 
 
-def play(root: Path, role: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+def run_role(root: Path, role: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     print(f"== {role}", file=sys.stderr, flush=True)
     changed, settings = _ROLES[role]
-    job = {name: getattr(options, name) for name in ("programs", "seed", "codegen")}
+    cases = [
+        (f"program {number}", _CASE.format(number=number, changed=changed, **vars(options)))
+        for number in range(options.programs)
+    ]
     env = {
         "CACHEKIT_URL": str(root / "store"),
         "CACHEKIT_TIMEOUT": "60",
@@ -45,16 +55,20 @@ def play(root: Path, role: str, options: argparse.Namespace) -> list[dict[str, A
         "TORCHINDUCTOR_VEC_ISA_OK": "1",
     }
     machine = Machine(root / role, env | settings)
-    arguments = ["-m", "scripts.differential.worker", json.dumps({**job, "changed": changed})]
+    (machine.root / "work" / "cases.json").write_text(json.dumps(cases))
+    runner = machine.copy_in(PROJECT / "tests/programs/cases.py")
+    arguments = [runner, "cases.json", "scripts.differential.programs"]
     run = machine.finish(machine.start(arguments), timeout=_LONGEST_ROLE_SECONDS)
     for warning in run.warnings:
         print(warning, file=sys.stderr)
     results: list[dict[str, Any]] = run.report["results"]
-    return results
+    if errors := [result["error"] for result in results if "error" in result]:
+        raise RuntimeError(errors[0])
+    return [result | result["got"] for result in results]
 
 
 def _of_graphs(result: dict[str, Any]) -> list[dict[str, Any]]:
-    return [counts for kind, counts in result["stats"]["kinds"].items() if kind in _LAYERS]
+    return [result[kind] for kind in _LAYERS if result[kind]]
 
 
 def main() -> int:
@@ -68,15 +82,17 @@ def main() -> int:
         help="without it every operator runs as in eager, and no C++ is built",
     )
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="cachekit-") as folder:
-        writer, reader, stock, auditor = (play(Path(folder), role, options) for role in _ROLES)
+    with tempfile.TemporaryDirectory(prefix="cachekit-") as folder, ThreadPoolExecutor() as pool:
+        run = functools.partial(run_role, Path(folder), options=options)
+        writer, stock = pool.map(run, ("writer", "stock"))
+        reader, auditor = pool.map(run, ("reader", "auditor"))
 
     pairs = zip(reader, stock, strict=True)
     wrong = [
         (ours, theirs) for ours, theirs in pairs if not agree(ours["outcome"], theirs["outcome"])
     ]
-    alarms = [outcome["name"] for outcome in auditor if outcome["stats"]["faults"]]
-    faults = [outcome["name"] for outcome in (*writer, *reader) if outcome["stats"]["faults"]]
+    alarms = [outcome["name"] for outcome in auditor if outcome["faults"]]
+    faults = [outcome["name"] for outcome in (*writer, *reader) if outcome["faults"]]
     for ours, theirs in wrong:
         print(f"wrong: {ours['name']}: {ours['outcome']!s:.300} for {theirs['outcome']!s:.300}")
     for label, names in (("false alarm", alarms), ("fault", faults)):

@@ -11,6 +11,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import cachekit
+from scripts.differential import states
 from scripts.differential.states import State
 
 _MODULE_SHARE = 6  # One program in so many is a module.
@@ -35,8 +37,16 @@ def choose(count: int, seed: int) -> list[Any]:
     return chance.sample(chosen, len(chosen))
 
 
-def name_of(info: Any) -> str:
-    return str(getattr(info, "full_name", info.name))
+def outcome(number: int, count: int, seed: int, *, changed: bool) -> dict[str, Any]:
+    """Run one of the chosen programs, under the writer's state or under the reader's."""
+    what, before, after = states.pair(number, seed)
+    state, info = after if changed else before, choose(count, seed)[number]
+    cachekit.enable(traces=state.traces)
+    try:
+        found: object = run(info, state)
+    except Exception as error:  # noqa: BLE001 - stock torch must then raise it too
+        found = f"raises {type(error).__name__}"
+    return {"name": f"{getattr(info, 'full_name', info.name)} ({what})", "outcome": found}
 
 
 def _calls(info: Any, grad: bool) -> list[Call]:

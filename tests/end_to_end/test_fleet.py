@@ -3,8 +3,6 @@ import shutil
 import signal
 import subprocess
 
-import pytest
-
 from scripts.redis_server import free_port, wait_until
 from tests.helpers import assert_warm
 
@@ -57,11 +55,10 @@ def test_ddp_is_right_whichever_ranks_hit(machine, server, tmp_path):
     assert run.count("aot", "bypass_reasons")["ranks_communicate"] == 2
 
 
-def test_a_bare_image_runs_what_another_machine_compiled(machine, server, tmp_path):
+def test_a_bare_image_runs_what_another_machine_compiled(machine, server, tmp_path, need):
     """No compiler on PATH, no account name, no home to write to, and one temp folder."""
     unshare = [shutil.which("unshare") or "false", "--user", "--map-user=54321"]
-    if subprocess.run([*unshare, "true"], check=False).returncode:
-        pytest.skip("needs user namespaces, to run under a user id with no account")
+    need("user-namespaces", subprocess.run([*unshare, "true"], check=False).returncode == 0)
     machine(CACHEKIT_URL=server.url).play("pointwise")
 
     bare = machine(CACHEKIT_URL=server.url, HOME="/proc/no-home", PATH=tmp_path / "empty")

@@ -84,7 +84,7 @@ def generated(draw):
 
 
 @pytest.fixture
-def play(null_machine):
+def run_on_gpu(null_machine):
     def one(programs, index, **env):
         # Machines with one seed pick the same winners.
         new = null_machine(devices=DEVICES, DEVICE=str(index), NULLGPU_SEED="all", **env)
@@ -104,33 +104,33 @@ def assert_as_stock(reader, stock):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GPU_PAIRS", 1))))
-def test_a_reader_on_another_index_equals_stock_torch_there(play, seed):
+def test_a_reader_on_another_index_equals_stock_torch_there(run_on_gpu, seed):
     draw = random.Random(seed)
     first, second = draw.sample(range(8), 2) if seed else (0, 5)
     movable = {f"generated {n}": generated(draw) for n in range(2)} | MOVE
     programs = {
         name: it.replace("WRITER", str(first)) for name, it in (movable | ASK | NAME).items()
     }
-    play(programs, first, CACHEKIT_TRACES=1)
-    stock = play(programs, second, CACHEKIT_URL="")
+    run_on_gpu(programs, first, CACHEKIT_TRACES=1)
+    stock = run_on_gpu(programs, second, CACHEKIT_URL="")
     assert stock.report["cases"]["a key"]["contexts"] == [str(second)]
 
-    reader = play(programs, second, CACHEKIT_TRACES=1, CACHEKIT_MODE="read-only")
+    reader = run_on_gpu(programs, second, CACHEKIT_TRACES=1, CACHEKIT_MODE="read-only")
     assert_as_stock(reader, stock)
     assert list(counts(reader, "calls traced")) == [*ASK, *NAME]
     # Inductor drops the copy in `x.cuda(n)`, so that graph ends up the same on each GPU.
     assert set(counts(reader, "graphs compiled")) == set(NAME) - {"by method"}
 
-    plain = play(movable, second, CACHEKIT_REQUIRE_WARM=1, CACHEKIT_MODE="read-only")
+    plain = run_on_gpu(movable, second, CACHEKIT_REQUIRE_WARM=1, CACHEKIT_MODE="read-only")
     assert_as_stock(plain, stock)
     assert builds(plain) == [] and plain.report["cachekit"]["misses"] == 0
 
 
-def test_the_audit_compares_across_indices(play):
+def test_the_audit_compares_across_indices(run_on_gpu):
     programs = {"constant": f"def f(x):\n    {STEPS[2]}\n    return x"}
-    play(programs, 1, CACHEKIT_TRACES=1)
-    auditor = play(programs, 2, CACHEKIT_TRACES=1, CACHEKIT_AUDIT=1)
+    run_on_gpu(programs, 1, CACHEKIT_TRACES=1)
+    auditor = run_on_gpu(programs, 2, CACHEKIT_TRACES=1, CACHEKIT_AUDIT=1)
     assert auditor.report["cachekit"]["bypass_reasons"] == {"audited": 3}
     assert auditor.report["cachekit"]["faults"] == 0
-    elsewhere = play(programs, 3, CURRENT="0", CACHEKIT_REQUIRE_WARM=1)
+    elsewhere = run_on_gpu(programs, 3, CURRENT="0", CACHEKIT_REQUIRE_WARM=1)
     assert {launch.get("device") for launch in launches(elsewhere)["constant"]} == {"3", None}

@@ -1,15 +1,18 @@
 """Runs many small programs, each in a fork of its own with empty folders, and compares with eager.
 
 A program defines `f`, and may define `run(f)`, `OPTIONS` for `torch.compile`, and `NOTES`. If
-it changes the compiler, `expected` is what `f` should then compute.
+it changes the compiler, `expected` is what `f` should then compute. A program that compiles by
+itself defines `main` instead, whose result is reported as it is.
 
-The argument is the file `cases.json`, or a port over which the programs come one at a time.
+The first argument is the file `cases.json`, or a port over which the programs come one at a time.
+Any others name modules that are imported once for all programs.
 """
 
 import gc
 import importlib
 import json
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -23,6 +26,7 @@ from torch._dynamo.utils import counters
 import cachekit
 from cachekit import runtime
 
+LONGEST_SECONDS = 600
 HEADER = """\
 import collections, contextlib, contextvars, dataclasses, enum, functools, importlib.metadata
 import argparse, inspect, math, os, sys, types
@@ -63,17 +67,7 @@ def made_names(module):
     return sorted(name for name in vars(module) if name[:2] == "__" and name[-2:] != "__")
 
 
-def play(tag, source):
-    folder = Path(tempfile.mkdtemp())
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-    torch.compiler.config.cache_key_tag = tag
-    program, *others = source.split("# file ")
-    for name, _, text in (file.partition("\n") for file in ["program\n" + program, *others]):
-        (folder / f"{name}.py").write_text(HEADER + text)
-    sys.path.insert(0, str(folder))
-    torch.manual_seed(0)
-    module = importlib.import_module("program")
-    counters.clear()
+def beside_eager(module):
     got = plain(module.run(torch.compile(module.f, **getattr(module, "OPTIONS", {}))))
     findings = {
         "got": got,
@@ -84,6 +78,21 @@ def play(tag, source):
     }
     with torch.compiler.set_stance("force_eager"):
         findings["eager"] = plain(module.run(getattr(module, "expected", module.f)))
+    return findings
+
+
+def run_case(tag, source):
+    folder = Path(tempfile.mkdtemp())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    torch.compiler.config.cache_key_tag = tag
+    program, *others = source.split("# file ")
+    for name, _, text in (file.partition("\n") for file in ["program\n" + program, *others]):
+        (folder / f"{name}.py").write_text(HEADER + text)
+    sys.path.insert(0, str(folder))
+    torch.manual_seed(0)
+    module = importlib.import_module("program")
+    counters.clear()
+    findings = {"got": module.main()} if hasattr(module, "main") else beside_eager(module)
     if layers := runtime._process.layers:
         layers._seams["traces"].undo()  # It reports traces that are unfinished.
     stats = cachekit.stats()
@@ -95,8 +104,9 @@ def in_a_fork(tag, source):
     with tempfile.TemporaryFile("w+") as answer:
         if (child := os.fork()) == 0:
             print(f"program: {tag}", file=sys.stderr)
+            signal.alarm(LONGEST_SECONDS)
             try:
-                json.dump(play(tag, source), answer)
+                json.dump(run_case(tag, source), answer)
             except BaseException:  # noqa: BLE001 - the test shows it
                 json.dump({"error": traceback.format_exc()}, answer)
             answer.flush()
@@ -106,6 +116,8 @@ def in_a_fork(tag, source):
         return json.load(answer)
 
 
+for preloaded in sys.argv[2:]:
+    importlib.import_module(preloaded)
 # Once, what each first compile would set up. The tag keeps it from being a hit.
 # It has no backward, since that would forbid one in the forks.
 with torch.compiler.config.patch(cache_key_tag=str(os.getpid())):

@@ -32,7 +32,7 @@ INDEX = int(os.environ["DEVICE"])
 torch.cuda.set_device(int(os.environ.get("CURRENT", INDEX)))
 
 
-def play(module):
+def run_module(module):
     trains = getattr(module, "TRAINS", False)
     x = torch.ones(32, 32).to(module.DEVICE).requires_grad_(trains)
     compiled, last = torch.compile(module.f, **getattr(module, "OPTIONS", {})), {}
@@ -59,7 +59,7 @@ for number, (name, source) in enumerate(json.loads(Path("programs.json").read_te
     Path(f"program{number}.py").write_text(HEADER + source)
     importlib.invalidate_caches()
     with torch.compiler.config.patch(cache_key_tag=name):
-        cases[name] = measure(lambda: play(importlib.import_module(f"program{number}")))  # noqa: B023
+        cases[name] = measure(lambda: run_module(importlib.import_module(f"program{number}")))  # noqa: B023
     cases[name]["contexts"] = [it["device"] for it in events() if it["event"] == "context"]
     torch.set_default_device(None)
 report(cases=cases)

@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from probe import report
 from torch._dynamo.utils import counters
+from torch._inductor import config_comms
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.distributed._functional_collectives import all_gather_tensor
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import cachekit
+from cachekit_plugins.layers.safety import rank_sync
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (2,))
@@ -45,11 +47,28 @@ def squared(**settings):
         return torch.compile(lambda x: x @ x)(torch.full((1, 1), 3.0)).tolist()
 
 
+def aligned():
+    with config_comms.patch(runtime_estimations_align_across_all_distributed_ranks=True):
+        return squared()
+
+
+def with_compiler_collectives():
+    """torch runs these only on a GPU's backend, so this asks whether a rank would wait."""
+    usually = rank_sync.may_wait()
+    with torch._dynamo.config.patch(enable_compiler_collectives=True):
+        return [usually, rank_sync.may_wait()]
+
+
+OVERLAP = "aten_distributed_optimizations.enable_overlap_scheduling"
 STEPS = {
     "sliced": sliced,
     "bucketed": bucketed,
     "talking": lambda: squared(post_grad_custom_post_pass=Talking()),
     "plain": squared,
+    "tuned together": lambda: squared(distributed_max_autotune_gemm=True),
+    "overlapped": lambda: squared(**{OVERLAP: True}),
+    "aligned": aligned,
+    "compiler collectives": with_compiler_collectives,
 }
 SPMD_CHECK = "aten_distributed_optimizations.spmd_check"
 if SPMD_CHECK in torch._inductor.config._config:

@@ -39,7 +39,7 @@ INDEX = int(os.environ["DEVICE"])
 torch.cuda.set_device(INDEX)
 
 
-def play(model_class, arguments):
+def run_module(model_class, arguments):
     config = VllmConfig(compilation_config=CompilationConfig(mode=3, cudagraph_mode="NONE"))
     x, last = torch.ones(8, 32).to(INDEX), {}
 
@@ -61,6 +61,6 @@ for number, (name, source) in enumerate(json.loads(Path("programs.json").read_te
     Path(f"program{number}.py").write_text(MODULE.format(source=source, number=number))
     importlib.invalidate_caches()
     module = importlib.import_module(f"program{number}")
-    cases[name] = measure(partial(play, getattr(module, f"Model{number}"), module.ARGUMENTS))
+    cases[name] = measure(partial(run_module, getattr(module, f"Model{number}"), module.ARGUMENTS))
     cases[name]["contexts"] = [it["device"] for it in events() if it["event"] == "context"]
 report(cases=cases)

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.conftest import machine_maker
-from tests.playing import Players
+from tests.write_and_read import Players
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import re
 from cachekit.admin import listing
 from cachekit.admin.target import Target
 from tests.helpers import latest_causes
-from tests.playing import STALE_TRACE, play, version, was_served
+from tests.write_and_read import STALE_TRACE, run_cases, version, was_served
 
 RECOMPILES = """
 NOTES = []
@@ -32,9 +32,9 @@ def cases(side, **sources):
 
 def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path):
     sources = {"recompiles": RECOMPILES, "imports": IMPORTS}
-    play(machine, cases(0, **sources), CACHEKIT_LABELS="team=vision")
-    without = play(machine, cases(1, **sources), CACHEKIT_TRACES=0, CACHEKIT_MODE="read-only")
-    reader = play(machine, cases(1, **sources))
+    run_cases(machine, cases(0, **sources), CACHEKIT_LABELS="team=vision")
+    without = run_cases(machine, cases(1, **sources), CACHEKIT_TRACES=0, CACHEKIT_MODE="read-only")
+    reader = run_cases(machine, cases(1, **sources))
     (stock, stock_missed), (hit, missed) = without.report["results"], reader.report["results"]
     assert all(result["got"] == result["eager"] for result in (hit, missed))
 
@@ -55,9 +55,9 @@ def test_after_a_hit_or_a_miss_dynamo_goes_on_as_it_would_have(machine, tmp_path
 def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     sources = {"same": "f = lambda x: x.sin()", "unseen": STALE_TRACE}
     env = {"CACHEKIT_VOUCH_FOR": "unseen"}
-    play(machine, cases(0, **sources), **env)
+    run_cases(machine, cases(0, **sources), **env)
     env["CACHEKIT_TRACES"] = "check"
-    run = play(machine, cases(1, **sources), CACHEKIT_MODE="read-only", **env)
+    run = run_cases(machine, cases(1, **sources), CACHEKIT_MODE="read-only", **env)
     same, unseen = run.report["results"]
     for result in (same, unseen):
         assert result["got"] == result["eager"] and not was_served(result)
@@ -67,7 +67,9 @@ def test_check_traces_anyway_and_reports_what_would_have_been_stale(machine):
     assert "would have been served, but differs from a new trace in its graph" in warning
 
     env["CACHEKIT_STRICT"] = 1
-    (strict,) = play(machine, cases(1, unseen=STALE_TRACE), may_raise=True, **env).report["results"]
+    (strict,) = run_cases(machine, cases(1, unseen=STALE_TRACE), may_raise=True, **env).report[
+        "results"
+    ]
     assert "would have been served" in strict["error"]
 
 

@@ -9,7 +9,6 @@ import os
 import pytest
 from packaging.version import Version
 
-from tests.playing import was_served
 from tests.traces import (
     generated_edits,
     stack_programs,
@@ -17,6 +16,7 @@ from tests.traces import (
     unguarded,
     wrapped_programs,
 )
+from tests.write_and_read import was_served
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
 # Before torch 2.14, Dynamo breaks the graph at these, or differs from eager by itself.

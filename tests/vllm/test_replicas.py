@@ -119,7 +119,7 @@ def f(self, x): return cut(x + 1) + 1""",
 
 
 @pytest.fixture
-def play(plain_replica, tmp_path):
+def run_on_gpu(plain_replica, tmp_path):
     def one(programs, index, **env):
         env |= {"DEVICE": str(index), "NULLGPU_SEED": "all"}
         machine = plain_replica(tmp_path / "store", devices=DEVICES, **env)
@@ -130,7 +130,7 @@ def play(plain_replica, tmp_path):
     return one
 
 
-def test_a_module_on_another_index_equals_stock_vllm_there(play):
+def test_a_module_on_another_index_equals_stock_vllm_there(run_on_gpu):
     draw = random.Random(0)
     first, second = draw.sample(range(8), 2)
     generated = {
@@ -139,9 +139,9 @@ def test_a_module_on_another_index_equals_stock_vllm_there(play):
     }
     every = generated | MOVE | STAY
     programs = {name: it.replace("WRITER", str(first)) for name, it in every.items()}
-    play(programs, first)
-    stock = play(programs, second, CACHEKIT_URL="")
-    reader = play(programs, second, CACHEKIT_MODE="read-only")
+    run_on_gpu(programs, first)
+    stock = run_on_gpu(programs, second, CACHEKIT_URL="")
+    reader = run_on_gpu(programs, second, CACHEKIT_MODE="read-only")
 
     assert list(counts(reader, "calls traced")) == list(STAY) and reader.warnings == []
     assert launches(reader, without=["cubin"]) == launches(stock, without=["cubin"])
@@ -150,14 +150,15 @@ def test_a_module_on_another_index_equals_stock_vllm_there(play):
     # vLLM cannot load the first of these, and the others reach state that cannot be read.
     unshared = ["a constant function", "the text of an object", "a variable that torch reads"]
     assert (
-        list(counts(play(programs, first, CACHEKIT_MODE="read-only"), "calls traced")) == unshared
+        list(counts(run_on_gpu(programs, first, CACHEKIT_MODE="read-only"), "calls traced"))
+        == unshared
     )
 
 
-def test_the_audit_compares_across_indices(play):
+def test_the_audit_compares_across_indices(run_on_gpu):
     programs = {"constant": f"def f(self, x):\n    {STEPS[2]}\n    return x"}
-    play(programs, 1)
-    auditor = play(programs, 2, CACHEKIT_AUDIT="1")
+    run_on_gpu(programs, 1)
+    auditor = run_on_gpu(programs, 2, CACHEKIT_AUDIT="1")
     assert auditor.count("vllm", "bypass_reasons") == {"audited": 1} and auditor.warnings == []
 
 

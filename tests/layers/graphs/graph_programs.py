@@ -18,6 +18,16 @@ mesh = torch.distributed.init_device_mesh('cpu', (2,))
 rows = DTensor.from_local(torch.ones(2), mesh, [Shard(0)], run_check=False)
 factors = DTensor.from_local(torch.arange(4.), mesh, [Replicate()], run_check=False)
 """
+_SHARDED_OP = """
+@torch.library.custom_op('cases::double', mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor: return x * 2
+double.register_fake(torch.empty_like)
+from torch.distributed.tensor.experimental import register_sharding
+@register_sharding(torch.ops.cases.double.default)
+def rule(x): return [([<<Shard(0)|Replicate()>>], [<<Shard(0)|Replicate()>>])]
+f = lambda a: double(a)
+def run(f): return f(factors).to_local()
+"""
 _LAYERS = (
     "n = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.Linear(4, 4))\nf = lambda x: n(x).sum()\n"
 )
@@ -131,6 +141,7 @@ f, expected = lambda x: x.erf(), torch.<<abs|neg>>"""),
 }  # fmt: skip
 
 RANKS = {
+    "sharding rule": ("fx", "join(0, 2)" + _MESH + _SHARDED_OP),
     "slice of a DTensor": ("fx", "join(<<0|1>>, 2)" + _MESH + "f = lambda a, b: a * b\ndef run(f): return f(rows, factors).to_local()"),
     "coordinate in a mesh": ("aot", "join(<<0|1>>, 2)" + _MESH + "f = lambda x: x.cos() + mesh.get_coordinate()[0]"),
     "world size in a rule": ("aot", "join(0, <<2|4>>)" + _SCALED.format("torch.distributed.get_world_size()")),

@@ -52,6 +52,19 @@ expected = lambda x: (x.cos() + <<1|2>>).sin()"""  # fmt: skip
 
 # The edit changes the result. Without it, the program hits.
 RAN = {
+    "pattern": """
+from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
+from torch._inductor.fx_passes.post_grad import pass_patterns
+@register_graph_pattern(CallFunction(torch.ops.aten.sin.default, Arg()), pass_dict=pass_patterns[1])
+def swap(match, x): match.output_node().target = torch.ops.aten.<<cos|tanh>>.default
+f, expected = lambda x: x.sin(), torch.<<cos|tanh>>""",
+    "replacement": """
+from torch._inductor.pattern_matcher import fwd_only, register_replacement
+from torch._inductor.fx_passes.post_grad import pass_patterns
+def search(x): return x.sin()
+def replace(x): return x.<<cos|tanh>>()
+register_replacement(search, replace, [X], fwd_only, pass_patterns[1])
+f, expected = lambda x: x.sin(), torch.<<cos|tanh>>""",
     "pass with a constant uuid": _with_pass("'<<cos|tanh>>'"),
     "pass with its file's uuid": _with_pass("self.to", uuid="get_hash_for_files((torch.__file__,))", argument="'<<cos|tanh>>'"),
     "pass that reads a computed variable": "os.environ['TO_1'] = '<<cos|tanh>>'" + _with_pass("os.environ[f'TO_{len(graph.nodes) > 0:d}']"),

@@ -9,7 +9,7 @@ from cachekit.config import settings
 from cachekit_plugins.layers.graphs import audit, audit_text
 from tests.helpers import evict
 from tests.layers.graphs.graph_programs import with_pass
-from tests.playing import STALE_TRACE, play, served_by, version
+from tests.write_and_read import STALE_TRACE, run_cases, served_by, version
 
 WITH_CODE = "torch._inductor.config.fallback_by_default = False\n"
 # The user vouches for a module, and is wrong: what it returns comes from a file.
@@ -41,7 +41,7 @@ def stored_keys(url):
 
 def test_it_finds_a_pass_that_changed_unseen_and_withdraws_the_entries(machine, server):
     def run(*arguments, **env):
-        return play(
+        return run_cases(
             machine, cases(*arguments), CACHEKIT_URL=server.url, CACHEKIT_VOUCH_FOR="unseen", **env
         )
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.layers.graphs import generated_rules, graph_programs
-from tests.playing import before_and_after, served_by
+from tests.write_and_read import before_and_after, served_by
 
 SEEDS = range(int(os.environ.get("GRAPH_PROGRAMS", len(generated_rules.CONTAINERS))))
 

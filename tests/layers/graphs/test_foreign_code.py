@@ -8,7 +8,7 @@ import pytest
 from cachekit.admin.inspection import recent_misses
 from cachekit.admin.target import Target
 from tests.layers.graphs import patch_programs
-from tests.playing import before_and_after, play, served_by, version
+from tests.write_and_read import before_and_after, run_cases, served_by, version
 
 PATCHES = int(os.environ.get("PATCH_PROGRAMS", 6))
 # The pass is the same everywhere. A patch shows in the result through the list that it appends to.
@@ -88,7 +88,7 @@ def run(f):
     <<compile_fx.post_grad_passes = wrapped|>>
     return torch.autograd.grad(loss, x)"""
     (writer,), (reader,) = (
-        play(machine, [("late", version(source, side))]).report["results"] for side in (0, 1)
+        run_cases(machine, [("late", version(source, side))]).report["results"] for side in (0, 1)
     )
     assert writer["got"] != writer["eager"] and reader["got"] == reader["eager"]
 
@@ -119,7 +119,7 @@ def test_no_random_patch_makes_a_reader_differ_from_stock(machine, traces):
     before, after = ([(n, version(text, side)) for n, text in sources.items()] for side in (0, 1))
 
     def results(cases, **env):
-        run = play(machine, cases, CACHEKIT_TRACES=traces, **env)
+        run = run_cases(machine, cases, CACHEKIT_TRACES=traces, **env)
         return dict(zip(sources, (it["got"] for it in run.report["results"]), strict=True))
 
     written, read, stock = results(before), results(after), results(after, CACHEKIT_DISABLE=1)

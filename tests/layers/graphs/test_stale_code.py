@@ -1,4 +1,6 @@
 from tests.helpers import assert_warm, latest_causes
+from tests.layers.graphs.key_programs import PROGRAMS
+from tests.write_and_read import before_and_after, served_by
 
 
 def test_an_edited_backward_is_not_served_stale_and_an_unchanged_one_hits(machine, tmp_path):
@@ -11,12 +13,10 @@ def test_an_edited_backward_is_not_served_stale_and_an_unchanged_one_hits(machin
     assert_warm(unchanged)
 
 
-def test_each_change_misses_and_each_version_hits_on_the_next_machine(machine):
-    first, second = machine().play("key_facts", "in order"), machine().play("key_facts", "reversed")
-    assert len(first.report["hits"]) >= 23
-    assert [name for name, hits in first.report["hits"].items() if any(hits)] == []
-    assert [name for name, hits in second.report["hits"].items() if not all(hits)] == []
-    assert first.warnings == second.warnings == []
+def test_each_program_hits_until_it_is_changed(machine):
+    results = before_and_after(machine, PROGRAMS, CACHEKIT_TRACES=0)
+    assert [name for name, (old, _) in results.items() if served_by(old) != "aot"] == []
+    assert [name for name, (_, new) in results.items() if new["aot"]["hits"]] == []
 
 
 def test_an_op_whose_kernel_was_registered_unseen_is_never_cached(machine):
