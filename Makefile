@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 WITH_VLLM := $(VENV)-vllm-$(VLLM)
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo demo-triton test test-quick test-gpu test-vllm test-jits matrix stacks idle-packages lint bench bench-speedups bench-stores bench-jits bench-vllm bench-quick
+.PHONY: demo demo-triton test test-quick test-gpu test-vllm test-jits manual matrix stacks idle-packages lint bench bench-speedups bench-stores bench-jits bench-vllm bench-quick
 
 demo: $(VENV)/.demo
 	@$(BIN)/python -m scripts.demo
@@ -33,6 +33,9 @@ test-vllm: $(WITH_VLLM)/.vllm
 
 test-jits: $(VENV)-jits/.jits
 	$(VENV)-jits/bin/python -m pytest tests/jits --require jits --require nvcc $(PYTEST_ARGS)
+
+manual: $(VENV)/.test
+	@$(BIN)/python -m scripts.manual_output
 
 matrix: $(VENV)/.test
 	@$(BIN)/python -m scripts.version_matrix --publish

@@ -21,6 +21,14 @@ HOOKS = [name for name in vars(hookspecs) if name.startswith("cachekit_")]
 INTERFACES = (cachekit.Store, cachekit.Cache, cachekit.Lookup, cachekit.Leases, cachekit.Seams)
 INTERFACES += (cachekit.Claim, cachekit.Gate, cachekit.Kind, cachekit.Patches)
 COMMANDS = typer.main.get_command(app).commands
+
+
+def lacks_a_docstring(cls, name):
+    member = vars(cls)[name]
+    is_code = inspect.isfunction(member) or isinstance(member, property)
+    return not name.startswith("_") and not (is_code and member.__doc__)
+
+
 DOCUMENTED_IN = {
     "settings.md": [
         *map(settings.variable, [*settings.PARSERS, "disable"]),
@@ -31,7 +39,7 @@ DOCUMENTED_IN = {
         *HOOKS,
         *cachekit.__all__,
         *provisional.__all__,
-        *(name for cls in INTERFACES for name in vars(cls) if not name.startswith("_")),
+        *(name for cls in INTERFACES for name in vars(cls) if lacks_a_docstring(cls, name)),
         *(field.name for field in dataclasses.fields(cachekit.Event)),
     ],
     "cli.md": [
@@ -58,6 +66,34 @@ def test_every_name_stands_in_its_page(page):
         word for span in re.findall(r"`([^`]+)`", text) for word in re.findall(r"[\w-]+", span)
     }
     assert sorted(set(DOCUMENTED_IN[page]) - in_code) == []
+
+
+def table_of(heading):
+    """The cells of each row in the table of settings.md whose first column has this heading."""
+    text = (PROJECT / "docs" / "settings.md").read_text()
+    rows = text.partition(f"\n| {heading} |")[2].partition("\n\n")[0].splitlines()[2:]
+    return [row.strip("| ").split(" | ") for row in rows]
+
+
+def test_the_manual_tells_misses_from_bypasses_as_the_code_does():
+    for heading, is_bypass in (("miss", False), ("bypass", True)):
+        listed = {name for row in table_of(heading) for name in re.findall(r"`(\w+)`", row[0])}
+        assert listed == {reason.value for reason in Miss if reason.is_bypass is is_bypass}
+
+
+def test_the_manuals_defaults_are_the_real_ones():
+    rows = [(name, default) for name, default, _ in table_of("variable") if default[-1] == "`"]
+    typed = {name.strip("`"): default.strip("`") for name, default in rows}
+    assert len(typed) > 10
+    # Only a wait that is left unset is longer for the builds of other JITs.
+    found = dataclasses.replace(settings.load(typed, {}), wait_for_long_builds=4 * 3600)
+    assert found == settings.load({}, {})
+
+
+def test_the_output_of_each_command_is_generated():
+    text = "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md"))
+    assert "\n$ cachekit" in text
+    assert "\n$ " not in re.sub(r"(?s)<!-- make .*?<!-- end -->", "", text)
 
 
 def test_the_manuals_layer_is_the_one_that_the_tests_run():

@@ -16,7 +16,7 @@ from cachekit.engine.saver import Saver
 from cachekit.engine.stats_publisher import StatsPublisher
 from cachekit.errors import EntryError, StoreError
 from cachekit.format.entry import Entry, is_whole, read_header
-from cachekit.format.hints import MAX_MEMBERS, sequel
+from cachekit.format.hints import MAX_MEMBERS, read_ahead
 from cachekit.format.key import Key, is_variant_suffix
 from cachekit.reporting.explanation import MissRecord
 from cachekit.reporting.reporter import Reporter
@@ -167,13 +167,13 @@ class TieredLookup:
                 lambda: variants(held.variant for held in prefetcher.variants(key)), accept
             ):
                 return
-            names = [key.index, key.manifest, sequel(key)]
+            names = [key.index, key.manifest, read_ahead(key)]
             index, manifest, following = self._tiers.remote.read(
                 lambda store, _: self._tiers.revocations.read_beside(store, names)
             )
             self._manifests.was_read(self._manifests.of_graph(key), manifest)
             if not self.is_nested:
-                self._manifests.begin_sequel(key, following)
+                self._manifests.begin_read_ahead(key, following)
             if keys := variants(list(index)[:MAX_MEMBERS]):
                 listed = prefetcher.lacking(manifest | following, local)
                 ahead = [other for other in listed if other not in keys]

@@ -14,9 +14,10 @@ from cachekit.storage.tiers import Tiers
 from cachekit.storage.writer import MetadataWrite
 
 _REMEMBERED_GRAPHS = 2000
-# A new sequel begins each time that this many entries have been used, so only a few are written.
-_SEQUEL_STRIDE = 64
-_SEQUEL_MEMBERS = 256
+# A read-ahead manifest lists what was used after a graph. A new one begins each time that this many
+# entries have been used, so only a few are written.
+_READ_AHEAD_STRIDE = 64
+_READ_AHEAD_MEMBERS = 256
 
 
 class Manifest:
@@ -42,7 +43,7 @@ class Manifests:
         self._programs: list[Manifest] = []
         self._graphs: dict[str, Manifest] = {}
         self._latest: list[Manifest] = []  # These are the latest graph's and those of its owners.
-        self._sequels: list[Manifest] = []
+        self._read_aheads: list[Manifest] = []
         self._lock = threading.Lock()
         self._unsent: set[Manifest] = set()
 
@@ -56,15 +57,19 @@ class Manifests:
         """Count every entry that is used until the next graph as this graph's."""
         self._latest = [self.of_graph(key)]
 
-    def begin_sequel(self, key: Key, stored: Iterable[str]) -> None:
+    def begin_read_ahead(self, key: Key, stored: Iterable[str]) -> None:
         """List what is used from now on under this graph, for programs that are not known yet."""
-        if not self._sequels or len(self._sequels[-1].used) >= _SEQUEL_STRIDE:
-            sequel = Manifest(hints.sequel(key), exact=True)
-            sequel.stored = set(stored)
-            self._sequels = [*self._open_sequels(), sequel]
+        if not self._read_aheads or len(self._read_aheads[-1].used) >= _READ_AHEAD_STRIDE:
+            read_ahead = Manifest(hints.read_ahead(key), exact=True)
+            read_ahead.stored = set(stored)
+            self._read_aheads = [*self._open_read_aheads(), read_ahead]
 
-    def _open_sequels(self) -> list[Manifest]:
-        return [sequel for sequel in self._sequels if len(sequel.used) < _SEQUEL_MEMBERS]
+    def _open_read_aheads(self) -> list[Manifest]:
+        return [
+            read_ahead
+            for read_ahead in self._read_aheads
+            if len(read_ahead.used) < _READ_AHEAD_MEMBERS
+        ]
 
     def of_graph(self, key: Key) -> Manifest:
         with self._lock:
@@ -78,7 +83,7 @@ class Manifests:
             self._send(manifest)
 
     def add(self, key: Key) -> None:
-        for manifest in (*self._programs, *self._latest, *self._open_sequels()):
+        for manifest in (*self._programs, *self._latest, *self._open_read_aheads()):
             self._extend(manifest, [hints.manifest_member(key)])
 
     def add_owner(self, owner: Key, parts: Iterable[Key]) -> None:

@@ -56,7 +56,7 @@ def surplus_labels(use: Mapping[str, float]) -> list[str]:
     return [member for members in by_label.values() for member in members[MAX_LABEL_VALUES:]]
 
 
-def sequel(key: Key) -> str:
+def read_ahead(key: Key) -> str:
     return name(key.namespace, "needs", "after", key.digest)
 
 

@@ -81,6 +81,6 @@ def test_an_entry_takes_two_files_in_the_store_and_in_the_local_copies(new_cache
         assert load(cache, "graph 0 kernel 0") and cache.flush()
         counts.append([files(f"store of {graphs}"), files(f"disk{len(counts)}")])
 
-    # Each graph has four entries. Beside them lie the size, the counters, a manifest and a sequel.
+    # Each graph has four entries. Beside them lie the size, the counters and two manifests.
     assert counts == [[2 * 24 + 4, 2 * 24 + 1], [2 * 48 + 4, 2 * 48 + 1]]
     assert not [path for path in tmp_path.glob("store of */*/*") if path.is_dir()]

@@ -1,4 +1,8 @@
-"""The few operations that the bucket store needs of a cloud's own library."""
+"""The few operations that the bucket store needs of a cloud's own library.
+
+obstore could replace the three libraries, but its release 0.12 hangs in a forked child, where
+compile workers and ranks run. It also cannot list by a prefix that is not a folder.
+"""
 
 import abc
 import io

@@ -1,7 +1,7 @@
 """A store in a folder. Each value is a file whose modification time is its last use.
 
 The hints about an entry share one sidecar file with its lifetime, and any other set is a JSON file.
-The first release kept a set as a folder of empty files. Those are still read.
+A set that is stored as a folder of empty files, as in older stores, is read too.
 """
 
 import contextlib
