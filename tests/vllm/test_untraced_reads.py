@@ -67,6 +67,54 @@ def f(self, x): return x + 1 if isinstance(self.config, HasBias) else x * 2""",
 @torch.compiler.assume_constant_result
 def limit(): return N
 def f(self, x): return x + limit()""",
+    "a variable that is unset": """
+if N == 3: os.environ['PLUGIN_FLAG'] = '1'
+def flag(name): return os.getenv(name, '0') == '1'
+def f(self, x): return x + 1 if flag('PLUGIN_FLAG') else x * 2""",
+    "a function that raises": """
+class Kernel:
+    def check(self, x):
+        if x.size(1) % self.block: raise NotImplementedError
+def setup(self):
+    self.kernel = Kernel()
+    self.kernel.block = 5 if N == 2 else 8
+def f(self, x):
+    try: self.kernel.check(x)
+    except NotImplementedError: return x * 2
+    return x + 1""",
+    "an attribute of a function": """
+def loader(param, weight): param.copy_(weight)
+loader.transposed = N == 3
+def setup(self): self.loader = loader
+def f(self, x): return x + 1 if self.loader.transposed else x * 2""",
+    "a module's computed attribute": """
+envs = type(os)('plugin_envs')
+envs.__getattr__ = lambda name: N
+def setup(self): self.envs = envs
+def f(self, x): return x * self.envs.SCALE""",
+    "an operator that may be missing": """
+if N == 3: torch.library.define('plugin::fast', '(Tensor x) -> Tensor')
+def setup(self): self.ops = torch.ops.plugin
+def f(self, x): return x + 1 if hasattr(self.ops, 'fast') else x * 2""",
+    "an autocast object": """
+def setup(self): self.amp = torch.autocast('cuda', dtype=torch.bfloat16, enabled=N == 2)
+def f(self, x):
+    with self.amp: return (x @ self.weight).float() + 1""",
+    "a method that a constant function calls": """
+class Config:
+    heads = N
+    def head_size(self): return 96 // self.heads
+@torch.compiler.assume_constant_result
+def scale_for(config): return config.head_size()
+def setup(self): self.config = Config()
+def f(self, x): return x * scale_for(self.config)""",
+    "an enum's values": """
+Mode = __import__('enum').Enum('Mode', {'FAST': N, 'SAFE': 5 - N})
+def f(self, x): return x + 1 if Mode(2) is Mode.FAST else x * 2""",
+    "a gradient": """
+def setup(self):
+    if N == 3: self.weight.grad = torch.ones_like(self.weight)
+def f(self, x): return x + 1 if self.weight.grad is None else x * 2""",
     # The hook stays, so this comes last.
     "a hook of all modules": """
 def setup(self):

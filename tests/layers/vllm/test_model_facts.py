@@ -61,7 +61,7 @@ def state(monkeypatch):
         monkeypatch.setitem(sys.modules, "user_model", module)
         source = MODEL.format(setup=setup, read=read, more=more).replace("EDIT", edit)
         exec(source, vars(module))
-        traced = Traced.of([module.Net.forward.__code__, module.helper.__code__], ["gain_1"])
+        traced = Traced.of([module.Net.forward.__code__, module.helper.__code__], ["gain_1"], {})
         return ModelState(module.Net(), traced)
 
     return read

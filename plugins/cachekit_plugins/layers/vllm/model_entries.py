@@ -46,7 +46,10 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     """It raises `Unaccounted` if a reader could not check all that the compile depends on."""
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
-    traced, gpu = Traced.of(noted.codes, noted.names), model_gpu.index()
+    traced, gpu = (
+        Traced.of([*noted.codes.values()], noted.names, noted.module_reads),
+        model_gpu.index(),
+    )
     if noted.has_shown_an_object:
         traced = traced._replace(takes_every_field=True)
     model, state = call.model, call.state(traced)
@@ -67,7 +70,7 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
 
 def _require_all_reached(noted: Compile, state: ModelState) -> None:
     """Traced code that the walk has not met may have read anything."""
-    for code in noted.codes:
+    for code in noted.codes.values():
         module = inspect.getmodule(code)
         if module and not is_library(module.__name__) and code_digest(code) not in state.reached:
             raise Unaccounted(f"nothing in the model leads to {module.__name__}.{code.co_name}")
@@ -81,7 +84,7 @@ def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observati
     if observed.may_have_asked_for_the_gpu():
         return "foreign code in its compile may have read the index"
     traced_graph = model.aot_compiled_fn._artifacts.compiled_fn
-    return model_gpu.why_tied(traced_graph, noted.codes, noted.lines, noted.graphs)
+    return model_gpu.why_tied(traced_graph, [*noted.codes.values()], noted.lines, noted.graphs)
 
 
 def lines_of(model: Any, noted: Compile) -> list[str]:

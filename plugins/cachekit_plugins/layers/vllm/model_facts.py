@@ -6,11 +6,13 @@ all that the traced code could have reached from the model, and refuses what it 
 """
 
 import dis
+import functools
 import inspect
+import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cachekit_plugins.common import gpu_text
@@ -32,21 +34,25 @@ from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, is_kernel, without_order
 from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES
 from cachekit_plugins.fingerprints.local_imports import LocalImport
+from cachekit_plugins.fingerprints.named_attributes import Offer
 from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.layers.vllm import untraced_reads
 
-# Dynamo reads these of a module without tracing any code that names them.
-_OF_A_MODULE = (
+# Dynamo reads these of a module or an enum without tracing any code that names them.
+_ALWAYS_READ = (
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
-    *("forward", "training"),
+    *("forward", "training", "_name_", "_value_", "_member_map_"),
 )
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made is read.
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
 _COMPUTE_A_NAME = frozenset(("getattr", "hasattr", "attrgetter"))
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
 _FETCH_A_FIELD = ("__getattr__", "__getattribute__")
 # The keys of these tables count all hooks of the process.
 _HOOKS_OF_TORCH = re.compile(r"_(forward|backward|(load_)?state_dict)(_pre|_post)?_hooks")
+_METHODS = (types.FunctionType, property, classmethod, staticmethod, functools.cached_property)
+_SPECIAL_METHODS = "any special method"
 _STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
@@ -57,10 +63,15 @@ class Traced(NamedTuple):
     names: list[str]  # These are all that the code mentions.
     modules: list[str]
     takes_every_field: bool
+    module_reads: dict[str, list[str]]  # These are the attributes that it has asked of modules.
 
     @staticmethod
-    def of(codes: Sequence[types.CodeType], computed_names: Iterable[str]) -> "Traced":
-        digests, names, modules = set(), {*_OF_A_MODULE, *computed_names}, set()
+    def of(
+        codes: Sequence[types.CodeType],
+        computed_names: Iterable[str],
+        module_reads: Mapping[str, set[str]],
+    ) -> "Traced":
+        digests, names, modules = set(), {*_ALWAYS_READ, *computed_names}, set()
         takes_every_field = False
         harmless = {
             id(it) for code in filter(_stays_with_itself, codes) for it in nested_code(code)
@@ -76,7 +87,13 @@ class Traced(NamedTuple):
                     mentioned & _TAKE_EVERY_FIELD
                 )
             takes_every_field |= _matches_by_position(code)
-        return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field)
+        asked = {name: sorted(module_reads[name]) for name in sorted(module_reads)}
+        return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field, asked)
+
+
+def _called_untraced(name: str) -> str:
+    """Untraced code may call a method of this name on an object that it is given."""
+    return f"untraced {name}"
 
 
 def _matches_by_position(code: types.CodeType) -> bool:
@@ -191,6 +208,10 @@ class ModelState(Walker):
         elif issubclass(kind, types.ModuleType):
             yield obj.__name__
             yield from () if libraries.is_library(obj.__name__) else [Fields(vars(obj))]
+            for name in self._traced.module_reads.get(obj.__name__, ()):
+                yield _Field(f"{obj.__name__}.{name}", self.attribute(obj, name))
+        elif obj is os.environ:
+            self._offer_variables()
         elif _is_named_in_a_library(obj):
             # Dynamo traces it or puts it into the graph, and the key has what patches it.
             yield f"{getattr(obj, '__module__', '')}.{obj.__qualname__}"
@@ -202,6 +223,7 @@ class ModelState(Walker):
             if not libraries.is_library(str(kind.__module__)) and not issubclass(kind, type):
                 self.origin = Origin(f"{kind.__module__}.{kind.__qualname__}")
             yield from super().parts_of(obj)
+            yield from untraced_reads.settings_of_a_context(obj)
 
     def _tensor_parts(self, tensor: Any) -> Iterator[Any]:
         """Its values do not count, since it is an input of the graph."""
@@ -218,7 +240,8 @@ class ModelState(Walker):
         if untraced_reads.is_run_untraced(function):
             yield self._in_full(function)
         if code_digest(code) not in self._codes:
-            yield code
+            defaults = {name: getattr(function, name) for name in _DEFAULTS}
+            yield from (code, Fields(vars(function) | defaults))
             return
         self.reached.update(map(code_digest, nested_code(code)))
         yield from super().parts_of(function)
@@ -227,8 +250,16 @@ class ModelState(Walker):
         """Nothing tells which branches untraced code has taken, so all that it can reach counts."""
         walker = Walker()
         walker.walk([untraced])
-        self.mention(walker.names)
+        self.mention([*walker.names, *map(_called_untraced, (*walker.names, _SPECIAL_METHODS))])
         return walker.digest()
+
+    def _offer_variables(self) -> None:
+        """Only the variables that traced code names count, unless it goes through them all."""
+        takes_all = code_digest(type(os.environ).__iter__.__code__) in self._codes
+        for name, value in sorted(os.environ.items()):
+            ways = () if takes_all or not name.isidentifier() else [name]
+            offer = Offer.of(name, _Field(f"the variable {name}", value), ways)
+            self.offer(self.number_of(os.environ), offer)
 
     def _has_traced_a_read_of_state(self, function: types.FunctionType) -> bool:
         """Such a function of a library may read a variable or a global, like any other."""
@@ -245,7 +276,10 @@ class ModelState(Walker):
                 value = list(value.values())
             always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
-            self.offer(number, named_attributes.Offer.of(name, field, () if always else [name]))
+            self.offer(number, Offer.of(name, field, () if always else [name]))
+            if type(value) in _METHODS and libraries.has_user_code(value):
+                way = _called_untraced(_SPECIAL_METHODS if is_special else name)
+                self.offer(number, Offer(name, functools.partial(self._in_full, value), [way]))
 
     def _label(self, obj: Any) -> str:
         if type(obj) is _Field:

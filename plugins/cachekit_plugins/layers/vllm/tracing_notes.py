@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import types
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,10 @@ _SHOWS_FIELDS = re.compile(r"\b(_*[A-Z]\w*|namespace)\(\w+=")
 class Compile:
     """What has been noted so far."""
 
-    codes: list[types.CodeType] = field(default_factory=list)  # Dynamo has traced these.
+    # This is the code that Dynamo has traced, by its id.
+    codes: dict[int, types.CodeType] = field(default_factory=dict)
+    # These are the attributes that it has asked of each module, by the module's name.
+    module_reads: dict[str, set[str]] = field(default_factory=dict)
     lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
     names: set[str] = field(default_factory=set)  # Its texts held these, as for `getattr`.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
@@ -43,18 +47,31 @@ def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     return original(self, *args, **kwargs)
 
 
-@PATCHES.wrap("torch._dynamo.package:SourceInfo.add_code")
-def _add_code(original: Any, self: Any, code: types.CodeType) -> None:
-    """Notes the code that was traced."""
+def _ask_a_module(original: Any, self: Any, tx: Any, name: str) -> Any:
+    """Notes an attribute that is asked of a module, which may compute it or lack it."""
     if noted := current.get():
-        noted.codes.append(code)
-    original(self, code)
+        noted.module_reads.setdefault(self.value.__name__, set()).add(name)
+    return original(self, tx, name)
+
+
+def _patch_where_defined(*methods: str) -> None:
+    def has(method: str) -> Callable[[object, Any], bool]:
+        return lambda _, misc: method in vars(misc.PythonModuleVariable)
+
+    for method in methods:
+        target = f"torch._dynamo.variables.misc:PythonModuleVariable.{method}"
+        PATCHES.wrap(target, when=has(method))(_ask_a_module)
+
+
+# Each supported release of torch has one or two of these.
+_patch_where_defined("var_getattr", "tp_getattro_impl", "call_obj_hasattr")
 
 
 @PATCHES.wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line")
 def _starts_line(original: Any, self: Any, lineno: int) -> None:
-    """Notes the lines that were traced."""
+    """Notes the code and the lines that are traced. Dynamo's own list lacks code that raised."""
     if noted := current.get():
+        noted.codes[id(self.f_code)] = self.f_code
         noted.lines.setdefault(self.f_code.co_filename, set()).add(lineno)
     original(self, lineno)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cachekit_plugins.fingerprints import dynamo_tables, libraries
-from cachekit_plugins.fingerprints.live_objects import fields_of
+from cachekit_plugins.fingerprints.live_objects import ATOMS, fields_of
 
 # Dynamo runs these methods, and does not trace them.
 _RUN_AS_THEY_ARE = ("__instancecheck__", "__subclasscheck__", "__subclasshook__")
@@ -22,7 +22,8 @@ def layout_of(tensor: Any, storages: dict[int, int]) -> str:
         return text
     storage = storages.setdefault(tensor.untyped_storage()._cdata, len(storages))
     view = (tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg())
-    return f"{text} {view} in storage {storage}"
+    links = (tensor._base is None, tensor.is_leaf, tensor.is_leaf and tensor.grad is None)
+    return f"{text} {view} in storage {storage} {links}"
 
 
 def split_fields(tensor: Any) -> tuple[list[str], dict[str, Any]]:
@@ -53,6 +54,14 @@ def registered_for(obj: Any, *, with_pytrees: bool) -> Iterator[Any]:
     node = sys.modules["torch"].utils._pytree.SUPPORTED_NODES.get(obj)
     if node and with_pytrees and not libraries.is_library_class(obj):
         yield from (node.flatten_fn, node.unflatten_fn)
+
+
+def settings_of_a_context(obj: Any) -> list[str]:
+    """Dynamo copies the settings of torch's context managers, such as `autocast`, by itself."""
+    is_torchs = any(base.__module__.startswith("torch.") for base in type(obj).__mro__)
+    fields = fields_of(obj) if is_torchs and hasattr(type(obj), "__enter__") else {}
+    plain = (*ATOMS, sys.modules["torch"].dtype)
+    return [f"{name}={it}" for name, it in fields.items() if type(it) in plain]
 
 
 def members_of_a_protocol(cls: type) -> list[str]:
