@@ -147,8 +147,8 @@ def test_a_module_on_another_index_equals_stock_vllm_there(run_on_gpu):
     assert launches(reader, without=["cubin"]) == launches(stock, without=["cubin"])
     assert counts(reader, "contexts") == counts(stock, "contexts")
     assert stock.report["cases"]["a rule"]["contexts"] == [str(second)]
-    # vLLM cannot load the first of these, and the others reach state that cannot be read.
-    unshared = ["a constant function", "the text of an object", "a variable that torch reads"]
+    # Dynamo runs the first of these untraced, and the other reaches state that cannot be read.
+    unshared = ["a constant function", "the text of an object"]
     assert (
         list(counts(run_on_gpu(programs, first, CACHEKIT_MODE="read-only"), "calls traced"))
         == unshared

@@ -63,10 +63,6 @@ def setup(self):
     self.config = Config()
     if N == 2: self.config.bias = 1
 def f(self, x): return x + 1 if isinstance(self.config, HasBias) else x * 2""",
-    "a constant function's global": """
-@torch.compiler.assume_constant_result
-def limit(): return N
-def f(self, x): return x + limit()""",
     "a variable that is unset": """
 if N == 3: os.environ['PLUGIN_FLAG'] = '1'
 def flag(name): return os.getenv(name, '0') == '1'
@@ -100,14 +96,6 @@ def f(self, x): return x + 1 if hasattr(self.ops, 'fast') else x * 2""",
 def setup(self): self.amp = torch.autocast('cuda', dtype=torch.bfloat16, enabled=N == 2)
 def f(self, x):
     with self.amp: return (x @ self.weight).float() + 1""",
-    "a method that a constant function calls": """
-class Config:
-    heads = N
-    def head_size(self): return 96 // self.heads
-@torch.compiler.assume_constant_result
-def scale_for(config): return config.head_size()
-def setup(self): self.config = Config()
-def f(self, x): return x * scale_for(self.config)""",
     "an enum's values": """
 Mode = __import__('enum').Enum('Mode', {'FAST': N, 'SAFE': 5 - N})
 def f(self, x): return x + 1 if Mode(2) is Mode.FAST else x * 2""",
@@ -115,6 +103,10 @@ def f(self, x): return x + 1 if Mode(2) is Mode.FAST else x * 2""",
 def setup(self):
     if N == 3: self.weight.grad = torch.ones_like(self.weight)
 def f(self, x): return x + 1 if self.weight.grad is None else x * 2""",
+    "the module of a class": """
+class Method: __module__ = ('marlin', 'cutlass')[N - 2]
+def setup(self): self.method = Method()
+def f(self, x): return x + 1 if 'marlin' in str(type(self.method)) else x * 2""",
     # The hook stays, so this comes last.
     "a hook of all modules": """
 def setup(self):
@@ -123,6 +115,28 @@ def setup(self):
 def f(self, x): return self.act(x) + 1""",
 }
 UNSHARED = {
+    "a constant function's global": """
+@torch.compiler.assume_constant_result
+def limit(): return N
+def f(self, x): return x + limit()""",
+    "a method that a constant function calls": """
+class Config:
+    heads = N
+    def head_size(self): return 96 // self.heads
+@torch.compiler.assume_constant_result
+def scale_for(config): return config.head_size()
+def setup(self): self.config = Config()
+def f(self, x): return x * scale_for(self.config)""",
+    "a property of a metaclass": """
+class Meta(type):
+    scale = property(lambda cls: N)
+class Settings(metaclass=Meta): pass
+def f(self, x): return x * Settings.scale""",
+    "an autograd function in the graph": """
+@torch.compiler.allow_in_graph
+class Scale(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x * N)
+def f(self, x): return Scale.apply(x) + 1""",
     "a constant function's file": """
 open('limit', 'w').write(str(N))
 @torch.compiler.assume_constant_result

@@ -77,7 +77,8 @@ def _holds_links(table: object) -> bool:
 _NATIVE_STATE: dict[type, Callable[[Any], Iterable[Any]]] = {
     **dict.fromkeys((object, types.SimpleNamespace, _thread._local), _fields()),
     **dict.fromkeys((_thread.LockType, _thread.RLock), _fields()),
-    **{base: base.__iter__ for base in (list, tuple, set, frozenset, collections.deque)},
+    **{base: base.__iter__ for base in (list, tuple, set, frozenset)},
+    collections.deque: lambda queue: [queue.maxlen, *collections.deque.__iter__(queue)],
     **{base: _pairs(base) for base in (dict, collections.OrderedDict, types.MappingProxyType)},
     **{
         base: lambda obj, base=base: [base.__repr__(obj)]

@@ -211,7 +211,7 @@ def _compiled(declared: str, passed: str, free: tuple[str, ...], is_a_generator:
         f"  return {f'(yield from {call})' if is_a_generator else call}\n"
         " return trampoline"
     )
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"__name__": __name__}  # Code without a module counts as foreign.
     exec(source, scope)
     return scope["outer"](*free).__code__
 

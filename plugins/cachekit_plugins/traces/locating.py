@@ -16,6 +16,7 @@ from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.libraries import has_user_code, is_library, is_library_function
 from cachekit_plugins.fingerprints.live_objects import HOLDERS, closure_of
 from cachekit_plugins.fingerprints.named_attributes import names_in
+from cachekit_plugins.fingerprints.real_calls import Call
 from cachekit_plugins.traces import pickling, questions
 from cachekit_plugins.traces.constant_calls import ConstantCall
 from cachekit_plugins.traces.description import Depth, Description
@@ -23,7 +24,6 @@ from cachekit_plugins.traces.objects import ATOMS, stable_name
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.recording import Recording
 from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
-from cachekit_plugins.traces.untraced_code import Call
 
 _LOOKUPS = (getattr, hasattr, questions.names_in)
 _ATTRIBUTE_HOOKS = ("__getattr__", "__getattribute__")

@@ -15,6 +15,7 @@ from cachekit import Patches
 from cachekit.provisional import messages
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.observation import Observation
+from cachekit_plugins.fingerprints.real_calls import Watch
 from cachekit_plugins.traces import (
     addresses,
     aftermath,
@@ -29,7 +30,6 @@ from cachekit_plugins.traces.frame import Frame
 from cachekit_plugins.traces.optimizers import Preparation
 from cachekit_plugins.traces.questions import Repeat
 from cachekit_plugins.traces.skips import SkipReason, UncacheableTrace, place_of
-from cachekit_plugins.traces.untraced_code import Watch
 
 PATCHES = Patches()
 _ENVIRONMENT_CODE = {

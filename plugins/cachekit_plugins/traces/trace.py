@@ -86,8 +86,12 @@ class Trace:
 def build_trace(cache: Cache, recording: Recording, result: Any) -> Trace:
     """Raise `UncacheableTrace` unless a reader could validate all that went into this trace."""
     frame, attempt, guarded_code = recording.frame, recording.attempt, result.guarded_code
-    if refusal := attempt.refusal or recording.watch.refusal:
-        raise refusal
+    if attempt.refusal:
+        raise attempt.refusal
+    if recording.watch.is_blind:
+        raise UncacheableTrace(
+            SkipReason.SPECIAL_MODE, "it is compiled under a debugger and a profiler"
+        )
     instructions.note_failed_imports(recording)
     foreign_code = recording.observation.conditions()
     if UNACCOUNTED in foreign_code:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cachekit import Entry, Files, Key, Lookup, Miss, digest
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.fingerprints import observation
+from cachekit_plugins.fingerprints import observation, tripwires
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
 from cachekit_plugins.fingerprints.inventory import Inventory
@@ -21,6 +21,8 @@ from cachekit_plugins.layers.vllm.model_facts import ModelState, Traced
 from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
 MODEL_FILE, CONDITIONS_FILE, GRAPHS_FILE = "model", "conditions.json", "graphs.txt"
+# What Dynamo runs of these is taken on trust, since no model could be shared otherwise.
+_TRUSTED_PACKAGES = ("vllm", "transformers")
 
 
 class Call(NamedTuple):
@@ -46,13 +48,11 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     """It raises `Unaccounted` if a reader could not check all that the compile depends on."""
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
-    traced, gpu = (
-        Traced.of([*noted.codes.values()], noted.names, noted.module_reads),
-        model_gpu.index(),
-    )
+    _require_all_traced(noted, observed)
+    traced = Traced.of([*noted.codes.values()], noted.names, noted.module_reads)
     if noted.has_shown_an_object:
         traced = traced._replace(takes_every_field=True)
-    model, state = call.model, call.state(traced)
+    model, state, gpu = call.model, call.state(traced), model_gpu.index()
     _require_all_reached(noted, state)
     conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
     files = {
@@ -66,6 +66,17 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
         files[GPU_FILE] = str(gpu).encode()
     # Each edit of the model is a variant, so two releases do not displace each other.
     return Draft(key.for_guards(digest(files[CONDITIONS_FILE])), files, inputs)
+
+
+def _require_all_traced(noted: Compile, observed: Observation) -> None:
+    """Nothing tells what untraced code has read, unless the observation has followed it."""
+    if noted.watch.is_blind:
+        raise Unaccounted("it is compiled under a debugger and a profiler")
+    for number, code in noted.watch.codes.items():
+        module = noted.watch.modules[number]
+        is_followed = tripwires.is_trampoline(code) or observed.has_seen(code)
+        if module.partition(".")[0] not in _TRUSTED_PACKAGES and not is_followed:
+            raise Unaccounted(f"Dynamo runs {module}.{code.co_name} without tracing it")
 
 
 def _require_all_reached(noted: Compile, state: ModelState) -> None:

@@ -6,7 +6,6 @@ all that the traced code could have reached from the model, and refuses what it 
 """
 
 import dis
-import functools
 import inspect
 import os
 import re
@@ -39,10 +38,10 @@ from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.layers.vllm import untraced_reads
 
-# Dynamo reads these of a module or an enum without tracing any code that names them.
+# Dynamo reads these of a module, an enum or a class without tracing any code that names them.
 _ALWAYS_READ = (
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
-    *("forward", "training", "_name_", "_value_", "_member_map_"),
+    *("forward", "training", "_name_", "_value_", "_member_map_", "__module__"),
 )
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made is read.
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
@@ -51,8 +50,6 @@ _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _FETCH_A_FIELD = ("__getattr__", "__getattribute__")
 # The keys of these tables count all hooks of the process.
 _HOOKS_OF_TORCH = re.compile(r"_(forward|backward|(load_)?state_dict)(_pre|_post)?_hooks")
-_METHODS = (types.FunctionType, property, classmethod, staticmethod, functools.cached_property)
-_SPECIAL_METHODS = "any special method"
 _STEP = 8  # So many characters of the digest are kept for each object, to name one that differs.
 
 
@@ -89,11 +86,6 @@ class Traced(NamedTuple):
             takes_every_field |= _matches_by_position(code)
         asked = {name: sorted(module_reads[name]) for name in sorted(module_reads)}
         return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field, asked)
-
-
-def _called_untraced(name: str) -> str:
-    """Untraced code may call a method of this name on an object that it is given."""
-    return f"untraced {name}"
 
 
 def _matches_by_position(code: types.CodeType) -> bool:
@@ -250,7 +242,7 @@ class ModelState(Walker):
         """Nothing tells which branches untraced code has taken, so all that it can reach counts."""
         walker = Walker()
         walker.walk([untraced])
-        self.mention([*walker.names, *map(_called_untraced, (*walker.names, _SPECIAL_METHODS))])
+        self.mention(walker.names)
         return walker.digest()
 
     def _offer_variables(self) -> None:
@@ -277,9 +269,6 @@ class ModelState(Walker):
             always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
             self.offer(number, Offer.of(name, field, () if always else [name]))
-            if type(value) in _METHODS and libraries.has_user_code(value):
-                way = _called_untraced(_SPECIAL_METHODS if is_special else name)
-                self.offer(number, Offer(name, functools.partial(self._in_full, value), [way]))
 
     def _label(self, obj: Any) -> str:
         if type(obj) is _Field:

@@ -12,6 +12,7 @@ from typing import Any
 from cachekit import Patches
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.common.context import setting
+from cachekit_plugins.fingerprints.real_calls import Watch
 
 PATCHES = Patches()
 _SHOWS_FIELDS = re.compile(r"\b(_*[A-Z]\w*|namespace)\(\w+=")
@@ -28,6 +29,7 @@ class Compile:
     lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
     names: set[str] = field(default_factory=set)  # Its texts held these, as for `getattr`.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
+    watch: Watch = field(default_factory=Watch)  # It has the code that Dynamo ran for real.
     way_to_the_gpu: str = ""  # This says how the traced code may have learnt the index.
     has_shown_an_object: bool = False  # Dynamo has made its text, from fields that no code names.
 
@@ -47,11 +49,26 @@ def _post_compile(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     return original(self, *args, **kwargs)
 
 
+@PATCHES.wrap("torch._dynamo.convert_frame:fullgraph_capture")
+def _capture(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes the foreign code that Dynamo runs instead of tracing it."""
+    if (noted := current.get()) is None:
+        return original(*args, **kwargs)
+    noted.watch.start()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        noted.watch.stop()
+
+
 def _ask_a_module(original: Any, self: Any, tx: Any, name: str) -> Any:
     """Notes an attribute that is asked of a module, which may compute it or lack it."""
-    if noted := current.get():
-        noted.module_reads.setdefault(self.value.__name__, set()).add(name)
-    return original(self, tx, name)
+    if (noted := current.get()) is None:
+        return original(self, tx, name)
+    noted.module_reads.setdefault(self.value.__name__, set()).add(name)
+    # A reader calls a module's `__getattr__` too, and compares the result.
+    with noted.watch.paused() if "__getattr__" in vars(self.value) else contextlib.nullcontext():
+        return original(self, tx, name)
 
 
 def _patch_where_defined(*methods: str) -> None:
