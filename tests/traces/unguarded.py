@@ -100,6 +100,16 @@ def f(x, y): return x.add_(1) + y
 def run(f):
     x = torch.arange(8.0)
     return f(x[:4], x[<<4:|2:6>>])""",
+    "size of the base of overlapping inputs": """
+def f(x, y): return x.add_(1) + y
+def run(f):
+    x = torch.arange(<<8|12>>.0)
+    return f(x[:4], x[2:6]) + len(x)""",
+    "shape of the base of interleaved inputs": """
+def f(x, y): return x.add_(1) + y
+def run(f):
+    x = torch.ones(<<(4, 2)|(8,)>>)
+    return f(x.view(4, 2)[:, 0], x.view(4, 2)[:, 1]) + x.dim()""",
     "inference mode": "f = lambda x: x.sin() + torch.is_inference_mode_enabled()\ndef run(f):\n    with torch.inference_mode(<<True|False>>), torch.no_grad(): return f(X)",
     "torch function mode": """
 class Mode(torch.overrides.TorchFunctionMode):

@@ -32,7 +32,16 @@ def _layout(inputs: Sequence[Any], places: list[int]) -> str:
     # If any inputs overlap, AOTAutograd rebuilds all of them as views of one base, at the offsets
     # that it traced.
     offsets = [str(inputs[place].storage_offset()) for place in places if overlapping]
-    return f"{places} {sorted(map(sorted, runs))} {offsets}"
+    bases = [f" of {_base_of(inputs[place])}" for place in places if overlapping]
+    return f"{places} {sorted(map(sorted, runs))} {offsets}{''.join(bases)}"
+
+
+def _base_of(tensor: Any) -> object:
+    """That base becomes an input of the graph. Without one, the whole storage does."""
+    if (base := tensor._base) is None:
+        return _hint(tensor.untyped_storage().nbytes())
+    layout = (*base.shape, *base.stride(), base.storage_offset())
+    return [*map(_hint, layout), base.dtype, base.requires_grad]
 
 
 def _span(tensor: Any) -> tuple[int, int]:
