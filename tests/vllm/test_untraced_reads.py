@@ -107,6 +107,63 @@ def f(self, x): return x + 1 if self.weight.grad is None else x * 2""",
 class Method: __module__ = ('marlin', 'cutlass')[N - 2]
 def setup(self): self.method = Method()
 def f(self, x): return x + 1 if 'marlin' in str(type(self.method)) else x * 2""",
+    "the schema of an operator without rules": """
+@torch.library.custom_op('plugin::touch', mutates_args=['x', 'y'][: N - 1])
+def touch(x: torch.Tensor, y: torch.Tensor) -> None: pass
+def f(self, x):
+    a, b = x + 1, x * 2
+    before = b.cos()
+    touch(a, b)
+    return a + b.cos() + before""",
+    "the base of overlapping views": """
+def setup(self):
+    pool = torch.ones((256,) if N == 2 else (2, 128)).to(DEVICE).view(-1)
+    self.a, self.b = pool[:32], pool[16:48]
+def f(self, x):
+    self.a.add_(1)
+    return x + self.b""",
+    "the layout of a gradient": """
+def setup(self): self.weight.grad = torch.ones(32, 32).to(DEVICE).transpose(0, N - 2)
+def f(self, x): return x + self.weight.grad[0]""",
+    "a package that may be missing": """
+import importlib.util
+if N == 3: open('fast_kernels.py', 'w').close()
+importlib.invalidate_caches()
+def has(name): return importlib.util.find_spec(name) is not None
+def f(self, x): return x * 5 if has('fast_kernels') else x + 1""",
+    "the source of a kernel": """
+import triton, triton.language as tl
+@triton.jit
+def fill(target): tl.store(target + tl.arange(0, 32), 777)
+fill._unsafe_update_src(fill.src.replace('777', str(N)))
+def f(self, x):
+    fill[(1,)](y := torch.empty_like(x))
+    return y""",
+    "a special class method": """
+import abc
+class Quantised(abc.ABC):
+    if N == 3: __subclasshook__ = classmethod(lambda cls, other: True)
+class Method: pass
+def setup(self): self.method = Method()
+def f(self, x): return x + 1 if isinstance(self.method, Quantised) else x * 5""",
+    "a class in a union": """
+import abc
+class Base(abc.ABC): pass
+class Quantised(Base): pass
+class Method: pass
+if N == 3: Quantised.register(Method)
+Known = Base | int
+def setup(self): self.method = Method()
+def f(self, x): return x + 1 if isinstance(self.method, Known) else x * 5""",
+    "the order of a set": """
+def setup(self): self.taps = set([1, 9] if N == 2 else [9, 1])
+def f(self, x):
+    for tap in self.taps: x = x.sin() * tap
+    return x""",
+    "a signature": """
+import inspect
+def setup(self): self.found = inspect.signature((lambda s: s) if N == 2 else (lambda *, s: s))
+def f(self, x): return x + (self.found.parameters['s'].kind == inspect.Parameter.KEYWORD_ONLY)""",
     # The hook stays, so this comes last.
     "a hook of all modules": """
 def setup(self):

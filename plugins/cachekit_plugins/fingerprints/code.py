@@ -243,10 +243,14 @@ class Walker:
 
     def _field_parts(self, fields: Fields) -> Iterator[Any]:
         for name, value in fields.items():
-            yield from (name, unordered := instances.without_order(value))
-            if unordered is not value:
-                order = named_attributes.Offer.of(name, value, [_order_of(name)])
-                self.offer(self.number_of(fields), order)
+            yield from (name, instances.without_order(value))
+            self.offer_order(fields, name)
+
+    def offer_order(self, fields: Fields, name: str) -> None:
+        """Let the order of an attribute that is a set count once some code could show it."""
+        if instances.without_order(value := fields[name]) is not value:
+            order = named_attributes.Offer.of(name, value, [_order_of(name)])
+            self.offer(self.number_of(fields), order)
 
     def _with_extras(self, number: int, obj: Any) -> Iterator[Any]:
         yield from self.parts_of(obj)
@@ -418,8 +422,15 @@ def _class_parts(cls: type) -> Iterator[Any]:
         # `register` makes subclasses that no class lists among its bases.
         yield from (base.__name__ for base in _ABSTRACT if issubclass(cls, base))
         if "_abc_impl" in vars(cls):
-            registered = sys.modules["_abc"]._get_dump(cls)[0]
-            yield from sorted(getattr(it(), "__qualname__", "") for it in registered)
+            yield from sorted(_registered_with(cls))
+
+
+def _registered_with(abstract: Any) -> Iterator[str]:
+    """A class that is registered with a subclass is a virtual subclass of this one too."""
+    for registered in sys.modules["_abc"]._get_dump(abstract)[0]:
+        yield getattr(registered(), "__qualname__", "")
+    for subclass in abstract.__subclasses__():
+        yield from _registered_with(subclass)
 
 
 def members_of(cls: type) -> Fields:

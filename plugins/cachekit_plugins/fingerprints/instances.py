@@ -1,6 +1,7 @@
 """The whole state of one object, as the parts that a fingerprint goes on to read."""
 
 import _thread
+import ast
 import collections
 import contextvars
 import decimal
@@ -126,7 +127,7 @@ def parts(obj: Any) -> Iterator[Any]:
     if name := _name_if_known(obj):
         yield name
     elif _is_whole_in_its_repr(obj):
-        yield repr(obj)
+        yield from (repr(obj), *_foreign_in_a_type_hint(obj))
     elif package == "triton" and hasattr(obj, "__dict__"):
         yield from _triton_parts(obj)
     elif torch is None:  # The program uses Triton alone.
@@ -165,6 +166,8 @@ def is_kernel(obj: object) -> bool:
 def _triton_parts(obj: Any) -> Iterator[Any]:
     if is_kernel(obj) or type(obj).__name__ == "Config":
         yield from (vars(obj).get(name) for name in (*_TRITON_FIELDS, *_TRITON_CALLBACKS))
+        # Triton compiles the source, which has more than the bytecode, such as `: tl.constexpr`.
+        yield from [ast.dump(ast.parse(obj.src))] if hasattr(obj, "src") else ()
     else:
         yield from (type(obj).__module__, vars(obj))
 
@@ -205,6 +208,16 @@ def _is_whole_in_its_repr(obj: object) -> bool:
     return is_pybind_enum or bool(
         _WHOLE_IN_THEIR_REPR.fullmatch(f"{kind.__module__}.{kind.__name__}")
     )
+
+
+def _foreign_in_a_type_hint(hint: object) -> Iterator[Any]:
+    """The text of a union or a generic alias has only the names of these."""
+    inner = (*getattr(hint, "__args__", ()), *getattr(hint, "__metadata__", ()))
+    for part in (getattr(hint, "__origin__", None), *inner):
+        if _is_whole_in_its_repr(part):
+            yield from _foreign_in_a_type_hint(part)
+        elif libraries.has_user_code(part):
+            yield part
 
 
 def _state(obj: Any) -> Iterator[Any]:

@@ -1,16 +1,18 @@
 """A compiled model as an entry: what it holds, and whether a stored one is right here."""
 
+import contextlib
 import inspect
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cachekit import Entry, Files, Key, Lookup, Miss, digest
 from cachekit_plugins.common import gpu_text
-from cachekit_plugins.fingerprints import observation, tripwires
+from cachekit_plugins.fingerprints import custom_ops, observation, tripwires
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.graph_facts import nodes_of
-from cachekit_plugins.fingerprints.inventory import Inventory
+from cachekit_plugins.fingerprints.inventory import OP, Inventory
 from cachekit_plugins.fingerprints.libraries import is_library
 from cachekit_plugins.fingerprints.observation import UNACCOUNTED, Observation
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
@@ -49,12 +51,11 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
     if UNACCOUNTED in (foreign_code := observed.conditions()):
         raise Unaccounted(foreign_code[UNACCOUNTED])
     _require_all_traced(noted, observed)
-    traced = Traced.of([*noted.codes.values()], noted.names, noted.module_reads)
-    if noted.has_shown_an_object:
-        traced = traced._replace(takes_every_field=True)
+    traced = Traced.of(noted)
     model, state, gpu = call.model, call.state(traced), model_gpu.index()
     _require_all_reached(noted, state)
     conditions = {"traced": traced, "state": state.summary(), "foreign code": foreign_code}
+    conditions["operators"] = _operators(custom_ops.used_by(_nodes(model)), observed.inventory)
     files = {
         CONDITIONS_FILE: json.dumps(conditions).encode(),
         GRAPHS_FILE: "\n".join(lines_of(model, noted)).encode(),
@@ -66,6 +67,19 @@ def draft(key: Key, call: Call, noted: Compile, observed: Observation) -> Draft:
         files[GPU_FILE] = str(gpu).encode()
     # Each edit of the model is a variant, so two releases do not displace each other.
     return Draft(key.for_guards(digest(files[CONDITIONS_FILE])), files, inputs)
+
+
+def _nodes(model: Any) -> Iterator[Any]:
+    return nodes_of(model.aot_compiled_fn._artifacts.compiled_fn.graph_module)
+
+
+def _operators(names: Iterable[str], inventory: Inventory) -> dict[str, str | None]:
+    """An operator's schema, tags and list of rules count even if no rule has run."""
+    surfaces: dict[str, str | None] = dict.fromkeys(sorted(names))
+    for name in surfaces:
+        with contextlib.suppress(LookupError, Unaccounted):
+            surfaces[name] = inventory.readings_of(OP + name)[0].surface
+    return surfaces
 
 
 def _require_all_traced(noted: Compile, observed: Observation) -> None:
@@ -100,8 +114,7 @@ def _why_tied(model: Any, noted: Compile, state: ModelState, observed: Observati
 
 def lines_of(model: Any, noted: Compile) -> list[str]:
     """Its graphs, as the audit compares them."""
-    nodes = nodes_of(model.aot_compiled_fn._artifacts.compiled_fn.graph_module)
-    lines = audit_text.lines_of("\n".join(node.format_node() or "" for node in nodes))
+    lines = audit_text.lines_of("\n".join(node.format_node() or "" for node in _nodes(model)))
     lines += [line for graph in noted.graphs for line in audit_text.after_passes(graph)]
     return gpu_text.without_index("\n".join(lines), model_gpu.index()).splitlines()
 
@@ -132,6 +145,9 @@ def first_difference(files: Files, call: Call, inventory: Inventory) -> str | No
         difference = state.first_difference(stored["state"])
     except Unaccounted as error:
         return str(error)
+    for name, surface in _operators(stored["operators"], inventory).items():
+        if surface is None or surface != stored["operators"][name]:
+            return OP + name
     foreign_code = stored["foreign code"]
     if difference or not foreign_code:
         return difference

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cachekit_plugins.common import gpu_text
@@ -37,6 +37,7 @@ from cachekit_plugins.fingerprints.named_attributes import Offer
 from cachekit_plugins.fingerprints.references import nested_code
 from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.layers.vllm import untraced_reads
+from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
 # Dynamo reads these of a module, an enum or a class without tracing any code that names them.
 _ALWAYS_READ = (
@@ -61,15 +62,13 @@ class Traced(NamedTuple):
     modules: list[str]
     takes_every_field: bool
     module_reads: dict[str, list[str]]  # These are the attributes that it has asked of modules.
+    lookups: list[list[str]]  # Each has a function of `importlib` that it ran, and the arguments.
 
     @staticmethod
-    def of(
-        codes: Sequence[types.CodeType],
-        computed_names: Iterable[str],
-        module_reads: Mapping[str, set[str]],
-    ) -> "Traced":
-        digests, names, modules = set(), {*_ALWAYS_READ, *computed_names}, set()
-        takes_every_field = False
+    def of(noted: Compile) -> "Traced":
+        codes, module_reads = noted.codes.values(), noted.module_reads
+        digests, names, modules = set(), {*_ALWAYS_READ, *noted.names}, set()
+        takes_every_field = noted.has_shown_an_object
         harmless = {
             id(it) for code in filter(_stays_with_itself, codes) for it in nested_code(code)
         }
@@ -85,7 +84,10 @@ class Traced(NamedTuple):
                 )
             takes_every_field |= _matches_by_position(code)
         asked = {name: sorted(module_reads[name]) for name in sorted(module_reads)}
-        return Traced(sorted(digests), sorted(names), sorted(modules), takes_every_field, asked)
+        lookups = sorted(map(list, noted.lookups))
+        return Traced(
+            sorted(digests), sorted(names), sorted(modules), takes_every_field, asked, lookups
+        )
 
 
 def _matches_by_position(code: types.CodeType) -> bool:
@@ -116,13 +118,15 @@ class ModelState(Walker):
         self._steps: list[str] = []
         self._owners: dict[int, str] = {}
         self._storages: dict[int, int] = {}
-        self._uses_pytrees = any(name.startswith("tree_") for name in traced.names)
         self.reached: set[str] = set()  # These are the digests of the code whose state counts.
         self.mention(traced.names)
         for name in traced.modules:
             path = getattr(sys.modules.get(name), "__file__", None)
             self.walk([file_digest(path) if path else "not imported"])
             self._mark(f"the source of {name}")
+        for function, *asked in traced.lookups:
+            answer = untraced_reads.what_is_installed(function, asked)
+            self.walk([_Field(f"the package {asked[0]}", answer)])
         self.walk([model])
         self._mark("the model")
         self.walk([_Field("a hook of all modules", untraced_reads.global_hooks())])
@@ -174,7 +178,7 @@ class ModelState(Walker):
     def _parts(self, obj: Any) -> Iterator[Any]:
         kind, torch = type(obj), sys.modules["torch"]
         if issubclass(kind, (type, types.FunctionType, *NATIVE_CALLABLES)):
-            yield from untraced_reads.registered_for(obj, with_pytrees=self._uses_pytrees)
+            yield from untraced_reads.registered_for(obj)
             self.mention(
                 untraced_reads.members_of_a_protocol(obj) if issubclass(kind, type) else ()
             )
@@ -182,7 +186,7 @@ class ModelState(Walker):
             self._offer_each(obj)
         elif kind is _Field:
             self.origin = Origin(obj.label)
-            yield without_order(obj.value)
+            yield from (type(obj.value).__name__, without_order(obj.value))
         elif kind is set and all(issubclass(type(it), type) for it in obj):
             yield from without_order(obj)  # Its order follows their addresses.
         elif issubclass(kind, torch.Tensor):
@@ -216,12 +220,14 @@ class ModelState(Walker):
                 self.origin = Origin(f"{kind.__module__}.{kind.__qualname__}")
             yield from super().parts_of(obj)
             yield from untraced_reads.settings_of_a_context(obj)
+            self.mention(untraced_reads.behind_properties(obj, self.names))
 
     def _tensor_parts(self, tensor: Any) -> Iterator[Any]:
         """Its values do not count, since it is an input of the graph."""
         marks, fields = untraced_reads.split_fields(tensor)
         yield from (type(tensor), gpu_text.without_index(str(tensor.device), self._gpu))
         yield from (untraced_reads.layout_of(tensor, self._storages), *marks)
+        yield from untraced_reads.linked_to(tensor)
         if untraced_reads.dispatches(tensor):
             self.mention(fields)
             yield self._in_full(type(tensor))
@@ -262,13 +268,14 @@ class ModelState(Walker):
     def _offer_each(self, fields: Fields) -> None:
         number = self.number_of(fields)
         for name, value in fields.items():
-            is_special = name.startswith("__") and type(value) is types.FunctionType
-            is_special &= name not in _CONSTRUCTORS
+            is_code = callable(value) or hasattr(type(value), "__get__")
+            is_special = is_code and name.startswith("__") and name not in _CONSTRUCTORS
             if _HOOKS_OF_TORCH.fullmatch(name) and isinstance(value, dict):
                 value = list(value.values())
             always = is_special or self._traced.takes_every_field
             field = _Field(f"{self._owners.get(id(fields))}.{name}", value)
             self.offer(number, Offer.of(name, field, () if always else [name]))
+            self.offer_order(fields, name)
 
     def _label(self, obj: Any) -> str:
         if type(obj) is _Field:

@@ -29,7 +29,7 @@ def of_process(cache: Cache, vllm_config: Any) -> dict[str, str]:
         **({"signer": cache.signer} if cache.signer else {}),
         **(_of_fusion() if fuses_all_reduce(vllm_config) else {}),
         distributed.PLACEMENT: distributed.placement(),
-        "model revision": "2",  # Raise it when a stored model would now be checked for more.
+        "model revision": "3",  # Raise it when a stored model would now be checked for more.
         "vllm": sys.modules["vllm"].__version__,
         "vllm_source": digest(*map(file_digest, sources)),
     }

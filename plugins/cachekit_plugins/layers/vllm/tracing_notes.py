@@ -13,6 +13,7 @@ from cachekit import Patches
 from cachekit_plugins.common import gpu_text
 from cachekit_plugins.common.context import setting
 from cachekit_plugins.fingerprints.real_calls import Watch
+from cachekit_plugins.layers.vllm.untraced_reads import LOOKUPS
 
 PATCHES = Patches()
 _SHOWS_FIELDS = re.compile(r"\b(_*[A-Z]\w*|namespace)\(\w+=")
@@ -28,6 +29,7 @@ class Compile:
     module_reads: dict[str, set[str]] = field(default_factory=dict)
     lines: dict[str, set[int]] = field(default_factory=dict)  # It went through these, by file.
     names: set[str] = field(default_factory=set)  # Its texts held these, as for `getattr`.
+    lookups: set[tuple[str, ...]] = field(default_factory=set)  # It asked what is installed.
     graphs: list[Any] = field(default_factory=list)  # Inductor has compiled these.
     watch: Watch = field(default_factory=Watch)  # It has the code that Dynamo ran for real.
     way_to_the_gpu: str = ""  # This says how the traced code may have learnt the index.
@@ -82,6 +84,15 @@ def _patch_where_defined(*methods: str) -> None:
 
 # Each supported release of torch has one or two of these.
 _patch_where_defined("var_getattr", "tp_getattro_impl", "call_obj_hasattr")
+
+
+@PATCHES.wrap("torch._dynamo.variables.functions:SkipFunctionVariable.call_function")
+def _call_untraced(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Notes a question about what is installed, which a reader asks again."""
+    if (noted := current.get()) and any(self.value is it for it in LOOKUPS.values()):
+        constants = (it.as_python_constant() for it in args if it.is_python_constant())
+        noted.lookups.add((self.value.__name__, *filter(None, constants)))
+    return original(self, tx, args, kwargs)
 
 
 @PATCHES.wrap("torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line")

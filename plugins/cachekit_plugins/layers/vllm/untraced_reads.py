@@ -1,8 +1,10 @@
 """What Dynamo and AOTAutograd read of an object by themselves, so that no traced code names it."""
 
+import importlib.metadata
+import importlib.util
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from cachekit_plugins.fingerprints import dynamo_tables, libraries
@@ -12,6 +14,9 @@ from cachekit_plugins.fingerprints.live_objects import ATOMS, fields_of
 _RUN_AS_THEY_ARE = ("__instancecheck__", "__subclasscheck__", "__subclasshook__")
 _RUN_BY_AOT = {"_allowed_callable_ids", "_nonstrict_trace_callable_ids", "_leaf_function_ids"}
 _MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+LOOKUPS: dict[str, Any] = {
+    it.__name__: it for it in (importlib.util.find_spec, importlib.metadata.version)
+}
 _SET_BY_DYNAMO = "_dynamo_static_input_type"
 
 
@@ -22,8 +27,13 @@ def layout_of(tensor: Any, storages: dict[int, int]) -> str:
         return text
     storage = storages.setdefault(tensor.untyped_storage()._cdata, len(storages))
     view = (tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg())
-    links = (tensor._base is None, tensor.is_leaf, tensor.is_leaf and tensor.grad is None)
-    return f"{text} {view} in storage {storage} {links}"
+    return f"{text} {view} in storage {storage} of {tensor.untyped_storage().nbytes()} bytes"
+
+
+def linked_to(tensor: Any) -> list[Any]:
+    """The base of overlapping views may become an input of the graph, and so may a gradient."""
+    has_a_gradient = tensor.is_leaf or tensor.retains_grad
+    return [tensor.is_leaf, tensor._base, tensor.grad if has_a_gradient else None]
 
 
 def split_fields(tensor: Any) -> tuple[list[str], dict[str, Any]]:
@@ -43,7 +53,7 @@ def dispatches(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
-def registered_for(obj: Any, *, with_pytrees: bool) -> Iterator[Any]:
+def registered_for(obj: Any) -> Iterator[Any]:
     """What torch's tables hold for a function or a class, and what a class keeps for Dynamo."""
     for mark in dynamo_tables.marks_of(obj):
         yield mark if type(mark) is str or libraries.has_user_code(mark) else "torch's own"
@@ -52,7 +62,7 @@ def registered_for(obj: Any, *, with_pytrees: bool) -> Iterator[Any]:
     if issubclass(obj, tuple):
         yield getattr(obj.__new__, "__defaults__", None)
     node = sys.modules["torch"].utils._pytree.SUPPORTED_NODES.get(obj)
-    if node and with_pytrees and not libraries.is_library_class(obj):
+    if node and not libraries.is_library_class(obj):
         yield from (node.flatten_fn, node.unflatten_fn)
 
 
@@ -62,6 +72,12 @@ def settings_of_a_context(obj: Any) -> list[str]:
     fields = fields_of(obj) if is_torchs and hasattr(type(obj), "__enter__") else {}
     plain = (*ATOMS, sys.modules["torch"].dtype)
     return [f"{name}={it}" for name, it in fields.items() if type(it) in plain]
+
+
+def behind_properties(obj: Any, names: Set[str]) -> list[str]:
+    """Dynamo knows that a property such as `Parameter.kind` stands for the field `_kind`."""
+    is_known_to_dynamo = libraries.is_library_class(type(obj))
+    return [it for it in fields_of(obj) if it.lstrip("_") in names] if is_known_to_dynamo else []
 
 
 def members_of_a_protocol(cls: type) -> list[str]:
@@ -79,6 +95,14 @@ def is_run_untraced(function: types.FunctionType) -> bool:
         return not libraries.module_of(function).startswith("transformers.")
     is_in_the_graph = any(it in _RUN_BY_AOT for it in dynamo_tables.marks_of(function))
     return is_in_the_graph or function.__name__ in _RUN_AS_THEY_ARE
+
+
+def what_is_installed(function: str, arguments: list[str]) -> Any:
+    """Dynamo calls these two functions of `importlib`, and takes the result for a constant."""
+    try:
+        return LOOKUPS[function](*arguments)
+    except (ImportError, ValueError) as error:
+        return type(error).__name__
 
 
 def global_hooks() -> list[Any]:
