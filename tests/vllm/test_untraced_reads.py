@@ -164,6 +164,27 @@ def f(self, x):
 import inspect
 def setup(self): self.found = inspect.signature((lambda s: s) if N == 2 else (lambda *, s: s))
 def f(self, x): return x + (self.found.parameters['s'].kind == inspect.Parameter.KEYWORD_ONLY)""",
+    "a method of torch's that is overridden": """
+class Act(torch.nn.Tanh):
+    if N == 3: _call_impl = lambda self, x: self.forward(x) * 5
+def setup(self): self.act = Act()
+def f(self, x): return self.act(x) + 1""",
+    "a tensor that becomes a buffer": """
+wrap = torch.nn.Buffer if N == 3 else torch.clone
+def setup(self): self.held = [wrap(torch.ones(32).to(DEVICE))]
+def f(self, x): return x + 1 if isinstance(self.held[0], torch.nn.Buffer) else x * 5""",
+    "a registered namesake": """
+import abc
+class Fusable(abc.ABC): pass
+kinds = [type('Method', (), {}) for _ in range(2)]
+Fusable.register(kinds[N - 2])
+def setup(self): self.method = kinds[0]()
+def f(self, x): return x + 1 if isinstance(self.method, Fusable) else x * 5""",
+    "the order of a set with a computed name": """
+def setup(self): self.kind, self.q_taps = 'q', set([1, 9] if N == 2 else [9, 1])
+def f(self, x):
+    for tap in getattr(self, self.kind + '_taps'): x = x.sin() * tap
+    return x""",
     # The hook stays, so this comes last.
     "a hook of all modules": """
 def setup(self):

@@ -10,8 +10,10 @@ shares nothing that depends on the object.
 import builtins
 import collections
 import collections.abc
+import contextlib
 import hashlib
 import importlib.util
+import io
 import logging
 import numbers
 import os
@@ -67,7 +69,10 @@ _CPU_QUESTIONS = re.compile(r"torch\.(cpu|_C\._cpu)\._is_\w+_supported")
 _OPEN_A_DEVICE = re.compile(r"torch\.cuda\.[\w.]*(?<=\.)(current_|get_rng_state)")
 _OPERATORS_OF_TORCH = ("torch.ops.aten", "torch.ops.prims")  # Every key has their overrides.
 _ABSTRACT = [
-    it for of in (collections.abc, numbers) for it in vars(of).values() if type(it) is ABCMeta
+    it
+    for module in (collections.abc, numbers, contextlib, io, os)
+    for it in vars(module).values()
+    if type(it) is ABCMeta
 ]
 MISSING = "(not defined)"
 UNKNOWN = "as the graph records it"
@@ -166,7 +171,7 @@ class Walker:
             self.mention(named_attributes.names_in(nested))
             if names := _REFLECTION.intersection(nested.co_names):
                 raise Unaccounted(min(names))
-        self.mention(_order_of(name) for name in references.shows_order_of(code))
+        self.mention(order_of(name) for name in references.shows_order_of(code))
         yield from (code, function.__name__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
         self.named += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -249,7 +254,7 @@ class Walker:
     def offer_order(self, fields: Fields, name: str) -> None:
         """Let the order of an attribute that is a set count once some code could show it."""
         if instances.without_order(value := fields[name]) is not value:
-            order = named_attributes.Offer.of(name, value, [_order_of(name)])
+            order = named_attributes.Offer.of(name, value, [order_of(name)])
             self.offer(self.number_of(fields), order)
 
     def _with_extras(self, number: int, obj: Any) -> Iterator[Any]:
@@ -310,7 +315,7 @@ def fingerprint_if_known(root: object) -> str:
         return UNKNOWN
 
 
-def _order_of(name: str) -> str:
+def order_of(name: str) -> str:
     return f"the order of {name}"
 
 
@@ -422,13 +427,16 @@ def _class_parts(cls: type) -> Iterator[Any]:
         # `register` makes subclasses that no class lists among its bases.
         yield from (base.__name__ for base in _ABSTRACT if issubclass(cls, base))
         if "_abc_impl" in vars(cls):
-            yield from sorted(_registered_with(cls))
+            for it in sorted(
+                _registered_with(cls), key=lambda it: (it.__qualname__, it.__module__)
+            ):
+                yield it if libraries.has_user_code(it) else it.__qualname__
 
 
-def _registered_with(abstract: Any) -> Iterator[str]:
+def _registered_with(abstract: Any) -> Iterator[type]:
     """A class that is registered with a subclass is a virtual subclass of this one too."""
-    for registered in sys.modules["_abc"]._get_dump(abstract)[0]:
-        yield getattr(registered(), "__qualname__", "")
+    registered = (reference() for reference in sys.modules["_abc"]._get_dump(abstract)[0])
+    yield from (it for it in registered if it is not None)
     for subclass in abstract.__subclasses__():
         yield from _registered_with(subclass)
 

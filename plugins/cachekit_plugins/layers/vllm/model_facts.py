@@ -28,10 +28,11 @@ from cachekit_plugins.fingerprints.code import (
     Walker,
     fingerprint,
     fingerprint_if_known,
+    order_of,
 )
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, is_kernel, without_order
-from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES
+from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.named_attributes import Offer
 from cachekit_plugins.fingerprints.references import nested_code
@@ -39,10 +40,11 @@ from cachekit_plugins.fingerprints.toolchain import file_digest
 from cachekit_plugins.layers.vllm import untraced_reads
 from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
-# Dynamo reads these of a module, an enum or a class without tracing any code that names them.
+# Dynamo reads these of a module, a tensor, an enum or a class, although no traced code names them.
 _ALWAYS_READ = (
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
     *("forward", "training", "_name_", "_value_", "_member_map_", "__module__"),
+    *("_is_param", "_is_buffer"),
 )
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # What they have made is read.
 _TAKE_EVERY_FIELD = frozenset(("__dict__", "vars", "asdict", "astuple", "fields", "dir"))
@@ -67,7 +69,7 @@ class Traced(NamedTuple):
     @staticmethod
     def of(noted: Compile) -> "Traced":
         codes, module_reads = noted.codes.values(), noted.module_reads
-        digests, names, modules = set(), {*_ALWAYS_READ, *noted.names}, set()
+        digests, names, modules = set(), set(_ALWAYS_READ), set()
         takes_every_field = noted.has_shown_an_object
         harmless = {
             id(it) for code in filter(_stays_with_itself, codes) for it in nested_code(code)
@@ -83,6 +85,8 @@ class Traced(NamedTuple):
                     mentioned & _TAKE_EVERY_FIELD
                 )
             takes_every_field |= _matches_by_position(code)
+        # No code shows what is done with a set whose name is computed.
+        names |= {*noted.names, *map(order_of, noted.names - names)}
         asked = {name: sorted(module_reads[name]) for name in sorted(module_reads)}
         lookups = sorted(map(list, noted.lookups))
         return Traced(
@@ -221,6 +225,7 @@ class ModelState(Walker):
             yield from super().parts_of(obj)
             yield from untraced_reads.settings_of_a_context(obj)
             self.mention(untraced_reads.behind_properties(obj, self.names))
+            self.mention(untraced_reads.overrides(obj))
 
     def _tensor_parts(self, tensor: Any) -> Iterator[Any]:
         """Its values do not count, since it is an input of the graph."""
@@ -239,7 +244,10 @@ class ModelState(Walker):
             yield self._in_full(function)
         if code_digest(code) not in self._codes:
             defaults = {name: getattr(function, name) for name in _DEFAULTS}
-            yield from (code, Fields(vars(function) | defaults))
+            yield from (
+                code,
+                Fields(vars(function) | defaults | {"__closure__": closure_of(function)}),
+            )
             return
         self.reached.update(map(code_digest, nested_code(code)))
         yield from super().parts_of(function)

@@ -17,6 +17,8 @@ _MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 LOOKUPS: dict[str, Any] = {
     it.__name__: it for it in (importlib.util.find_spec, importlib.metadata.version)
 }
+_OF_PROTOCOLS = ("__", "_is_protocol", "_is_runtime_protocol", "_abc_")
+_FOLDED = (sys.getrecursionlimit, getattr(sys, "get_int_max_str_digits", None))
 _SET_BY_DYNAMO = "_dynamo_static_input_type"
 
 
@@ -57,6 +59,8 @@ def registered_for(obj: Any) -> Iterator[Any]:
     """What torch's tables hold for a function or a class, and what a class keeps for Dynamo."""
     for mark in dynamo_tables.marks_of(obj):
         yield mark if type(mark) is str or libraries.has_user_code(mark) else "torch's own"
+    if any(obj is it for it in _FOLDED):
+        yield obj()
     if not issubclass(type(obj), type):
         return
     if issubclass(obj, tuple):
@@ -80,11 +84,20 @@ def behind_properties(obj: Any, names: Set[str]) -> list[str]:
     return [it for it in fields_of(obj) if it.lstrip("_") in names] if is_known_to_dynamo else []
 
 
+def overrides(obj: Any) -> list[str]:
+    """Dynamo asks whether a library's method is replaced, before it stands in for that method."""
+    is_class = issubclass(type(obj), type)
+    bases = filter(libraries.is_library_class, (obj if is_class else type(obj)).__mro__)
+    inherited = [vars(base) for base in bases]
+    own = (name for name in (vars if is_class else fields_of)(obj) if not name.startswith("__"))
+    return [name for name in own if any(callable(it.get(name)) for it in inherited)]
+
+
 def members_of_a_protocol(cls: type) -> list[str]:
     """`isinstance` asks an object for each of these."""
     protocols = [vars(base) for base in cls.__mro__ if vars(base).get("_is_protocol")]
     names = (name for it in protocols for name in (*it, *it.get("__annotations__", ())))
-    public = [name for name in names if not name.startswith(("__", "_is_", "_abc_"))]
+    public = [name for name in names if not name.startswith(_OF_PROTOCOLS)]
     return [*public, *vars(cls).get("__protocol_attrs__", ())]
 
 
