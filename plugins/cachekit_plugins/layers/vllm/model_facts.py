@@ -190,7 +190,8 @@ class ModelState(Walker):
             self._offer_each(obj)
         elif kind is _Field:
             self.origin = Origin(obj.label)
-            yield from (type(obj.value).__name__, without_order(obj.value))
+            yield (unordered := without_order(obj.value))
+            yield from () if unordered is obj.value else [type(obj.value)]
         elif kind is set and all(issubclass(type(it), type) for it in obj):
             yield from without_order(obj)  # Its order follows their addresses.
         elif issubclass(kind, torch.Tensor):
