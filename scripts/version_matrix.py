@@ -25,6 +25,7 @@ PYTHON_OF = {
 }
 WITHOUT_TRITON = "2.13.0"
 OUTCOMES = ("passed", "failed", "skipped")
+_HEAD = ["torch", "Triton", "Python", *OUTCOMES]
 _VERSIONS = """
 import importlib.util, platform, torch
 triton = importlib.util.find_spec("triton") and __import__("triton").__version__
@@ -68,6 +69,16 @@ def run_suite(python: Path, *options: str) -> dict[str, str]:
     return outcomes
 
 
+def publish(row: list[str]) -> None:
+    """The rows of other releases stay, since the whole matrix takes hours."""
+    page = PROJECT / "docs" / "support.md"
+    lines = tables.published("matrix", page).splitlines()[2:]
+    rows = [*(line.strip("| ").split(" | ") for line in lines), row]
+    by_release = {cells[0].partition("+")[0]: cells for cells in rows}
+    kept = [by_release[release] for release in PYTHON_OF if release in by_release]
+    tables.publish("matrix", tables.table(_HEAD, kept) + "\n", page)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--versions", nargs="+", choices=PYTHON_OF, default=list(PYTHON_OF))
@@ -89,11 +100,11 @@ def main() -> int:
         counts = collections.Counter(found["cases"].values())
         rows.append([*found["versions"].split(), *(str(counts[name]) for name in OUTCOMES)])
         failures += counts["failed"]
+        if options.publish:
+            publish(rows[-1])
         if not counts["failed"] and not options.keep and folder.exists():
             shutil.rmtree(folder)
-    print(table := tables.table(["torch", "Triton", "Python", *OUTCOMES], rows))
-    if options.publish:
-        tables.publish("matrix", table + "\n", PROJECT / "docs" / "support.md")
+    print(tables.table(_HEAD, rows))
     return int(failures > 0)
 
 

@@ -152,10 +152,18 @@ def render(results: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, parts))
 
 
+def _section(target: str, page: Path) -> re.Match[str]:
+    section = rf"(?s)(?<=<!-- make {target} -->\n).*?(?=<!-- end -->)"
+    if (found := re.search(section, page.read_text())) is None:
+        raise RuntimeError(f"{page} has no <!-- make {target} --> section")
+    return found
+
+
+def published(target: str, page: Path) -> str:
+    return _section(target, page)[0]
+
+
 def publish(target: str, text: str, page: Path) -> None:
     """Replace the section of the page that this target of `make` writes."""
-    section = rf"(?s)(?<=<!-- make {target} -->\n).*?(?=<!-- end -->)"
-    written, places = re.subn(section, lambda _: text, page.read_text(), count=1)
-    if not places:
-        raise RuntimeError(f"{page} has no <!-- make {target} --> section")
-    page.write_text(written)
+    old = _section(target, page)
+    page.write_text(old.string[: old.start()] + text + old.string[old.end() :])
