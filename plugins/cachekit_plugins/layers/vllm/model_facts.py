@@ -226,7 +226,7 @@ class ModelState(Walker):
             yield from super().parts_of(obj)
             yield from untraced_reads.settings_of_a_context(obj)
             self.mention(untraced_reads.behind_properties(obj, self.names))
-            self.mention(untraced_reads.overrides(obj))
+            yield f"it overrides {sorted(untraced_reads.overrides(obj))}"
 
     def _tensor_parts(self, tensor: Any) -> Iterator[Any]:
         """Its values do not count, since it is an input of the graph."""
