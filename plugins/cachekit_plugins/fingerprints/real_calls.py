@@ -33,8 +33,10 @@ class Call(NamedTuple):
 
 def _is_foreign(frame: FrameType) -> bool:
     module, code = frame.f_globals.get("__name__"), frame.f_code
-    if module is None:  # torch generates code in namespaces without a name.
+    if module is None:  # torch and SymPy generate code in namespaces without a name.
         is_generated = code.co_filename.startswith("<") and code.co_filename != "<string>"
+        caller = frame.f_back and frame.f_back.f_globals.get("__name__")
+        is_generated |= str(caller).startswith("sympy.")
         return not is_generated and code.co_name != "<module>"
     return (
         not is_library(str(module)) and str(module).partition(".")[0] not in pristine.DEPENDENCIES
