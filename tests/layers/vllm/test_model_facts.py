@@ -7,6 +7,7 @@ import pytest
 
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.layers.vllm.model_facts import ModelState, Traced
+from cachekit_plugins.layers.vllm.tracing_notes import Compile
 
 MODEL = """
 import argparse, dataclasses, functools, os, threading, types, torch
@@ -61,7 +62,8 @@ def state(monkeypatch):
         monkeypatch.setitem(sys.modules, "user_model", module)
         source = MODEL.format(setup=setup, read=read, more=more).replace("EDIT", edit)
         exec(source, vars(module))
-        traced = Traced.of([module.Net.forward.__code__, module.helper.__code__], ["gain_1"], {})
+        codes = (module.Net.forward.__code__, module.helper.__code__)
+        traced = Traced.of(Compile({id(code): code for code in codes}, names={"gain_1"}))
         return ModelState(module.Net(), traced)
 
     return read
