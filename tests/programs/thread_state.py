@@ -21,7 +21,9 @@ STATES = [
 
 @contextlib.contextmanager
 def state(grad, autocast):
-    with torch.set_grad_enabled(grad), torch.autocast("cpu", autocast, enabled=bool(autocast)):
+    # torch can deadlock on its cache of casts, if one thread clears it while another traces.
+    casts = torch.autocast("cpu", autocast, enabled=bool(autocast), cache_enabled=False)
+    with torch.set_grad_enabled(grad), casts:
         yield
 
 
