@@ -75,7 +75,8 @@ if SPMD_CHECK in torch._inductor.config._config:
     STEPS["checked"] = lambda: squared(**{SPMD_CHECK: True}, reorder_for_compute_comm_overlap=True)
 
 findings = {}
-for name, step in [*STEPS.items()] * 2:
+# Each step is repeated at once, since some make a process group, which changes later keys.
+for name, step in [item for item in STEPS.items() for _ in range(2)]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
     torch._dynamo.reset()
     counters.clear()
