@@ -19,11 +19,12 @@ from tests.traces import (
 from tests.write_and_read import was_served
 
 SEEDS = range(int(os.environ.get("TRACE_PROGRAMS", len(generated_edits.HIDING_PLACES))))
-# Before torch 2.14, Dynamo breaks the graph at these, or differs from eager by itself.
+# Before torch 2.14, torch breaks the graph at these, makes no key for it, or differs from eager.
 NOT_TRACED_AT_FIRST = (
     *("unbound tensor method in a field", "hash", "hash under another name"),
     *("shuffle", "generator from outside", "a hash deep in a list", "a hash in a slice"),
     *("a date as the key of a new dict", "the truth of a native object", "one nan or two"),
+    "two functions of numpy with one name",
 )
 IS_OLD = Version(importlib.metadata.version("torch")) < Version("2.14")
 

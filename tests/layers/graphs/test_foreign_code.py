@@ -98,9 +98,8 @@ def test_a_key_that_torch_made_up_is_not_shared(machine):
 import random
 random.seed(0)
 torch._functorch.config.bypass_autograd_cache_key = True
-from torch.autograd import forward_ad
-def f(x):
-    with forward_ad.dual_level(): return x * <<2|3>>"""
+torch._inductor.config.freezing = True  # No torch makes a key for such a graph.
+def f(x): return x * <<2|3>>"""
     ((unedited, _),) = before_and_after(machine, {"random key": source}).values()
     assert unedited["aot"]["bypass_reasons"] == {"unaccounted_code": 1}
 
