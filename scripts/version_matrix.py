@@ -94,7 +94,9 @@ def main() -> int:
         found = results.load(path)
         if not found["cases"] or "failed" in found["cases"].values():
             python = build(folder, torch)
-            found["cases"] |= run_suite(python, *(["--last-failed"] if found["cases"] else []))
+            rerun = run_suite(python, *(["--last-failed"] if found["cases"] else []))
+            # A failed test that has not run again no longer exists.
+            found["cases"] = {k: v for k, v in found["cases"].items() if v != "failed"} | rerun
             found["versions"] = subprocess.check_output([python, "-c", _VERSIONS], text=True)
             results.keep(found, path)
         counts = collections.Counter(found["cases"].values())

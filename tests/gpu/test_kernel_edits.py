@@ -26,7 +26,8 @@ def test_a_reader_does_what_stock_does_on_an_empty_disk(null_machine):
     assert edited.report["cases"] == expected and same.report["cases"] == written
     assert builds(same) == same.warnings == [] and same.count("triton_autotune", "hits") == 2
     if Version(importlib.metadata.version("torch")) < Version("2.14"):
-        del expected["pinned_constant"]  # Stock torch may drop the pin there.
+        # Stock torch may ignore these two edits there.
+        del expected["pinned_constant"], expected["side_stream"]
     for name, result in expected.items():
         assert result is True if name.startswith("zeroed") else result != written[name], name
 
