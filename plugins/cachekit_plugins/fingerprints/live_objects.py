@@ -36,6 +36,11 @@ HOLDERS: dict[type, tuple[str, ...]] = {
 }
 
 
+def is_code(obj: object) -> bool:
+    """Whether it can be called, or is a descriptor such as a property."""
+    return callable(obj) or hasattr(type(obj), "__get__")
+
+
 def fields_of(obj: object) -> dict[str, Any]:
     """Its instance attributes and slots."""
     try:

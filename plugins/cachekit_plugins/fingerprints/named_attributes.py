@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from cachekit_plugins.fingerprints import custom_ops, instances, libraries
-from cachekit_plugins.fingerprints.live_objects import ATOMS
+from cachekit_plugins.fingerprints.live_objects import ATOMS, is_code
 
 NOTHING = object()  # It is the value of an attribute that is the library's own code.
 
@@ -72,5 +72,4 @@ def _as_text(obj: object, name: str) -> str:
 
 
 def _if_foreign(value: object) -> object:
-    is_code = callable(value) or hasattr(type(value), "__get__")
-    return value if not is_code or libraries.has_user_code(value) else NOTHING
+    return value if not is_code(value) or libraries.has_user_code(value) else NOTHING

@@ -41,6 +41,7 @@ from cachekit_plugins.fingerprints.live_objects import (
     NATIVE_CALLABLES,
     closure_of,
     fields_of,
+    is_code,
 )
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.places import Places, label_of
@@ -89,7 +90,7 @@ def _is_to_come(leaf: Any) -> bool:
 def _methods_of(cls: type) -> Iterator[Any]:
     """Its foreign functions, also those under a decorator."""
     members = (member for base in cls.__mro__ for member in members_of(base).values())
-    queue, seen = [it for it in members if callable(it) or hasattr(type(it), "__get__")], set()
+    queue, seen = list(filter(is_code, members)), set()
     for obj in queue:
         kind = type(obj)
         if id(obj) in seen or issubclass(kind, (type, types.ModuleType, *NATIVE_CALLABLES)):

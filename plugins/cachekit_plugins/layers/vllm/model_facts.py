@@ -32,7 +32,7 @@ from cachekit_plugins.fingerprints.code import (
 )
 from cachekit_plugins.fingerprints.code_objects import code_digest
 from cachekit_plugins.fingerprints.instances import Fields, is_kernel, without_order
-from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of
+from cachekit_plugins.fingerprints.live_objects import NATIVE_CALLABLES, closure_of, is_code
 from cachekit_plugins.fingerprints.local_imports import LocalImport
 from cachekit_plugins.fingerprints.named_attributes import Offer
 from cachekit_plugins.fingerprints.references import nested_code
@@ -277,8 +277,7 @@ class ModelState(Walker):
     def _offer_each(self, fields: Fields) -> None:
         number = self.number_of(fields)
         for name, value in fields.items():
-            is_code = callable(value) or hasattr(type(value), "__get__")
-            is_special = is_code and name.startswith("__") and name not in _CONSTRUCTORS
+            is_special = is_code(value) and name.startswith("__") and name not in _CONSTRUCTORS
             if _HOOKS_OF_TORCH.fullmatch(name) and isinstance(value, dict):
                 value = list(value.values())
             always = is_special or self._traced.takes_every_field
