@@ -260,6 +260,16 @@ class N(nn.Module):
     def forward(self, x): return x.cos() + sum(k for name, k in [('gain', 3)] if name in self.takes.parameters)
 f = N()""",
     "annotation": "def g(p: <<2|3>>): pass\nf = lambda x: x + g.__annotations__['p']",
+    "annotation from a global": "K = <<2|3>>\ndef g(p: K): pass\nf = lambda x: x + g.__annotations__['p']",
+    "annotation from a call": "def k(): return <<2|3>>\nclass C: p: k()\nf = lambda x: x + C.__annotations__['p']",
+    "annotation in a signature": "def g(p: <<2|3>>): pass\nf = lambda x: x + inspect.signature(g).parameters['p'].annotation",
+    "annotation beside an undefined one": """
+if sys.version_info < (3, 14): Undefined = None
+def g(p: <<2|3>>): pass
+class N(nn.Module):
+    gain: Undefined = 2
+    def forward(self, x: Undefined): return x * self.gain + g.__annotations__['p']
+f = N()""",
     "global of the standard library": """
 import colorsys
 colorsys.ONE_THIRD = <<0.25|0.125>>

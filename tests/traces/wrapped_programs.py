@@ -53,6 +53,14 @@ class Has(typing.Protocol):
     <<width|depth>>: int
 o = types.SimpleNamespace(width=1)
 f = lambda x: x * (2 if isinstance(o, Has) else 3)""",
+    "members of a protocol with an undefined annotation": """
+import typing
+if sys.version_info < (3, 14): Undefined = int
+@typing.runtime_checkable
+class Has(typing.Protocol):
+    <<width|depth>>: Undefined
+o = types.SimpleNamespace(width=1)
+f = lambda x: x * (2 if isinstance(o, Has) else 3)""",
     "field of a format string": "class C: k = '<<ab|abc>>'\nf = lambda x: x * len('{0.k}'.format(C))",
     "method of an enum's mixin": """
 WORD = '<<ab|abc>>'

@@ -5,6 +5,7 @@ annotations of a user's function or class decide nothing, unless code reads them
 """
 
 import functools
+import inspect
 import logging
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -22,6 +23,22 @@ ABOUT_THE_SOURCE = {
     },
     **{name: {name} for name in ("__doc__", "__module__", "__name__", "__qualname__")},
 }
+
+
+def about_the_source(owner: Any, name: str) -> Any:
+    """One of `ABOUT_THE_SOURCE`, of a function or a class."""
+    if name != "__annotations__":
+        return getattr(owner, name, None)
+    try:
+        # Reading the attribute would give a class an empty dict, which its instances inherit.
+        return inspect.get_annotations(owner)
+    except NameError:  # From Python 3.14 on, an annotation may have a name that is never defined.
+        return owner.__annotate__
+
+
+def annotated_names(cls: type) -> set[str]:
+    found = about_the_source(cls, "__annotations__")
+    return names_in(found.__code__) if callable(found) else set(found)
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -52,7 +69,7 @@ def offers(obj: Any) -> Iterator[Offer]:
         owners = [obj]
     elif is_class or kind is types.FunctionType:
         for name, ways in ABOUT_THE_SOURCE.items():
-            yield Offer(name, functools.partial(getattr, obj, name, None), ways)
+            yield Offer(name, functools.partial(about_the_source, obj, name), ways)
         return
     elif instances.is_device_properties(obj):
         for name in sorted(vars(kind)):

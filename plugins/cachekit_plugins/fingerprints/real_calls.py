@@ -17,8 +17,9 @@ from cachekit_plugins.fingerprints.libraries import is_library
 
 # What runs under these has no part in the trace, or is asked again, or is checked by guards.
 _ASIDE = ("importlib.", "logging.", "warnings.", "_py_warnings.", "torch._subclasses.meta_utils.")
-# A hash only orders a set, and a trace that depends on that order is refused.
-_NO_RESULT = ("__del__", "__hash__")
+# A hash only orders a set, and a trace that depends on that order is refused. Python 3.14 computes
+# annotations at their first use, and their values are described as on older Pythons.
+_UNWATCHED = ("__del__", "__hash__", "__annotate__")
 _RUNS_A_NODE = ("run_node", "get_fake_value")
 _TOOLS = (3, 4)  # Python assigns the other ids of `sys.monitoring` to debuggers and profilers.
 
@@ -119,7 +120,7 @@ class Watch:
         caller: FrameType | None = frame
         while caller is not None:
             name, module = caller.f_code.co_name, str(caller.f_globals.get("__name__"))
-            if name in _NO_RESULT or (f"{module}.".startswith(_ASIDE) and is_library(module)):
+            if name in _UNWATCHED or (f"{module}.".startswith(_ASIDE) and is_library(module)):
                 return
             if caller is not frame and _is_foreign(caller):
                 is_outermost = False

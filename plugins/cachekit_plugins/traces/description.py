@@ -12,7 +12,6 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import inspect
 import logging
 import math
 import os
@@ -42,7 +41,7 @@ from cachekit_plugins.fingerprints.live_objects import (
     NATIVE_CALLABLES,
     value_of,
 )
-from cachekit_plugins.fingerprints.named_attributes import ABOUT_THE_SOURCE
+from cachekit_plugins.fingerprints.named_attributes import ABOUT_THE_SOURCE, about_the_source
 from cachekit_plugins.fingerprints.references import global_names, nested_code
 from cachekit_plugins.fingerprints.unaccounted import Unaccounted
 from cachekit_plugins.traces.objects import (
@@ -225,10 +224,7 @@ class Description:
     def _asked_about(self, owner: Any) -> str:
         """What is left out of a class or a function, unless the traced code asks for it."""
         asked = [
-            # Reading the attribute would give a class an empty dict, which its instances inherit.
-            inspect.get_annotations(owner)
-            if name == "__annotations__"
-            else getattr(owner, name, None)
+            about_the_source(owner, name)
             for name, ways in ABOUT_THE_SOURCE.items()
             if self._names & ways
         ]

@@ -5,7 +5,6 @@ as one that reads only what is guarded. Any other refuses the frame.
 """
 
 import functools
-import inspect
 import re
 import sys
 import types
@@ -15,6 +14,7 @@ import torch
 
 from cachekit import Patch, Patches, Seams
 from cachekit_plugins.fingerprints.libraries import is_library
+from cachekit_plugins.fingerprints.named_attributes import annotated_names
 from cachekit_plugins.traces import gpu_reads, questions, trackers
 from cachekit_plugins.traces.objects import ATOMS, DESCRIBED_PROPERTIES
 from cachekit_plugins.traces.operands import is_a_value, note_address, note_operands
@@ -171,7 +171,7 @@ def _note_membership(attempt: Attempt, function: Any, subject: Any, classes: Any
         if type(cls) is tuple or not issubclass(type(cls), type):
             wanted += cls if type(cls) is tuple else getattr(cls, "__args__", ())
         elif type(cls) is not type and attempt.has_just_run_code:
-            attempt.names.update(("__annotations__", *inspect.get_annotations(cls)))
+            attempt.names.update(("__annotations__", *annotated_names(cls)))
         elif type(cls) is not type:
             value, source = trackers.real_value(subject), trackers.realized(subject).source
             if (
