@@ -45,6 +45,8 @@ _KNOWN_BY_NAME = (
     ("sys", "stdout"),
     ("sys", "stderr"),
 )
+# torch 2.16 keeps here what it has traced of a pattern's function, which counts itself.
+_PATTERN_MEMO = ("torch._inductor.pattern_matcher", "_SpecificPatternCache")
 
 
 class Fields(dict[str, Any]):
@@ -199,7 +201,8 @@ def _name_if_known(obj: object) -> str | None:
     for module, name in _KNOWN_BY_NAME:
         if getattr(sys.modules.get(module), name, None) is obj:
             return name
-    return None
+    kind = type(obj)
+    return kind.__name__ if (kind.__module__, kind.__name__) == _PATTERN_MEMO else None
 
 
 def _is_whole_in_its_repr(obj: object) -> bool:
