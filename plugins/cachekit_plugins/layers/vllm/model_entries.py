@@ -142,16 +142,15 @@ def first_difference(files: Files, call: Call, inventory: Inventory) -> str | No
     stored = json.loads(files[CONDITIONS_FILE])
     try:
         state = call.state(Traced(*stored["traced"]))
-        difference = state.first_difference(stored["state"])
+        if difference := state.first_difference(stored["state"]):
+            return difference
     except Unaccounted as error:
         return str(error)
     for name, surface in _operators(stored["operators"], inventory).items():
         if surface is None or surface != stored["operators"][name]:
             return OP + name
     foreign_code = stored["foreign code"]
-    if difference or not foreign_code:
-        return difference
-    return observation.first_changed(foreign_code, inventory)
+    return observation.first_changed(foreign_code, inventory) if foreign_code else None
 
 
 def file_for_this_gpu(files: Files) -> bytes:
