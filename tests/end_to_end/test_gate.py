@@ -54,7 +54,9 @@ def test_the_gate_passes_a_warm_job_and_names_the_shape_of_a_cold_one(
 )
 def test_a_job_whose_cache_cannot_be_on_fails(machine, settings, cause):
     run = machine(**GATE | settings).run(["-c", "import torch._dynamo"], check=False)
-    assert run.returncode == 1 and cause in run.stderr.splitlines()[-1]
+    # The tests' machines collect no garbage at their exit, which Triton 3.9 reports as leaks.
+    traceback = run.stderr.partition("nanobind: leaked")[0]
+    assert run.returncode == 1 and cause in traceback.splitlines()[-1]
     assert "AUTOLOAD" not in run.stderr  # That would be torch's advice to do without the cache.
 
 

@@ -125,6 +125,7 @@ f = lambda x: x @ scale(torch.ones(4, 4))""",
     "value on an operator": "torch.ops.aten.sin.default.instead = '<<cos|tanh>>'" + _with_pass("next(n.target.instead for n in graph.nodes if hasattr(n.target, 'instead'))"),
     "pass that imports its helper": _with_pass("choice()") + "def choice():\n    from late import to\n    return to()\n# file late\ndef to(): return '<<cos|tanh>>'",
     "code under a decorator": _WITH_CODE + "def hardswish(self): return self * <<2|3>>\ninspect.unwrap(torch._decomp.decompositions.hardswish).__code__ = hardswish.__code__\nf, expected = lambda x: F.hardswish(x), hardswish",
+    "annotation beside an undefined one": "if sys.version_info < (3, 14): Undefined = int\ndef gain(g: <<2|5>>): pass\ndef backward(_, g: Undefined): return g * gain.__annotations__['g']\nf = using_backward(backward)\nrun = gradient",
     "set in a local": "def backward(_, g):\n    kinds = {'a', 'b', <<'c'|'d'>>}\n    return g * (2 if 'c' in kinds else 3)\nf = using_backward(backward)\nrun = gradient",
 }  # fmt: skip
 
@@ -155,7 +156,7 @@ f, run = using_backward(backward), gradient
 # file gpu_only
 sys.exit('<<a|b>>')""",
     "mock": "from unittest import mock\nmock.patch('torch.cuda.synchronize', return_value=<<1|2>>).start()" + _PLAIN,
-    "module": "import other\ntorch._inductor.codegen.memory_planning.pprint = other" + _PLAIN + "\n# file other\nN = <<1|2>>",
+    "module": "import other, torch._inductor.codegen.memory_planning\ntorch._inductor.codegen.memory_planning.pprint = other" + _PLAIN + "\n# file other\nN = <<1|2>>",
     "pytree node of one side": "class C: pass\n<<|torch.utils._pytree.register_pytree_node(C, lambda c: ([], None), lambda *_: C())>>" + _PLAIN,
 }  # fmt: skip
 
@@ -181,7 +182,7 @@ _IMPORTING = _WITH_CODE + "def f(x):\n    import patching\n    return x.sin()\n"
 _KERNEL = "library = torch.library.Library('aten', 'IMPL')\n{}\nf = lambda x: F.silu(x) + 1"
 ELUSIVE = {
     "torch's function as a kernel": _KERNEL.format("<<library.impl('silu', F.hardswish, 'AutogradCPU')|>>"),
-    "scripted kernel": _KERNEL.format("kernel = torch.jit.trace(lambda x: x * <<2|5>>, X)\nlibrary.impl('silu', kernel, 'AutogradCPU')"),
+    "scripted kernel": _KERNEL.format("unit = torch.jit.CompilationUnit('def kernel(x): return x * <<2|5>>\\n')\nlibrary.impl('silu', unit.kernel, 'AutogradCPU')"),
     "autocast rule": "<<torch.library.register_autocast('aten::sin', 'cpu', torch.bfloat16)|>>\nf = lambda x: x.sin()\ndef run(f):\n    with torch.autocast('cpu'): return f(X)",
     "default edited in place": "<<torch.meshgrid.__kwdefaults__['indexing'] = 'xy'|>>\nf = lambda x: torch.meshgrid(x[0], x[1])[0] + 1",
     "virtual subclass": "import abc\nclass Scaled(abc.ABC): pass\nclass Kind: pass\n<<Scaled.register(Kind)|>>" + _SCALED.format("(5 if isinstance(Kind(), Scaled) else 2)"),
