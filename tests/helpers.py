@@ -1,8 +1,11 @@
 """Shorthand for using a `Cache` directly, and for judging a machine's run."""
 
+import importlib.metadata
 import re
+import sys
 
 import pytest
+from packaging.version import Version
 
 from cachekit import Layer, hookimpl
 from cachekit.admin.inspection import open_entry, recent_misses
@@ -10,6 +13,9 @@ from cachekit.admin.target import Target
 from cachekit.cli import main
 
 FILES = {"kernel.bin": b"\x7fELF" + bytes(range(256)) * 4}
+TORCH = Version(importlib.metadata.version("torch")).release[:2]
+# This is the name of the graph in `programs/served.py`. Python 3.10's code does not know its class.
+SERVED = "Sequential.forward" if sys.version_info >= (3, 11) else "forward"
 
 
 def key_of(cache, name="example"):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.cli.conftest import cli  # noqa: F401 - a fixture
+from tests.helpers import SERVED
 
 GATE = {"CACHEKIT_REQUIRE_WARM": 1, "CACHEKIT_MODE": "read-only"}
 
@@ -30,7 +31,7 @@ def test_the_gate_passes_a_warm_job_and_names_the_shape_of_a_cold_one(
     # This job catches the error, and exits with 0.
     cold = warm.play("served", 5)
     assert check(tmp_path / "run.json").code == 1
-    assert "Sequential.forward (fx) missed" in cold.report["error"]
+    assert f"{SERVED} (fx) missed" in cold.report["error"]
     assert "shape: [3, 4] -> [5, 4]" in cold.report["error"] and cold.compiler_runs == []
 
     # The graph hits, and its binary has been evicted.

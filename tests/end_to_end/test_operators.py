@@ -6,6 +6,7 @@ from cachekit.admin import listing
 from cachekit.admin.target import Target
 from scripts.redis_server import wait_until
 from tests.cli.conftest import cli  # noqa: F401 - a fixture
+from tests.helpers import SERVED
 
 
 def test_runs_shows_the_slow_machine_and_why(machine, tmp_path, cli):  # noqa: F811
@@ -19,7 +20,7 @@ def test_runs_shows_the_slow_machine_and_why(machine, tmp_path, cli):  # noqa: F
     assert [bool(run["misses"]) for run in listed] == [False, True, False]
     assert [bool(run["seconds"]["compiling"]) for run in listed] == [False, True, False]
     shown = cachekit("runs", listed[1]["id"][:8]).out
-    assert "threads: 1 -> 2" in shown and "Sequential.forward (aot)" in shown
+    assert "threads: 1 -> 2" in shown and f"{SERVED} (aot)" in shown
     assert "threads: 1 -> 2" in cachekit("explain", "--label", "release=two").out
     assert "first compile" in cachekit("explain", "--label", "release=one").out
 
@@ -28,7 +29,7 @@ def test_one_programs_model_is_not_compared_with_anothers(machine, tmp_path, cli
     machine(CACHEKIT_TRACES=1).play("served", 3)
     other = machine(CACHEKIT_TRACES=1, CACHEKIT_EXPLAIN=1)
     (other.root / "work" / "served.py").rename(other.root / "work" / "vision.py")
-    said = [line for line in other.play("vision", 3, "another model").warnings if "Seq" in line]
+    said = [line for line in other.play("vision", 3, "another model").warnings if SERVED in line]
     assert len(said) == 2 and all("first compile" in line for line in said)
     names = {row["name"] for row in cli("ls", "--json", "--url", tmp_path / "store").json}
     assert "Sequential.forward" in names and not any("inner" in name for name in names)

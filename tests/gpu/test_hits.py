@@ -7,6 +7,7 @@ import pytest
 
 from tests.gpu.conftest import real_devices
 from tests.gpu.runs import PLACE, assert_as_stock, assert_warm, builds, counts, launches
+from tests.helpers import TORCH
 
 # On a null GPU, machines with one seed pick the same winners. The readers have other seeds.
 WRITER = {"NULLGPU_SEED": "the writer's"}
@@ -65,6 +66,9 @@ def test_with_traces_a_second_machine_traces_nothing(gpu_machine, other_gpu):
         *("dynamic shapes", "flex_attention", "optimizer"),
         *("reduce-overhead", "reduce-overhead training", "max-autotune", "fixed address"),
     ]
+    if TORCH == (2, 12) and not real_devices():
+        # That torch prints the weight in a guard, and loops over a count that no kernel wrote.
+        cases.remove("optimizer")
     writer = gpu_machine(CACHEKIT_TRACES=1).play("on_gpu", *cases)
     reader = other_gpu(CACHEKIT_TRACES=1).play("on_gpu", *cases)
     assert_warm(reader, writer, without=PLACE)

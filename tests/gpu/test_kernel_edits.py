@@ -1,11 +1,9 @@
 """What Triton's and torch's keys leave out of a kernel, a tuning or a GPU graph."""
 
-import importlib.metadata
 import subprocess
 
-from packaging.version import Version
-
 from tests.gpu.runs import builds
+from tests.helpers import TORCH
 
 ALLOCATOR = """
 #include <stddef.h>
@@ -25,7 +23,7 @@ def test_a_reader_does_what_stock_does_on_an_empty_disk(null_machine):
     written, expected = writer.report["cases"], stock.report["cases"]
     assert edited.report["cases"] == expected and same.report["cases"] == written
     assert builds(same) == same.warnings == [] and same.count("triton_autotune", "hits") == 2
-    if Version(importlib.metadata.version("torch")) < Version("2.14"):
+    if TORCH < (2, 14):
         # Stock torch may ignore these two edits there.
         del expected["pinned_constant"], expected["side_stream"]
     for name, result in expected.items():

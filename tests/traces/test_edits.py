@@ -3,12 +3,11 @@
 Each program is a test of its own, so `-k` selects one by its name.
 """
 
-import importlib.metadata
 import os
 
 import pytest
-from packaging.version import Version
 
+from tests.helpers import TORCH
 from tests.traces import (
     generated_edits,
     stack_programs,
@@ -25,13 +24,13 @@ NOT_TRACED_AT_FIRST = (
     *("shuffle", "generator from outside", "a hash deep in a list", "a hash in a slice"),
     *("a date as the key of a new dict", "the truth of a native object", "one nan or two"),
     "two functions of numpy with one name",
+    "a set of an enum's members",  # torch 2.12 guards the set's order, which is each process's own.
 )
-IS_OLD = Version(importlib.metadata.version("torch")) < Version("2.14")
 
 
 def each(*groups):
     programs = [item for group in groups for item in group.items()]
-    programs = [it for it in programs if not (IS_OLD and it[0] in NOT_TRACED_AT_FIRST)]
+    programs = [it for it in programs if not (TORCH < (2, 14) and it[0] in NOT_TRACED_AT_FIRST)]
     return pytest.mark.parametrize(("name", "program"), programs, ids=[n for n, _ in programs])
 
 
