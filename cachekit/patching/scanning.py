@@ -59,6 +59,8 @@ _NATIVE_NAMESPACES = (
 )
 _NATIVE_FUNCTIONS: tuple[type, ...] = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _WRAPPERS = (types.MethodType, property, functools.partial, functools.partialmethod)
+# Where Triton is not installed, torch's stand-in for `triton.jit` turns each kernel into this.
+_KERNEL_WITHOUT_TRITON = ("torch._inductor.runtime.triton_compat", "_raise_error")
 _SPELLING = re.compile(r"^(fft|linalg|special)_|(?<=^log)_(?=sigmoid)")
 
 Visit = Callable[["Scanner", Any, Path], bool]
@@ -224,6 +226,8 @@ class Scanner:
         if len(path) != 2 or type(name) is not str or "<" in function.__qualname__:
             return False
         if name in (function.__name__, function.__code__.co_name) or not is_scanned(home):
+            return False
+        if (home, function.__name__) == _KERNEL_WITHOUT_TRITON:
             return False
         source = _source_of(self._module)
         is_named = any(text in source for text in (f"def {name}(", f"import {name}\n"))

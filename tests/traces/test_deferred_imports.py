@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import assert_warm
+from tests.helpers import TORCH, assert_warm
 
 torch = pytest.importorskip("torch")
 
@@ -17,7 +17,7 @@ def test_a_hit_leaves_the_compiler_unimported_until_something_needs_it(machine):
 
     reader, found = after("plain", "disable")
     assert_warm(reader)
-    needed = ["torch._inductor.ir", "torch._functorch.partitioners"] * (torch.__version__ >= "2.16")
+    needed = ["torch._inductor.ir", "torch._functorch.partitioners"] * (TORCH >= (2, 15))
     assert found == {"plain": [needed, 0], "disable": [everything, 0]}
     assert not reader.report["has_our_getattr"]
 
