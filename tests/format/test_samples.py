@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import json
 import math
 import shutil
@@ -16,7 +15,7 @@ from cachekit.admin import listing, run_listing, summary, verification
 from cachekit.admin.target import Target
 from cachekit.format import entry
 from cachekit.reporting import run_record
-from tests.helpers import FILES, declaring, load, load_variant, save_variant
+from tests.helpers import FILES, TORCH, declaring, load, load_variant, save_variant
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "format-1"
 LATER_SAMPLES = SAMPLES.with_name("5f9db99")  # It added sidecars, buckets and records of runs.
@@ -25,7 +24,7 @@ SECRET = "the secret of the samples"
 
 def require_the_torch_of_the_samples():
     """Kernels and guards pickle torch's own classes, and their keys name its version."""
-    if not importlib.metadata.version("torch").startswith("2.14."):
+    if TORCH != (2, 14):
         pytest.skip("the sample was written by torch 2.14")
 
 

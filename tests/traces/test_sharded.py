@@ -1,12 +1,11 @@
 """DDP, FSDP2 and tensor parallelism on two ranks. The job compares each loss with eager's."""
 
-import importlib.metadata
-
 from scripts.machines import PROJECT
 from scripts.redis_server import free_port
+from tests.helpers import TORCH
 
 KINDS = ["tp", "fsdp", "ddp", "ddp-split"]
-if importlib.metadata.version("torch").startswith("2.11."):
+if TORCH == (2, 11):
     KINDS.remove("tp")  # It makes no AOTAutograd key for a graph with `DTensor.from_local`.
 
 
